@@ -1,0 +1,53 @@
+"""Compiler Explorer for `torch.compile`, inside Jupyter.
+
+In a notebook, `%load_ext jitlab` and put `%%jit` on a cell. In a script, start with `jitlab.jit`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+# Each name is imported on first use: loading a saved report must not cost an import of torch.
+_PUBLIC = {
+    "jit": "core.capture.api",
+    "unjit": "core.capture.api",
+    "report": "core.capture.api",
+    "record": "core.capture.api",
+    "why": "core.capture.why",
+    "check": "core.measure.check",
+    "bench": "core.measure.bench",
+    "profile": "core.measure.profile",
+    "load": "core.report.files",
+    "diff": "core.report.diff",
+    "Report": "core.report",
+    "JitlabError": "core.errors",
+    "triton_preview": "kernels.preview",
+    "inspect": "widgets.inspector",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "aot":
+        return importlib.import_module("jitlab.aot")
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'jitlab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jitlab.{_PUBLIC[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*_PUBLIC, "aot"]
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    from jitlab import magics
+
+    magics.load(shell)
+
+
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    from jitlab import magics
+
+    magics.unload(shell)

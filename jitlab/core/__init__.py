@@ -1,0 +1,1 @@
+"""Capture, explain and measure `torch.compile`. Nothing here needs Jupyter."""

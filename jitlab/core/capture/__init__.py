@@ -1,0 +1,1 @@
+"""Turns what Dynamo, AOTAutograd and Inductor do into a report."""

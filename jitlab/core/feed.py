@@ -1,0 +1,40 @@
+"""A report that keeps up with the code that it describes."""
+
+import uuid
+import weakref
+from collections.abc import Callable
+
+from jitlab.core.report import Report
+
+_feeds: weakref.WeakValueDictionary[str, "Feed"] = weakref.WeakValueDictionary()
+
+
+class Feed:
+    """Builds a fresh report on request, and tells its subscribers when there is news."""
+
+    def __init__(self, build: Callable[[], Report]) -> None:
+        self.id = uuid.uuid4().hex
+        self._build = build
+        self._subscribers: list[Callable[[Report], None]] = []
+        _feeds[self.id] = self
+
+    def report(self) -> Report:
+        report = self._build()
+        report.id = self.id
+        return report
+
+    def subscribe(self, callback: Callable[[Report], None]) -> Callable[[], None]:
+        """Call `callback` with each new report. Returns the function that ends this."""
+        self._subscribers.append(callback)
+        return lambda: self._subscribers.remove(callback)
+
+    def publish(self) -> None:
+        if self._subscribers:
+            report = self.report()
+            for callback in list(self._subscribers):
+                callback(report)
+
+
+def feed_of(report: Report) -> Feed | None:
+    """The feed that `report` came from, unless its targets are gone or it was loaded from a file."""
+    return _feeds.get(report.id)

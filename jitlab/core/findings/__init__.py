@@ -1,0 +1,24 @@
+"""Report -> findings. Each module here explains one cause, in a generator called `rule`."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable
+
+from jitlab.core.report import Finding, Report
+
+_ORDER = {"error": 0, "warning": 1, "info": 2}
+
+
+@functools.cache
+def _rules() -> list[Callable[[Report], Iterable[Finding]]]:
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    return [importlib.import_module(f"{__name__}.{name}").rule for name in names if name[0] != "_"]
+
+
+def explain(report: Report) -> list[Finding]:
+    """Every finding about `report`: the most severe first, then in source order."""
+    findings = [finding for rule in _rules() for finding in rule(report)]
+    return sorted(
+        findings, key=lambda f: (_ORDER[f.severity], f.location.line if f.location else 0)
+    )

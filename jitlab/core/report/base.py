@@ -1,0 +1,55 @@
+"""What every part of a report is made of."""
+
+import importlib
+from pathlib import PurePath
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+Phase = Literal["forward", "backward"]
+Shape = tuple[int | str, ...]
+"""Sizes; a symbolic one is its expression, such as "2*s27"."""
+
+
+class Data(Struct, omit_defaults=True, repr_omit_defaults=True):
+    """Plain data. A field at its default is left out of the JSON form."""
+
+
+class Shown(Data):
+    """A result that shows itself in a terminal and in a notebook.
+
+    `view` names a module with `text(result)` and `mimebundle(result)`. It is imported only when
+    something is shown, so the core neither knows nor needs the display libraries.
+    """
+
+    view: ClassVar[str]
+
+    def __repr__(self) -> str:
+        return str(importlib.import_module(self.view).text(self))
+
+    def _repr_mimebundle_(self, **_: Any) -> Any:
+        return importlib.import_module(self.view).mimebundle(self)
+
+
+class Location(Struct, frozen=True, omit_defaults=True):
+    """A line of source. In a cell, `line` is what the gutter shows: `%%jit` is line 1."""
+
+    file: str
+    line: int
+    cell: int | None = None
+    function: str = ""
+
+    def __str__(self) -> str:
+        if self.cell is not None:
+            return f"In[{self.cell}] line {self.line}"
+        return f"{PurePath(self.file).name}:{self.line}"
+
+
+class Source(Data):
+    """The text behind the locations in one file: a whole cell, or the functions that were traced."""
+
+    lines: dict[int, str]
+    cell: int | None = None
+    cell_id: str | None = None
+    """The notebook's own id for the cell, where the front end sent one."""
+    library: bool = False

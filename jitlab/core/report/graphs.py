@@ -1,0 +1,105 @@
+"""Graphs, from Dynamo's trace down to the kernels."""
+
+from typing import Literal
+
+from jitlab.core.report.base import Data, Location, Phase, Shape
+from jitlab.core.report.guards import Guard
+from jitlab.core.report.kernels import Kernel
+
+
+class Node(Data):
+    name: str
+    op: str
+    """FX's kind of node: "placeholder", "call_function", "call_method", "get_attr", "output"."""
+    target: str
+    inputs: list[str] = []
+    shape: Shape | None = None
+    dtype: str | None = None
+    location: Location | None = None
+    stack: list[Location] = []
+    """Outermost first, library frames included. Only the Dynamo stage has it."""
+    origin: str | None = None
+    """The Dynamo node that this one comes from. Nodes of one origin are relatives in every stage."""
+    module: str = ""
+    """The dotted path of the `nn.Module` that ran it, such as "net.blocks.0.fc"."""
+    label: str = ""
+    """For an input, the name that the user wrote."""
+    code_line: int = 0
+    """Its line in `Stage.code`, from 1."""
+    recomputed: bool = False
+    """A forward computation that backward repeats, so that its result need not be saved."""
+
+
+class Stage(Data):
+    """A graph as it stands after one step of the compiler."""
+
+    code: str
+    nodes: list[Node] = []
+    phase: Literal["forward", "backward", "joint"] = "forward"
+    subgraphs: dict[str, "Stage"] = {}
+    """Bodies of `cond`, checkpoints, `autograd.Function`s and hooks, by their `get_attr` target."""
+
+
+class Saved(Data):
+    """A tensor that forward keeps for backward."""
+
+    name: str
+    """Its node in the "forward" stage."""
+    shape: Shape
+    dtype: str
+    nbytes: int
+    """Symbolic sizes count at the values that the graph was compiled for."""
+    location: Location | None = None
+    is_input: bool = False
+    """An input or a view of one: keeping it costs no new memory."""
+
+
+class Symbol(Data):
+    """A size or scalar that the graph leaves open."""
+
+    name: str
+    source: str
+    example: int | float | None = None
+    """Its value when the graph was compiled. None for a value read from a tensor's data."""
+    range: str = ""
+    location: Location | None = None
+
+
+class Graph(Data):
+    """One graph that Dynamo compiled and kept."""
+
+    id: str
+    """torch's compile id, "frame/version", made unique within the report."""
+    function: str
+    location: Location | None = None
+    """Where tracing began: the `def`, or the line of the break that it resumes from."""
+    target: str | None = None
+    frame: str = ""
+    """Graphs with the same `frame` are versions of one piece of code."""
+    kind: Literal["function", "resume", "compiled-autograd"] = "function"
+    backend: str = ""
+    device: str = ""
+    stages: dict[str, Stage] = {}
+    """In the compiler's order: "dynamo", "joint", "forward", "backward", then the backend's own,
+    such as "optimised forward" and "optimised backward"."""
+    guards: list[Guard] = []
+    """Those likeliest to fail come first."""
+    guard_s: float | None = None
+    """Seconds that checking the guards adds to each call."""
+    symbols: list[Symbol] = []
+    saved: list[Saved] = []
+    eager_saved_nbytes: int | None = None
+    """What eager autograd would keep for the same work, inputs aside."""
+    kernels: list[Kernel] = []
+    programs: dict[Phase, str] = {}
+    """The generated Python that allocates buffers and calls the kernels."""
+    backward_pending: bool = False
+    """Backward's kernels are generated at the first `.backward()`, which has not come yet."""
+    original_bytecode: str = ""
+    bytecode: str = ""
+    """The function as Dynamo rewrote it."""
+    compile_s: float = 0.0
+    phases: dict[str, float] = {}
+    """Seconds per compile phase. They add up to `compile_s`."""
+    cached: bool = False
+    """Its kernels came from torch's disk cache."""

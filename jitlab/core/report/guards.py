@@ -1,0 +1,95 @@
+"""Guards, and the recompiles that follow when they fail."""
+
+from typing import ClassVar, Literal
+
+from jitlab.core.report.base import Data, Location, Shown
+
+GuardGroup = Literal["argument", "module", "global", "torch"]
+Cause = Literal[
+    "size",
+    "rank",
+    "stride",
+    "dtype",
+    "device",
+    "requires-grad",
+    "value",
+    "type",
+    "identity",
+    "length",
+    "keys",
+    "aliasing",
+    "hooks",
+    "state",
+    "other",
+]
+
+
+class Guard(Data):
+    """One condition under which a graph may be reused."""
+
+    source: str
+    """As the user would write it: `net.fc.weight`."""
+    kind: str
+    """torch's name for the check, such as "TENSOR_MATCH"."""
+    text: str
+    code: str
+    group: GuardGroup
+    location: Location | None = None
+
+
+class GuardFailure(Data):
+    """Why one cached graph did not fit a call."""
+
+    graph: str
+    source: str
+    cause: Cause
+    text: str
+    code: str
+    group: GuardGroup = "argument"
+    expected: str = ""
+    actual: str = ""
+    location: Location | None = None
+    """The line that made the value matter."""
+
+
+class Recompile(Data):
+    """A graph that was compiled because every cached one failed its guards."""
+
+    graph: str
+    function: str
+    reason: str
+    failures: list[GuardFailure]
+    """One for each cached graph, newest first."""
+    location: Location | None = None
+    call: Location | None = None
+    """The call that missed."""
+    target: str | None = None
+    versions: int = 0
+    """How many versions of the function are cached now, out of `limit`."""
+    limit: int = 0
+
+
+class LimitHit(Data):
+    """A function that used up its recompile budget. Calls that miss now run eagerly."""
+
+    function: str
+    limit: int
+    failures: list[GuardFailure]
+    location: Location | None = None
+    call: Location | None = None
+    target: str | None = None
+
+
+class Why(Shown):
+    """Whether a call would reuse a compiled graph."""
+
+    view: ClassVar[str] = "jitlab.widgets.why"
+
+    target: str
+    hit: bool
+    graph: str | None = None
+    """The graph that a hit would run."""
+    failures: list[GuardFailure] = []
+    """On a miss, every failing guard of every cached graph."""
+    notes: list[str] = []
+    """What cannot be predicted."""

@@ -1,0 +1,111 @@
+"""The report: everything known about some compiled code, as plain data."""
+
+import importlib
+import os
+from typing import ClassVar, Literal
+
+from msgspec import field
+
+from jitlab.core.report.base import Data, Location, Shown, Source
+from jitlab.core.report.events import Break, EagerCode, Failure, StaleCode
+from jitlab.core.report.graphs import Graph
+from jitlab.core.report.guards import LimitHit, Recompile
+from jitlab.core.report.hooks import CustomFunction, Hook
+from jitlab.core.report.kernels import Kernel
+from jitlab.core.report.measurements import Bench, Check, Profile
+
+Severity = Literal["info", "warning", "error"]
+
+
+class Evidence(Data):
+    """Where in the inspector a finding can be seen."""
+
+    tab: Literal["pipeline", "guards", "hooks", "backward", "kernels", "timing"]
+    graph: str | None = None
+    item: str | None = None
+    """A guard's source, or the name of a hook, kernel or saved tensor."""
+
+
+class Finding(Data):
+    """What happened, where, and what to change. `backticks` in the text mark code."""
+
+    code: str
+    severity: Severity
+    message: str
+    location: Location | None = None
+    fix: str = ""
+    evidence: Evidence | None = None
+
+
+class TargetInfo(Data):
+    """A function or module that jitlab was asked to compile."""
+
+    name: str
+    kind: Literal["function", "module"]
+    backend: str
+    status: Literal["waiting", "compiled", "inlined", "not-compiled"]
+    """A target that is "waiting" has not been called; one "inlined" was called by another target."""
+    location: Location | None = None
+    options: dict[str, str] = {}
+    modules: dict[str, str] = {}
+    """The class of each module in it, by dotted path."""
+
+
+class LeftAlone(Data):
+    """A name in a `%%jit` cell that was not made a target."""
+
+    name: str
+    reason: str
+    location: Location | None = None
+
+
+class Environment(Data):
+    versions: dict[str, str] = {}
+    config: dict[str, str] = {}
+    """torch's compiler settings that were not at their defaults."""
+    rank: int | None = None
+
+
+class Report(Shown):
+    view: ClassVar[str] = "jitlab.widgets.report"
+
+    id: str = ""
+    """The same for every snapshot of one cell run, target or recording."""
+    title: str = ""
+    targets: list[TargetInfo] = []
+    left_alone: list[LeftAlone] = []
+    findings: list[Finding] = []
+    """The most severe come first."""
+    graphs: list[Graph] = []
+    breaks: list[Break] = []
+    eager: list[EagerCode] = []
+    recompiles: list[Recompile] = []
+    limits: list[LimitHit] = []
+    stale: list[StaleCode] = []
+    failures: list[Failure] = []
+    hooks: list[Hook] = []
+    functions: list[CustomFunction] = []
+    checks: list[Check] = []
+    benches: list[Bench] = []
+    profiles: list[Profile] = []
+    previews: list[Kernel] = []
+    """The Triton kernels that a GPU would get."""
+    gaps: list[str] = []
+    """What could not be captured."""
+    sources: dict[str, Source] = {}
+    """By `Location.file`."""
+    environment: Environment = field(default_factory=Environment)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for graph in self.graphs for kernel in graph.kernels]
+
+    def source_line(self, location: Location | None) -> str:
+        """The text at `location`, stripped; empty where the report does not hold it."""
+        if location is None or location.file not in self.sources:
+            return ""
+        return self.sources[location.file].lines.get(location.line, "").strip()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as JSON, or, to a path that ends in `.html`, as a whole inspector."""
+        importlib.import_module("jitlab.core.report.files").save(self, path)
