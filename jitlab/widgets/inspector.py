@@ -1,0 +1,142 @@
+"""The inspector as an ipywidgets widget. The drawing is done in `labextension/`."""
+
+import functools
+import gzip
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import anywidget
+import traitlets
+from IPython.core.getipython import get_ipython
+from IPython.utils.capture import capture_output
+
+import jitlab
+from jitlab.core.errors import UsageError
+from jitlab.core.feed import Feed, feed_of
+from jitlab.core.report import Report
+from jitlab.widgets import snapshot
+
+_WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
+_MEASURING_MAGICS = {"bench": "jit_bench", "profile": "jit_profile", "check": "jit_check"}
+
+
+class _Bundle(anywidget.AnyWidget):
+    """Carries the view's code, gzipped, for all the inspectors of a kernel."""
+
+    _esm = "export default {}"
+    code = traitlets.Bytes().tag(sync=True)
+
+
+@functools.cache
+def _cached_bundle() -> _Bundle:
+    return _Bundle(code=gzip.compress(snapshot.script("view.js").encode(), compresslevel=6))
+
+
+def _bundle() -> _Bundle:
+    if _cached_bundle().comm is None:  # `Widget.close_all()` closes it too.
+        _cached_bundle.cache_clear()
+    return _cached_bundle()
+
+
+class Inspector(anywidget.AnyWidget):
+    """Shows a report, and follows it while its targets live. It does not keep them alive."""
+
+    bundle = anywidget.WidgetTrait().tag(sync=True)
+    output = traitlets.Dict().tag(sync=True)
+    overflow = traitlets.Unicode().tag(sync=True)
+    """The packed report, when it is too large to be part of `output`."""
+    live = traitlets.Bool().tag(sync=True)
+
+    def __init__(self, report: Report) -> None:
+        self._feed: Callable[[], Feed | None] = lambda: None
+        self._esm = snapshot.script("widget.js")
+        super().__init__(bundle=_bundle())
+        self._show(report)
+        self.on_msg(self._measure)
+        if feed := feed_of(report):
+            self._follow(feed)
+
+    def _follow(self, feed: Feed) -> None:
+        self._feed = weakref.ref(feed)
+        self.live = True
+
+        # The function that unsubscribes refers to the feed, so only the feed may hold it.
+        def update(report: Report) -> None:
+            if self.comm is None:
+                unsubscribe()
+            else:
+                self._show(report)
+
+        unsubscribe = feed.subscribe(update)
+
+    def _show(self, report: Report) -> None:
+        packed = snapshot.pack(report)
+        with self.hold_sync():
+            self.output = snapshot.output(report, packed, self.model_id)
+            self.overflow = packed if len(packed) > snapshot.STORED_LIMIT else ""
+
+    def _measure(self, _widget: object, request: dict[str, str], _buffers: object) -> None:
+        """Run the Timing tab's call through its magic, and reply with the error if there is one."""
+        error = ""
+        try:
+            feed, shell = self._feed(), get_ipython()
+            if feed is None or shell is None:
+                raise UsageError("This report's targets are gone. Run their cell again.")
+            with capture_output():
+                shell.run_line_magic(_MEASURING_MAGICS[request["measure"]], request["call"])
+            feed.publish()
+        except (Exception, KeyboardInterrupt) as failure:
+            error = f"{type(failure).__name__}: {failure}"
+        self.send({"error": error})
+
+    def close(self) -> None:
+        super().close()
+        self.output, self.overflow = {}, ""
+
+    def __repr__(self) -> str:
+        return str(self.output.get("text/plain", "A closed inspector"))
+
+    def _repr_mimebundle_(self, **_: Any) -> Any:
+        if self.comm is None:
+            return {"text/plain": repr(self)}
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        return {**self.output, _WIDGET_MIME_TYPE: view}
+
+
+def inspect(subject: Any = None) -> Inspector:
+    """The inspector for a target, a `Report` or a saved report's path.
+
+    With no argument, it shows the latest `%%jit` cell.
+    """
+    return Inspector(report_of(subject))
+
+
+def report_of(subject: Any) -> Report:
+    if isinstance(subject, Report):
+        return subject
+    if isinstance(subject, str | os.PathLike):
+        report: Report = jitlab.load(subject)
+    else:
+        report = jitlab.report() if subject is None else jitlab.report(subject)
+    return report
+
+
+_shown_by_cell: dict[str, tuple[str, list[Inspector]]] = {}
+"""For each cell id, the request that last ran it and the inspectors that this displayed."""
+
+
+def output_for(report: Report) -> dict[str, Any]:
+    """A new inspector's output. It is closed when a later run of its cell displays another."""
+    inspector = Inspector(report)
+    request = get_ipython().kernel.get_parent()
+    if cell_id := request.get("metadata", {}).get("cellId"):
+        run = request["header"]["msg_id"]
+        earlier_run, shown = _shown_by_cell.get(cell_id, (run, []))
+        if earlier_run != run:
+            while shown:
+                shown.pop().close()
+        _shown_by_cell[cell_id] = (run, [*shown, inspector])
+    bundle: dict[str, Any] = inspector._repr_mimebundle_()
+    return bundle

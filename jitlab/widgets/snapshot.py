@@ -1,0 +1,99 @@
+"""What Python hands to the view in `labextension/`, whose types are generated from these."""
+
+import base64
+import gzip
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from jitlab.core.errors import JitlabError
+from jitlab.core.report import Finding, Report, TargetInfo
+from jitlab.core.report.base import Data
+from jitlab.widgets import static, summary
+from jitlab.widgets.units import nbytes
+
+MIME_TYPE = "application/vnd.jitlab.report+json"
+STORED_LIMIT = 1_000_000
+"""The largest packed report, in bytes, that a notebook stores whole."""
+
+
+class Chart(Data):
+    figure: dict[str, Any]
+    """A plotly figure's `data` and `layout`."""
+
+
+class Content(Data):
+    """Everything that the inspector draws."""
+
+    report: Report
+    charts: list[Chart] = []
+
+
+class Snapshot(Data):
+    """A notebook output. Its summary is plain, for the editor's markers and the side panel."""
+
+    title: str
+    facts: list[str]
+    targets: list[TargetInfo] = []
+    findings: list[Finding] = []
+    cell_ids: dict[str, str] = {}
+    """The notebook's id for the cell behind each `Location.file`."""
+    marked_lines: dict[str, dict[int, str]] = {}
+    """The text of each line that has a finding, by file. A marker needs it to be unchanged."""
+    packed: str = ""
+    """The `Content` as gzipped JSON in base64, unless that is above `STORED_LIMIT`."""
+    note: str = ""
+    widget: str = ""
+    """The id of the widget that sends this output's updates while its kernel lives."""
+
+
+def pack(report: Report) -> str:
+    encoded = msgspec.json.encode(Content(report))
+    return base64.b64encode(gzip.compress(encoded, compresslevel=6, mtime=0)).decode()
+
+
+def output(report: Report, packed: str, widget: str) -> dict[str, Any]:
+    """The forms of `report` that a notebook stores, by MIME type."""
+    snapshot = Snapshot(
+        title=summary.title(report),
+        facts=summary.facts(report),
+        targets=[msgspec.structs.replace(target, modules={}) for target in report.targets],
+        findings=report.findings,
+        cell_ids={file: text.cell_id for file, text in report.sources.items() if text.cell_id},
+        widget=widget,
+    )
+    for finding in report.findings:
+        if finding.location and finding.location.cell is not None:
+            lines = snapshot.marked_lines.setdefault(finding.location.file, {})
+            lines[finding.location.line] = report.source_line(finding.location)
+    if len(packed) <= STORED_LIMIT:
+        snapshot.packed = packed
+    else:
+        snapshot.note = (
+            f"The notebook stores only a summary of this report, which takes {nbytes(len(packed))} "
+            f"compressed (the limit is {nbytes(STORED_LIMIT)}). "
+            'To keep all of it, use `jitlab.report().save("run.html")`.'
+        )
+    return {
+        MIME_TYPE: msgspec.to_builtins(snapshot, str_keys=True),
+        "text/html": static.html(report, snapshot.note),
+        "text/plain": static.text(report),
+    }
+
+
+def script(name: str) -> str:
+    """One of the scripts that `npm run build` makes."""
+    path = files("jitlab.widgets") / "bundles" / name
+    if not path.is_file():
+        raise JitlabError(
+            f"The inspector's {name} has not been built. "
+            "Run `npm ci && npm run build` in labextension/, or install jitlab with pip."
+        )
+    return path.read_text(encoding="utf-8")
+
+
+def schema() -> str:
+    """The JSON schema that the view's types and defaults come from."""
+    _, definitions = msgspec.json.schema_components([Snapshot, Content])
+    return msgspec.json.format(msgspec.json.encode({"$defs": definitions}), indent=1).decode()

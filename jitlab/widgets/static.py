@@ -1,0 +1,62 @@
+"""A report where no script runs: plain text, and HTML with the findings and the code."""
+
+from collections.abc import Iterator
+
+from markupsafe import Markup
+
+from jitlab.core.report import Graph, Report
+from jitlab.widgets import summary
+from jitlab.widgets.findings import findings_html, findings_text
+from jitlab.widgets.markup import details, panel, printable, prose, tag
+from jitlab.widgets.units import count, nbytes
+
+CODE_LIMIT = 100_000
+"""Characters of code in the HTML form, which a notebook stores with every output."""
+
+
+def text(report: Report) -> str:
+    lines = ["  ".join([summary.title(report), *summary.facts(report)])]
+    if report.findings:
+        lines.append(findings_text(report.findings))
+    lines += [f"Left alone: {name.name} ({name.reason})" for name in report.left_alone]
+    return printable("\n".join(lines))
+
+
+def html(report: Report, note: str = "") -> str:
+    facts = tag("span", " ", " · ".join(summary.facts(report)), kind="muted")
+    parts = [tag("p", tag("b", summary.title(report)), facts), findings_html(report.findings)]
+    for name in report.left_alone:
+        parts.append(tag("p", prose(f"Left alone: `{name.name}` ({name.reason})"), kind="muted"))
+    parts += _code(report)
+    if note:
+        parts.append(tag("p", prose(note), kind="muted"))
+    return panel(*parts)
+
+
+def _code(report: Report) -> Iterator[Markup]:
+    room = CODE_LIMIT
+    left_out = 0
+    for graph in report.graphs:
+        shown = []
+        for heading, code in _listings(graph):
+            if len(code) > room:
+                left_out += 1
+                continue
+            room -= len(code)
+            shown.append(details(heading, tag("pre", code)))
+        if shown:
+            guards = count(len(graph.guards), "guard")
+            yield details(f"Graph {graph.id}: {graph.function}, {guards}", *shown)
+    if left_out:
+        listings = count(left_out, "listing")
+        note = f"This static form holds {nbytes(CODE_LIMIT)} of code and leaves out {listings}."
+        yield tag("p", note, kind="muted")
+
+
+def _listings(graph: Graph) -> Iterator[tuple[str, str]]:
+    for name in ("dynamo", "forward", "backward"):
+        if name in graph.stages:
+            yield f"{name.capitalize()} graph", graph.stages[name].code
+    for kernel in graph.kernels:
+        edited = ", edited" if kernel.edited else ""
+        yield f"{kernel.name} ({kernel.phase}, {kernel.language}{edited})", kernel.code

@@ -1,0 +1,26 @@
+"""The words at the top of every form of a report."""
+
+from jitlab.core.report import Report
+from jitlab.widgets.units import count, seconds
+
+
+def title(report: Report) -> str:
+    return report.title or ", ".join(target.name for target in report.targets) or "Report"
+
+
+def facts(report: Report) -> list[str]:
+    """The summary line after the title, such as "inductor, cpu", "2 graphs" and "1 break"."""
+    backends = [target.backend for target in report.targets]
+    backends += [graph.backend for graph in report.graphs]
+    devices = [graph.device for graph in report.graphs]
+    setting = ", ".join(dict.fromkeys(filter(None, backends + devices)))
+    parts = [setting] if setting else []
+    waiting = any(target.status == "waiting" for target in report.targets)
+    if waiting and not (report.graphs or report.breaks or report.failures):
+        return [*parts, "waiting for a call"]
+    parts.append(count(len(report.graphs), "graph"))
+    counted = {"break": report.breaks, "recompile": report.recompiles, "kernel": report.kernels}
+    parts += [count(len(items), noun) for noun, items in counted.items() if items]
+    if total := sum(graph.compile_s for graph in report.graphs):
+        parts.append(f"compiled in {seconds(total)}")
+    return parts
