@@ -2,13 +2,14 @@
 
 import base64
 import gzip
+from collections.abc import Iterator
 from importlib.resources import files
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from jitlab.core.errors import JitlabError
-from jitlab.core.report import Finding, Report, TargetInfo
+from jitlab.core.report import Bench, Finding, Profile, Report, TargetInfo
 from jitlab.core.report.base import Data
 from jitlab.widgets import static, summary
 from jitlab.widgets.units import nbytes
@@ -19,8 +20,11 @@ STORED_LIMIT = 1_000_000
 
 
 class Chart(Data):
-    figure: dict[str, Any]
-    """A plotly figure's `data` and `layout`."""
+    of: Literal["bench", "profile"]
+    index: int
+    """Which of the report's benches or profiles it draws."""
+    figure: str
+    """A plotly figure as JSON."""
 
 
 class Content(Data):
@@ -49,8 +53,22 @@ class Snapshot(Data):
 
 
 def pack(report: Report) -> str:
-    encoded = msgspec.json.encode(Content(report))
+    encoded = msgspec.json.encode(Content(report, list(_charts(report))))
     return base64.b64encode(gzip.compress(encoded, compresslevel=6, mtime=0)).decode()
+
+
+def _charts(report: Report) -> Iterator[Chart]:
+    for index, bench in enumerate(report.benches):
+        yield from (Chart("bench", index, figure) for figure in _figures(bench))
+    for index, profile in enumerate(report.profiles):
+        yield from (Chart("profile", index, figure) for figure in _figures(profile))
+
+
+def _figures(result: Bench | Profile) -> list[str]:
+    from jitlab.widgets import charts  # plotly is slow to import, and most reports need none.
+
+    # The view supplies a template for its theme.
+    return [figure.update_layout(template={}).to_json() for figure in charts.figures(result)]
 
 
 def output(report: Report, packed: str, widget: str) -> dict[str, Any]:
@@ -91,9 +109,3 @@ def script(name: str) -> str:
             "Run `npm ci && npm run build` in labextension/, or install jitlab with pip."
         )
     return path.read_text(encoding="utf-8")
-
-
-def schema() -> str:
-    """The JSON schema that the view's types and defaults come from."""
-    _, definitions = msgspec.json.schema_components([Snapshot, Content])
-    return msgspec.json.format(msgspec.json.encode({"$defs": definitions}), indent=1).decode()

@@ -1,0 +1,5 @@
+/** See the `inline` plugin in `scripts/build.mjs`. */
+declare module "*?inline" {
+  const text: string;
+  export default text;
+}

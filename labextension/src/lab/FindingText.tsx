@@ -1,0 +1,19 @@
+import type { Finding } from "../report/types";
+import { Icon } from "../view/parts/Icon";
+import { Prose } from "../view/parts/Prose";
+
+export function FindingText({ finding }: { finding: Finding }) {
+  return (
+    <span class={`jitlab-finding jitlab-${finding.severity}`}>
+      <Icon name={finding.severity} label={finding.severity} />
+      <span>
+        <Prose text={finding.message} />
+        {finding.fix && (
+          <small>
+            <b>Fix</b> <Prose text={finding.fix} />
+          </small>
+        )}
+      </span>
+    </span>
+  );
+}

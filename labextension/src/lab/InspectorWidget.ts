@@ -1,0 +1,65 @@
+import type { IRenderMime } from "@jupyterlab/rendermime-interfaces";
+import { Widget } from "@lumino/widgets";
+import { effect, signal } from "@preact/signals";
+import { MIME_TYPE } from "../report/output";
+import { readSnapshot } from "../report/read";
+import type { Snapshot } from "../report/types";
+import type { Host } from "../view/store";
+import type { WatchedNotebook } from "./WatchedNotebook";
+
+interface Options {
+  notebook: WatchedNotebook;
+  /** Bring the notebook to the front. */
+  activate(): void;
+  /** Absent in an inspector that already has a tab of its own. */
+  openInTab?(snapshot: Snapshot): void;
+}
+
+/** The view as a cell's output or as a tab. It is live for as long as its widget is in the kernel. */
+export class InspectorWidget extends Widget implements IRenderMime.IRenderer {
+  readonly snapshot = signal<Snapshot | null>(null);
+  private readonly drawn: Promise<void>;
+
+  constructor(options: Options) {
+    super();
+    this.addClass("jitlab-view");
+    this.drawn = this.mount(options);
+  }
+
+  renderModel(model: IRenderMime.IMimeModel): Promise<void> {
+    this.snapshot.value = readSnapshot(model.data[MIME_TYPE]);
+    return this.drawn;
+  }
+
+  private async mount({ notebook, activate, openInTab }: Options) {
+    const { View } = await import("../view");
+    if (this.isDisposed) return;
+    const shown = () => this.snapshot.value as Snapshot;
+    const host: Host = {
+      measure: (request) => notebook.link.measure(shown().widget, request),
+      goTo: (location, cellId) => {
+        const cell = notebook.cellAt(location, cellId);
+        if (cell) activate();
+        notebook.goTo(cell, location.line);
+        return cell !== undefined;
+      },
+      insertCell: (text) => {
+        activate();
+        notebook.insertCell(shown().widget, text);
+      },
+      openInTab: openInTab && (() => openInTab(shown())),
+    };
+    const view = new View(this.node, host, !openInTab);
+    const stop = effect(() => {
+      const stored = this.snapshot.value;
+      if (!stored) return;
+      const traits = notebook.link.widgets.value.get(stored.widget);
+      view.store.live.value = traits?.live ?? false;
+      view.showSnapshot(traits?.output?.[MIME_TYPE] ?? stored, traits?.overflow ?? "");
+    });
+    this.disposed.connect(() => {
+      stop();
+      view.dispose();
+    });
+  }
+}

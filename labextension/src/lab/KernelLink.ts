@@ -1,0 +1,92 @@
+/**
+ * Follows the inspector widgets of one notebook's kernel by reading their comm messages.
+ *
+ * The extension draws outputs itself, so they appear with no kernel and never wait for
+ * ipywidgets' manager. This is how they still hear of updates.
+ */
+
+import type { ISessionContext } from "@jupyterlab/apputils";
+import { type Kernel, KernelMessage } from "@jupyterlab/services";
+import type { JSONObject } from "@lumino/coreutils";
+import { signal } from "@preact/signals";
+import type { MeasureReply, MeasureRequest, Traits } from "../report/output";
+
+const INSPECTOR = "jitlab.widgets.inspector.Inspector";
+
+interface WidgetMessage {
+  method?: string;
+  state?: Partial<Traits> & { _anywidget_id?: string };
+  content?: MeasureReply;
+}
+
+export class KernelLink {
+  /** The traits of each inspector that lives in the kernel, by widget id. */
+  readonly widgets = signal<ReadonlyMap<string, Partial<Traits>>>(new Map());
+  private readonly waiting = new Map<string, (reply: MeasureReply) => void>();
+
+  constructor(
+    private readonly session: ISessionContext,
+    private readonly onOutput: (widget: string, output: Traits["output"]) => void,
+  ) {
+    session.iopubMessage.connect((_, message) => this.receive(message));
+    session.kernelChanged.connect(() => this.forgetAll());
+    session.statusChanged.connect((_, status) => {
+      if (["restarting", "autorestarting", "dead"].includes(status)) this.forgetAll();
+    });
+  }
+
+  /** After a page reload, ask those of these widgets that still live for what was missed. */
+  async resume(ids: string[]) {
+    const kernel = this.session.session?.kernel;
+    if (!kernel || !ids.length) return;
+    const { content } = await kernel.requestCommInfo({ target_name: "jupyter.widget" });
+    if (content.status !== "ok") return;
+    for (const id of ids.filter((each) => each in content.comms)) {
+      send(kernel, id, { method: "request_state" });
+    }
+  }
+
+  measure(id: string, request: MeasureRequest): Promise<MeasureReply> {
+    const kernel = this.session.session?.kernel;
+    if (!kernel) return Promise.resolve({ error: "This notebook has no kernel." });
+    send(kernel, id, { method: "custom", content: { ...request } });
+    return new Promise((resolve) => this.waiting.set(id, resolve));
+  }
+
+  private receive({ header, content }: KernelMessage.IMessage) {
+    if (!header.msg_type.startsWith("comm_")) return;
+    const { comm_id: id, data } = content as { comm_id: string; data?: WidgetMessage };
+    const known = this.widgets.value.get(id);
+    if (!known && data?.state?._anywidget_id !== INSPECTOR) return;
+    if (header.msg_type === "comm_close") {
+      this.forget(id);
+    } else if (data?.state) {
+      this.widgets.value = new Map(this.widgets.value).set(id, { ...known, ...data.state });
+      if (data.state.output) this.onOutput(id, data.state.output);
+    } else if (data?.content) {
+      this.waiting.get(id)?.(data.content);
+    }
+  }
+
+  private forget(id: string) {
+    this.waiting.get(id)?.({ error: "The inspector was closed, or its kernel stopped." });
+    this.waiting.delete(id);
+    this.widgets.value = new Map([...this.widgets.value].filter(([each]) => each !== id));
+  }
+
+  private forgetAll() {
+    for (const id of this.widgets.value.keys()) this.forget(id);
+  }
+}
+
+/** On the main shell, so that a measurement waits for a running cell instead of racing it. */
+function send(kernel: Kernel.IKernelConnection, id: string, data: JSONObject) {
+  const message = KernelMessage.createMessage<KernelMessage.ICommMsgMsg<"shell">>({
+    msgType: "comm_msg",
+    channel: "shell",
+    session: kernel.clientId,
+    username: kernel.username,
+    content: { comm_id: id, data },
+  });
+  kernel.sendShellMessage(message, false, true);
+}

@@ -1,0 +1,42 @@
+/** The anywidget mount. Every inspector carries this file, so it only fetches the shared view. */
+
+import type { Render } from "@anywidget/types";
+import { gunzip } from "../report/gzip";
+import { type MeasureReply, type MeasureRequest, MIME_TYPE, type Traits } from "../report/output";
+
+type ViewModule = typeof import("../view");
+
+/** By the id of the widget that carries the code. Each inspector is a module of its own. */
+const page = globalThis as { jitlabViews?: Record<string, Promise<ViewModule>> };
+
+async function load(code: DataView<ArrayBuffer>): Promise<ViewModule> {
+  const url = URL.createObjectURL(new Blob([await gunzip(code)], { type: "text/javascript" }));
+  return import(url).finally(() => URL.revokeObjectURL(url));
+}
+
+const render: Render<Traits> = async ({ model, el, host }) => {
+  const id = model.get("bundle");
+  const bundle = await host.getModel<{ code: DataView<ArrayBuffer> }>(id);
+  page.jitlabViews ??= {};
+  page.jitlabViews[id] ??= load(bundle.get("code"));
+  const { View } = await page.jitlabViews[id];
+
+  let answer = (_: MeasureReply) => {};
+  model.on("msg:custom", (reply) => answer(reply));
+  const measure = (request: MeasureRequest) =>
+    new Promise<MeasureReply>((resolve) => {
+      answer = resolve;
+      model.send(request);
+    });
+
+  const view = new View(el, { measure });
+  const show = () => {
+    view.store.live.value = model.get("live");
+    return view.showSnapshot(model.get("output")[MIME_TYPE], model.get("overflow"));
+  };
+  for (const trait of ["output", "overflow", "live"]) model.on(`change:${trait}`, show);
+  await show();
+  return () => view.dispose();
+};
+
+export default { render };

@@ -1,0 +1,85 @@
+/** Values as people read them. The units agree with `jitlab/widgets/units.py`. */
+
+import type { Kernel, Location, Node, Report } from "./types";
+
+function scaled(value: number, step: number, units: string[]): string {
+  const index = units.findIndex((_, power) => value < step * 1000 ** power * 999.5);
+  const power = index < 0 ? units.length - 1 : index;
+  return `${Number((value / step / 1000 ** power).toPrecision(3))}${units[power]}`;
+}
+
+export const seconds = (value: number) => scaled(value, 1e-9, [" ns", " µs", " ms", " s"]);
+export const bytes = (value: number) => scaled(value, 1, [" B", " kB", " MB", " GB", " TB"]);
+export const amount = (value: number) => scaled(value, 1, ["", " k", " M", " G", " T"]);
+
+export function count(number: number, noun: string): string {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+export function fileName(file: string, cell: number | null): string {
+  return cell === null ? (file.split(/[\\/]/).pop() ?? file) : `In[${cell}]`;
+}
+
+export function place({ file, cell, line }: Location): string {
+  return `${fileName(file, cell)}${cell === null ? ":" : " line "}${line}`;
+}
+
+/** As torch prints it: "f32[8, 64]". */
+export function tensorType({ dtype, shape }: Pick<Node, "dtype" | "shape">): string {
+  const short = (dtype ?? "")
+    .replace("torch.", "")
+    .replace(/^(bf|f|u|i|c)(?:loat|int|nt|omplex)(?=\d)/, "$1");
+  return shape ? `${short}[${shape.join(", ")}]` : short;
+}
+
+/** The shortest name that says what a node is: "mm" for `aten.mm.default`, "x" for an input. */
+export function opName(node: Node): string {
+  if (node.op === "placeholder" || node.op === "get_attr") return node.label || node.name;
+  if (node.op === "output") return "output";
+  const operator = /(?:^|\.)(?:aten|prims)\.(\w+)/.exec(node.target);
+  return operator?.[1] ?? node.target.replace(/\.default$/, "").replace(/^.*\./, "");
+}
+
+export function shortName(kernel: Kernel): string {
+  return kernel.name.replace(/^(\w+?_fused_+|extern_kernels\.|torch\.ops\.)(?=\D)/, "");
+}
+
+export const STATUS = {
+  waiting: "waiting for a call",
+  compiled: "compiled",
+  inlined: "inlined into another target",
+  "not-compiled": "not compiled",
+};
+
+export function title(report: Report): string {
+  return report.title || report.targets.map((target) => target.name).join(", ") || "Report";
+}
+
+/** The summary line, as in `jitlab/widgets/summary.py`. A saved file has no Python to ask. */
+export function facts(report: Report): string[] {
+  const { targets, graphs, breaks, recompiles, failures } = report;
+  const backends = [...targets, ...graphs].map((each) => each.backend);
+  const setting = [...new Set([...backends, ...graphs.map((graph) => graph.device)])];
+  const parts = [setting.filter(Boolean).join(", ")];
+  const waiting = targets.some((target) => target.status === "waiting");
+  if (waiting && !(graphs.length || breaks.length || failures.length)) {
+    parts.push("waiting for a call");
+  } else {
+    parts.push(count(graphs.length, "graph"));
+    const counted = {
+      break: breaks,
+      recompile: recompiles,
+      kernel: graphs.flatMap((g) => g.kernels),
+    };
+    for (const [noun, { length }] of Object.entries(counted)) {
+      if (length) parts.push(count(length, noun));
+    }
+    const total = sum(graphs.map((graph) => graph.compile_s));
+    if (total) parts.push(`compiled in ${seconds(total)}`);
+  }
+  return parts.filter(Boolean);
+}
+
+export function sum(values: number[]): number {
+  return values.reduce((total, value) => total + value, 0);
+}

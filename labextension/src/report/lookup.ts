@@ -1,0 +1,123 @@
+/** Indexes into a report. Each is built once, on first use. */
+
+import type { Graph, Hook, Kernel, Location, Node, ProfileRow, Report, Stage } from "./types";
+
+export function once<Key extends object, Value>(build: (key: Key) => Value): (key: Key) => Value {
+  const built = new WeakMap<Key, Value>();
+  return (key) => {
+    if (!built.has(key)) built.set(key, build(key));
+    return built.get(key) as Value;
+  };
+}
+
+/** Between a stage's name and that of a subgraph in it. */
+export const INSIDE = " › ";
+
+/** A graph's stages by name, each followed by its subgraphs. */
+export const stagesOf = once((graph: Graph) => {
+  const found = new Map<string, Stage>();
+  const add = (stages: Record<string, Stage>, prefix: string) => {
+    for (const [name, stage] of Object.entries(stages)) {
+      found.set(prefix + name, stage);
+      add(stage.subgraphs, prefix + name + INSIDE);
+    }
+  };
+  add(graph.stages, "");
+  return found;
+});
+
+export const nodesOf = once((stage: Stage) => new Map(stage.nodes.map((n) => [n.name, n])));
+
+export const usersOf = once((stage: Stage) => {
+  const users = new Map<string, Node[]>(stage.nodes.map((node) => [node.name, []]));
+  for (const node of stage.nodes) {
+    for (const input of new Set(node.inputs)) users.get(input)?.push(node);
+  }
+  return users;
+});
+
+export const isInput = (node: Node) => node.op === "placeholder" || node.op === "get_attr";
+export const isOperation = (node: Node) => !isInput(node) && node.op !== "output";
+
+export function originOf(node: Node, stageName: string): string | null {
+  return node.origin ?? (stageName === "dynamo" ? node.name : null);
+}
+
+export const lineKey = ({ file, line }: Pick<Location, "file" | "line">) => `${line} ${file}`;
+export const hookKey = (hook: Hook) => `${hook.kind} ${hook.owner} ${hook.name}`;
+
+export function kernelKey(kernel: Kernel | ProfileRow): string {
+  const preview = "preview" in kernel ? kernel.preview : null;
+  return `${kernel.graph} ${kernel.phase} ${kernel.name} ${preview}`;
+}
+
+/** The kernels that ran, then the previews. */
+export const kernelsOf = once((report: Report) => [
+  ...report.graphs.flatMap((graph) => graph.kernels),
+  ...report.previews,
+]);
+
+export function graphById(report: Report, id: string | null): Graph | undefined {
+  return report.graphs.find((graph) => graph.id === id);
+}
+
+/** Graphs are shown numbered from 1, in the order in which they were compiled. */
+export function graphNumber(report: Report, id: string | null): number {
+  return report.graphs.findIndex((graph) => graph.id === id) + 1;
+}
+
+/** The graphs that each source line went into, by `lineKey`. */
+export const graphsByLine = once((report: Report) => {
+  const found = new Map<string, Set<Graph>>();
+  for (const graph of report.graphs) {
+    for (const stage of stagesOf(graph).values()) {
+      for (const node of stage.nodes.filter(isOperation)) {
+        for (const key of linesOf(node)) found.set(key, (found.get(key) ?? new Set()).add(graph));
+      }
+    }
+  }
+  return found;
+});
+
+export function linesOf(node: Node): string[] {
+  return (node.location ? [node.location, ...node.stack] : node.stack).map(lineKey);
+}
+
+/** The kernel that computes each node. Before the last stage, the first to do any of its work. */
+export function kernelsByNode(graph: Graph, stageName: string): Map<Node, Kernel> {
+  const stage = stagesOf(graph).get(stageName);
+  const exact = graph.kernels.filter((kernel) => kernel.stage === stageName);
+  const phase = stage?.phase === "backward" ? "backward" : "forward";
+  const byName = new Map<string | null, Kernel>();
+  for (const kernel of exact.length ? exact : graph.kernels.filter((k) => k.phase === phase)) {
+    for (const name of exact.length ? kernel.nodes : kernel.origins) {
+      if (!byName.has(name)) byName.set(name, kernel);
+    }
+  }
+  const found = new Map<Node, Kernel>();
+  for (const node of stage?.nodes.filter(isOperation) ?? []) {
+    const kernel = byName.get(exact.length ? node.name : originOf(node, stageName));
+    if (kernel) found.set(node, kernel);
+  }
+  return found;
+}
+
+export function isWithin(path: string, module: string): boolean {
+  return path === module || path.startsWith(`${module}.`);
+}
+
+/** The class of each module, by dotted path. */
+export const modulesOf = once(
+  (report: Report) => new Map(report.targets.flatMap((target) => Object.entries(target.modules))),
+);
+
+/** Seconds per call of each kernel, from the latest profile that has it. */
+export const kernelTimes = once((report: Report) => {
+  const byKey = new Map(report.graphs.flatMap((g) => g.kernels).map((k) => [kernelKey(k), k]));
+  const times = new Map<Kernel, number>();
+  for (const row of report.profiles.flatMap((profile) => profile.rows)) {
+    const kernel = byKey.get(kernelKey(row));
+    if (kernel) times.set(kernel, row.time_s);
+  }
+  return times;
+});

@@ -1,0 +1,37 @@
+import { STATUS } from "../report/format";
+import { Place } from "./parts/Place";
+import { useStore } from "./store";
+
+const pairs = (values: Record<string, string>, between: string) =>
+  Object.entries(values).map((pair) => pair.join(between));
+
+/** What was compiled, with what, and under which settings. */
+export function About() {
+  const { targets, environment } = useStore().report.value;
+  return (
+    <dl class="about">
+      {targets.length > 0 && <dt>Targets</dt>}
+      {targets.map(({ name, kind, backend, options, status, location }) => (
+        <dd key={name}>
+          <code>{name}</code> {[kind, backend, ...pairs(options, "="), STATUS[status]].join(" · ")}{" "}
+          <Place location={location} />
+        </dd>
+      ))}
+      <dt>Versions</dt>
+      <dd>{pairs(environment.versions, " ").join(" · ") || "not recorded"}</dd>
+      {environment.rank !== null && (
+        <>
+          <dt>Rank</dt>
+          <dd>{environment.rank}</dd>
+        </>
+      )}
+      <dt>Settings</dt>
+      {pairs(environment.config, " = ").map((setting) => (
+        <dd key={setting}>
+          <code>{setting}</code>
+        </dd>
+      ))}
+      {Object.keys(environment.config).length === 0 && <dd>torch's defaults</dd>}
+    </dl>
+  );
+}

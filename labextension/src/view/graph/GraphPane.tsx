@@ -1,0 +1,193 @@
+import type { ComponentChildren } from "preact";
+import { useLayoutEffect, useMemo } from "preact/hooks";
+import { count, opName, tensorType } from "../../report/format";
+import { kernelTimes, stagesOf } from "../../report/lookup";
+import type { Graph, Node, Stage } from "../../report/types";
+import { Code } from "../parts/Code";
+import { CopyButton, Empty, matches, Search, Segmented, Select } from "../parts/controls";
+import { Pane } from "../parts/Panes";
+import { Rows } from "../parts/Rows";
+import { useStore } from "../store";
+import { Diagram } from "./Diagram";
+import { fold, MOST_BOXES, nestingOf, openAtFirst, opening } from "./fold";
+import { type Colouring, type Painter, painter } from "./paint";
+
+type Form = "diagram" | "list" | "code";
+
+interface Props {
+  /** Names this pane, and its settings in the store. */
+  label: string;
+  heading: ComponentChildren;
+  graph: Graph;
+  stageName: string;
+}
+
+/** One stage of a graph, as a diagram, a list of nodes or FX's own code. */
+export function GraphPane({ label, heading, graph, stageName }: Props) {
+  const store = useStore();
+  const [report, relatives] = [store.report.value, store.relatives.value];
+  const stage = stagesOf(graph).get(stageName) as Stage;
+  const chosenForm = store.setting<Form | null>(`${label}.form`, null);
+  const query = store.setting(`${label}.query`, "");
+  const colouring = store.setting<Colouring>(`${label}.colouring`, "plain");
+  const open = store.setting<ReadonlySet<string> | null>(`${graph.id} ${stageName}.open`, null);
+  const opened = open.value ?? openAtFirst(stage);
+
+  const folded = useMemo(() => fold(stage, opened), [stage, opened]);
+  const paint = useMemo(
+    () => painter(report, graph, stageName, stage, colouring.value),
+    [stage, colouring.value],
+  );
+  const found = useMemo(() => {
+    const wanted = (node: Node) =>
+      matches(query.value, node.name, node.target, node.label, node.module, tensorType(node));
+    return query.value.trim() ? stage.nodes.filter(wanted) : [];
+  }, [stage, query.value]);
+
+  const pick = ({ name }: Node) =>
+    store.select({ kind: "node", graph: graph.id, stage: stageName, name });
+  useLayoutEffect(() => {
+    const around = nestingOf(stage).get(relatives.selected as Node) ?? [];
+    if (around.some((path) => !opened.has(path))) open.value = opening(stage, opened, around);
+  }, [store.selection.value]);
+  const toggle = (module: string) => {
+    const others = new Set([...opened].filter((path) => path !== module));
+    open.value = opened.has(module) ? others : opening(stage, opened, [module]);
+  };
+
+  const drawable = folded.boxes.length > 0 && folded.boxes.length <= MOST_BOXES;
+  const fallback = !stage.nodes.length ? "code" : drawable || open.value ? "diagram" : "list";
+  const form = chosenForm.value ?? fallback;
+  const at = found.indexOf(relatives.selected as Node);
+  const colourings: [Colouring, string][] = [["plain", "No colour"]];
+  if (graph.kernels.length) colourings.push(["kernel", "By kernel"], ["time", "By time"]);
+  const tools = (
+    <>
+      <Search
+        label="Find a node"
+        query={query}
+        onEnter={() => found.length && pick(found[(at + 1) % found.length] as Node)}
+      >
+        {query.value && <small>{at < 0 ? found.length : `${at + 1}/${found.length}`}</small>}
+      </Search>
+      {form !== "code" && colourings.length > 1 && (
+        <Select
+          label="Colour"
+          value={colouring.value}
+          options={colourings}
+          onChange={(value) => (colouring.value = value)}
+        />
+      )}
+    </>
+  );
+  return (
+    <Pane
+      label={label}
+      heading={heading}
+      tools={
+        <Segmented<Form>
+          label="Form"
+          value={form}
+          options={[
+            ["diagram", "Diagram"],
+            ["list", "List"],
+            ["code", "Code"],
+          ]}
+          onChange={(value) => (chosenForm.value = value)}
+        />
+      }
+    >
+      {colouring.value === "time" && form !== "code" && !kernelTimes(report).size && (
+        <p class="notice">No times yet. Run Profile in the Timing tab.</p>
+      )}
+      {form === "diagram" && drawable && (
+        <Diagram
+          key={`${graph.id} ${stageName}`}
+          label={`Diagram of ${stageName}`}
+          folded={folded}
+          paint={paint}
+          found={new Set(found)}
+          onPick={pick}
+          onToggle={toggle}
+          tools={tools}
+        />
+      )}
+      {form === "diagram" && !drawable && (
+        <Empty
+          title={folded.boxes.length ? "Too large to draw" : "No nodes were recorded"}
+          text={`This diagram would have ${count(folded.boxes.length, "node")}. Diagrams hold up to ${MOST_BOXES}; List and Code have no limit.`}
+        >
+          {open.value && (
+            <button type="button" class="button" onClick={() => (open.value = null)}>
+              Fold the modules again
+            </button>
+          )}
+        </Empty>
+      )}
+      {form === "list" && (
+        <NodeList nodes={query.value.trim() ? found : stage.nodes} paint={paint} onPick={pick} />
+      )}
+      {form === "code" && <StageCode stage={stage} onPick={pick} />}
+      {form !== "diagram" && (
+        <footer>
+          {tools}
+          <span class="tools">
+            <small>{count(stage.nodes.length, "node")}</small>
+            {form === "code" && <CopyButton text={stage.code} />}
+          </span>
+        </footer>
+      )}
+    </Pane>
+  );
+}
+
+function NodeList(props: { nodes: Node[]; paint: Painter; onPick(node: Node): void }) {
+  const relatives = useStore().relatives.value;
+  return (
+    <Rows
+      label="Nodes"
+      class="nodes"
+      items={props.nodes}
+      height={22}
+      mark={(node) => relatives.mark(node)}
+      onPick={props.onPick}
+      row={(node) => {
+        const paint = props.paint([node]);
+        return (
+          <>
+            <span title={node.name}>{node.name}</span>
+            <span
+              class={node.op === "placeholder" ? "muted" : "token-function"}
+              title={node.target}
+            >
+              {opName(node)}
+            </span>
+            <span class="muted">{tensorType(node)}</span>
+            {paint.tag && (
+              <span class={`badge ${paint.class ?? ""}`} style={paint.style}>
+                {paint.tag}
+              </span>
+            )}
+          </>
+        );
+      }}
+    />
+  );
+}
+
+function StageCode({ stage, onPick }: { stage: Stage; onPick(node: Node): void }) {
+  const relatives = useStore().relatives.value;
+  const byLine = useMemo(() => new Map(stage.nodes.map((n) => [n.code_line - 1, n])), [stage]);
+  return (
+    <Code
+      label="Graph code"
+      code={stage.code}
+      language="python"
+      mark={(_, index) =>
+        byLine.has(index) ? relatives.mark(byLine.get(index) as Node) : undefined
+      }
+      canPick={(_, index) => byLine.has(index)}
+      onPick={(_, index) => onPick(byLine.get(index) as Node)}
+    />
+  );
+}

@@ -1,0 +1,76 @@
+/** The inspector, as the widget, the extension and the HTML export all mount it. */
+
+import { batch } from "@preact/signals";
+import { render } from "preact";
+import { readReport, readSnapshot, unpack } from "../report/read";
+import type { Content } from "../report/types";
+import { Inspector } from "./Inspector";
+import { type Host, Store, StoreContext } from "./store";
+import styles from "./styles/index.css?inline";
+import { followTheme } from "./theme";
+
+export class View {
+  readonly store: Store;
+  private readonly root: ShadowRoot;
+  private readonly stopFollowingTheme: () => void;
+  private packed = "";
+
+  /** With `fill`, it takes all of `parent`'s height; otherwise it sets its own. */
+  constructor(
+    parent: HTMLElement,
+    host: Host,
+    private readonly fill = false,
+  ) {
+    this.store = new Store(host);
+    const element = document.createElement("jitlab-inspector");
+    element.toggleAttribute("fill", fill);
+    // A notebook would take plain keys as commands: "dd" in the filter must not delete the cell.
+    element.addEventListener("keydown", (event) => {
+      const runsCell = event.key === "Enter" && (event.shiftKey || event.altKey);
+      if (!(event.ctrlKey || event.metaKey || runsCell)) event.stopPropagation();
+    });
+    this.root = element.attachShadow({ mode: "open" });
+    parent.replaceChildren(element);
+    this.stopFollowingTheme = followTheme(element, this.store.dark);
+  }
+
+  /** Show a notebook output's snapshot. `overflow` is the report, if that was too large for it. */
+  async showSnapshot(json: unknown, overflow: string) {
+    const { packed, title, facts, findings, targets, note } = readSnapshot(json);
+    if (packed || overflow) return this.showPacked(packed || overflow);
+    this.packed = "";
+    const report = { ...readReport({}), title, findings, targets };
+    this.show({ report, charts: [] }, { facts, note });
+  }
+
+  async showPacked(packed: string) {
+    if (packed === this.packed) return;
+    this.packed = packed;
+    const content = await unpack(packed);
+    if (packed === this.packed) this.show(content);
+  }
+
+  showSaved(json: unknown) {
+    this.show({ report: readReport(json), charts: [] });
+  }
+
+  dispose() {
+    this.packed = "";
+    this.stopFollowingTheme();
+    render(null, this.root);
+  }
+
+  private show(content: Content, summaryOnly: Store["summaryOnly"]["value"] = null) {
+    batch(() => {
+      this.store.content.value = content;
+      this.store.summaryOnly.value = summaryOnly;
+    });
+    render(
+      <StoreContext.Provider value={this.store}>
+        <style>{styles}</style>
+        <Inspector fill={this.fill} />
+      </StoreContext.Provider>,
+      this.root,
+    );
+  }
+}

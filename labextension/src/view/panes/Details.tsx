@@ -1,0 +1,196 @@
+import type { ComponentChildren } from "preact";
+import { amount, bytes, count, place, seconds, tensorType } from "../../report/format";
+import {
+  graphById,
+  graphNumber,
+  graphsByLine,
+  kernelsByNode,
+  kernelsOf,
+  kernelTimes,
+  lineKey,
+  modulesOf,
+  nodesOf,
+  stagesOf,
+  usersOf,
+} from "../../report/lookup";
+import type { Selection } from "../../report/relatives";
+import type { Graph, Guard, Hook, Kernel, Node, Stage } from "../../report/types";
+import { Place } from "../parts/Place";
+import { Prose } from "../parts/Prose";
+import { useStore } from "../store";
+import { eagerLines } from "./SourcePane";
+
+const MOST_LINKS = 6;
+
+/** A strip under the panes that describes the selection. */
+export function Details({ hint }: { hint: string }) {
+  const store = useStore();
+  const selection = store.selection.value;
+  const known = selection && (selection.kind === "module" || store.relatives.value.selected);
+  return (
+    <aside class="details" aria-label="Selection" aria-live="polite">
+      {known ? <Described selection={selection} /> : <span class="muted">{hint}</span>}
+    </aside>
+  );
+}
+
+function Described({ selection }: { selection: Selection }) {
+  const store = useStore();
+  const { selected } = store.relatives.value;
+  switch (selection.kind) {
+    case "line":
+      return <LineDetails file={selection.file} line={selection.line} />;
+    case "node":
+      return <NodeDetails node={selected as Node} at={selection} />;
+    case "kernel":
+      return <KernelDetails kernel={selected as Kernel} />;
+    case "guard":
+      return <GuardDetails guard={selected as Guard} />;
+    case "hook":
+      return <HookDetails hook={selected as Hook} />;
+    case "module":
+      return (
+        <>
+          <b>{selection.path}</b>
+          <span>{modulesOf(store.report.value).get(selection.path)}</span>
+        </>
+      );
+  }
+}
+
+function Fact({ name, children }: { name: string; children: ComponentChildren }) {
+  if (!children) return null;
+  return (
+    <span>
+      <span class="muted">{name}</span> {children}
+    </span>
+  );
+}
+
+function LineDetails({ file, line }: { file: string; line: number }) {
+  const store = useStore();
+  const [report, graph, relatives] = [store.report.value, store.graph.value, store.relatives.value];
+  const key = lineKey({ file, line });
+  const location = { file, line, cell: report.sources[file]?.cell ?? null, function: "" };
+  const graphs = [...(graphsByLine(report).get(key) ?? [])];
+  const broke = report.breaks.find((each) => each.location && lineKey(each.location) === key);
+  const eager = eagerLines(report).get(key);
+  const nodes = Object.entries(graph?.stages ?? {}).flatMap(([name, stage]) => {
+    const number = stage.nodes.filter((node) => relatives.mark(node)).length;
+    return number && ["dynamo", "forward", "backward"].includes(name) ? `${number} ${name}` : [];
+  });
+  const kernels = kernelsOf(report).filter((k) => k.graph === graph?.id && relatives.mark(k));
+  return (
+    <>
+      {location.cell === null ? <b>{place(location)}</b> : <Place location={location} />}
+      <Fact name="graph">{graphs.map(({ id }) => graphNumber(report, id)).join(", ")}</Fact>
+      <Fact name="nodes">{nodes.join(", ")}</Fact>
+      {kernels.length > 0 && <span>{count(kernels.length, "kernel")}</span>}
+      <Fact name="break">{broke && <Prose text={broke.explanation || broke.reason} />}</Fact>
+      <Fact name="ran eagerly">{eager && <Prose text={eager} />}</Fact>
+      {!graphs.length && !broke && !eager && (
+        <span class="muted">No node comes from this line.</span>
+      )}
+    </>
+  );
+}
+
+function NodeDetails({ node, at }: { node: Node; at: Selection & { kind: "node" } }) {
+  const store = useStore();
+  const graph = graphById(store.report.value, at.graph) as Graph;
+  const stage = stagesOf(graph).get(at.stage) as Stage;
+  const kernel = kernelsByNode(graph, at.stage).get(node);
+  const links = (nodes: Node[]) =>
+    nodes.length > 0 && (
+      <span class="links">
+        {nodes.slice(0, MOST_LINKS).map(({ name }) => (
+          <button
+            key={name}
+            type="button"
+            class="link"
+            onClick={() => store.select({ ...at, name })}
+          >
+            {name}
+          </button>
+        ))}
+        {nodes.length > MOST_LINKS && `and ${nodes.length - MOST_LINKS} more`}
+      </span>
+    );
+  return (
+    <>
+      <b>{node.name}</b>
+      <code>{node.op === "placeholder" ? `input ${node.label}` : node.target}</code>
+      {tensorType(node) && <code>{tensorType(node)}</code>}
+      {node.recomputed && <span class="badge recomputed">recomputed</span>}
+      <Place location={node.location} />
+      <Fact name="module">{node.module}</Fact>
+      <Fact name="from">
+        {links([...new Set(node.inputs)].flatMap((name) => nodesOf(stage).get(name) ?? []))}
+      </Fact>
+      <Fact name="to">{links(usersOf(stage).get(node.name) ?? [])}</Fact>
+      <Fact name="kernel">
+        {kernel && (
+          <button type="button" class="link" onClick={() => store.selectKernel(kernel)}>
+            {kernel.name}
+          </button>
+        )}
+      </Fact>
+    </>
+  );
+}
+
+function KernelDetails({ kernel }: { kernel: Kernel }) {
+  const time = kernelTimes(useStore().report.value).get(kernel);
+  return (
+    <>
+      <b>{kernel.name}</b>
+      <span>{kernel.phase}</span>
+      <Fact name="time">{time !== undefined && seconds(time)}</Fact>
+      <Fact name="moves about">{kernel.nbytes !== null && bytes(kernel.nbytes)}</Fact>
+      <Fact name="operations">{kernel.flops !== null && amount(kernel.flops)}</Fact>
+      {kernel.locations.slice(0, MOST_LINKS).map((location) => (
+        <Place key={lineKey(location)} location={location} />
+      ))}
+    </>
+  );
+}
+
+function GuardDetails({ guard }: { guard: Guard }) {
+  return (
+    <>
+      <b>{guard.source}</b>
+      <span>
+        <Prose text={guard.text} />
+      </span>
+      <span class="badge">{guard.kind}</span>
+      <Place location={guard.location} />
+      <code>{guard.code}</code>
+    </>
+  );
+}
+
+function HookDetails({ hook }: { hook: Hook }) {
+  const store = useStore();
+  const [name] = hook.nodes;
+  const showNodes = () => {
+    store.setting<string | null>("pipeline.stage", null).value = hook.stage;
+    store.tab.value = "pipeline";
+  };
+  return (
+    <>
+      <b>{hook.name}</b>
+      <span>
+        {hook.kind} hook on <code>{hook.owner === "*" ? "every module" : hook.owner}</code>
+      </span>
+      <Place location={hook.location} />
+      {name && (
+        <button type="button" class="link" onClick={showNodes}>
+          Show its {count(hook.nodes.length, "node")}
+        </button>
+      )}
+      <span>
+        <Prose text={hook.note} />
+      </span>
+    </>
+  );
+}

@@ -1,0 +1,37 @@
+import { useMemo } from "preact/hooks";
+import { highlighter, type Language, widthOf } from "./highlight";
+import { Rows, type RowsProps } from "./Rows";
+
+export const LINE_HEIGHT = 19;
+
+type Linking = Pick<RowsProps<string>, "label" | "mark" | "canPick" | "onPick" | "start">;
+
+/** Numbered, coloured lines. */
+export function Code({
+  code,
+  language,
+  ...linking
+}: { code: string; language: Language } & Linking) {
+  const { lines, coloured, width } = useMemo(() => {
+    const lines = code.trimEnd().split("\n");
+    return { lines, coloured: highlighter(lines, language), width: widthOf(lines, 8) };
+  }, [code, language]);
+  const digits = { width: `${Math.max(2, String(lines.length).length)}ch` };
+  return (
+    <Rows
+      {...linking}
+      class="code"
+      items={lines}
+      height={LINE_HEIGHT}
+      width={width}
+      row={(_, index) => (
+        <>
+          <span class="gutter">
+            <span style={digits}>{index + 1}</span>
+          </span>
+          <span>{coloured(index)}</span>
+        </>
+      )}
+    />
+  );
+}

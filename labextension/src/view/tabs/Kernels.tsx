@@ -1,0 +1,98 @@
+import { amount, bytes, seconds, sum } from "../../report/format";
+import { graphNumber, kernelsOf, kernelTimes } from "../../report/lookup";
+import type { Kernel, Location, Report } from "../../report/types";
+import { KernelBadges, KernelCode, languageName } from "../panes/KernelCode";
+import { useShownKernel, whyNoKernels } from "../panes/KernelPane";
+import { SourcePane } from "../panes/SourcePane";
+import { Bar, Empty, GraphChip } from "../parts/controls";
+import { Pane, Panes } from "../parts/Panes";
+import { type Column, Table } from "../parts/Table";
+import { useStore } from "../store";
+import { NoGraph } from "./NoGraph";
+
+export function Kernels() {
+  const store = useStore();
+  const [report, graph, relatives] = [store.report.value, store.graph.value, store.relatives.value];
+  const kernels = kernelsOf(report);
+  const shown = useShownKernel(kernels);
+  if (!shown) return graph ? <Empty title="No kernels" text={whyNoKernels(graph)} /> : <NoGraph />;
+  return (
+    <>
+      <div class="upper" style={{ "--rows": kernels.length }}>
+        <Table
+          label="Kernels"
+          columns={columnsFor(report)}
+          items={kernels}
+          mark={(kernel) => relatives.mark(kernel)}
+          onPick={(kernel) => store.selectKernel(kernel)}
+        />
+      </div>
+      <Panes name="kernels" shares={[0.4, 0.6]}>
+        <SourcePane />
+        <Pane label="Kernel" heading={<h3 class="mono">{shown.name}</h3>}>
+          <KernelCode kernel={shown} />
+        </Pane>
+      </Panes>
+    </>
+  );
+}
+
+export function lineNumbers(locations: Location[]): string {
+  return [...new Set(locations.map(({ line }) => line))].sort((a, b) => a - b).join(", ");
+}
+
+function columnsFor(report: Report): Column<Kernel>[] {
+  const kernels = kernelsOf(report);
+  const times = kernelTimes(report);
+  const total = sum([...times.values()]);
+  const slowest = Math.max(...times.values());
+  const columns: (Column<Kernel> | false)[] = [
+    {
+      name: "Kernel",
+      width: "minmax(0, 3fr)",
+      value: (kernel) => kernel.name,
+      cell: (kernel) => (
+        <>
+          <KernelBadges kernel={kernel} />
+          <span class="mono" title={kernel.name}>
+            {kernel.name}
+          </span>
+        </>
+      ),
+    },
+    report.graphs.length > 1 && {
+      name: "Graph",
+      width: "52px",
+      value: (kernel) => graphNumber(report, kernel.graph),
+      cell: (kernel) => <GraphChip number={graphNumber(report, kernel.graph)} />,
+    },
+    { name: "Phase", width: "68px", value: (kernel) => kernel.phase },
+    { name: "Kind", width: "76px", value: languageName },
+    { name: "Lines", width: "minmax(44px, 1fr)", value: (kernel) => lineNumbers(kernel.locations) },
+    kernels.some((kernel) => kernel.nbytes !== null) && {
+      name: "≈ Bytes",
+      width: "64px",
+      numeric: true,
+      value: (kernel) => kernel.nbytes,
+      cell: ({ nbytes }) => nbytes !== null && bytes(nbytes),
+    },
+    kernels.some((kernel) => kernel.flops !== null) && {
+      name: "≈ FLOPs",
+      width: "66px",
+      numeric: true,
+      value: (kernel) => kernel.flops,
+      cell: ({ flops }) => flops !== null && amount(flops),
+    },
+    total > 0 && {
+      name: "Time",
+      width: "minmax(70px, 1fr)",
+      numeric: true,
+      value: (kernel) => times.get(kernel) ?? null,
+      cell: (kernel) => {
+        const time = times.get(kernel);
+        return time !== undefined && <Bar share={time / slowest}>{seconds(time)}</Bar>;
+      },
+    },
+  ];
+  return columns.filter((column) => column !== false);
+}

@@ -1,0 +1,151 @@
+import { seconds, sum } from "../../report/format";
+import { graphNumber } from "../../report/lookup";
+import type { MeasureRequest } from "../../report/output";
+import { GraphChip, hue } from "../parts/controls";
+import { Prose } from "../parts/Prose";
+import { useStore } from "../store";
+import { BenchResult, CheckResult, ProfileResult } from "./timing/results";
+
+const MEASURES: Record<MeasureRequest["measure"], string> = {
+  bench: "Benchmark",
+  profile: "Profile",
+  check: "Check",
+};
+
+export function Timing() {
+  const { checks, benches, profiles } = useStore().report.value;
+  return (
+    <>
+      <MeasureForm />
+      <div class="results">
+        {benches
+          .map((bench, index) => <BenchResult key={index} bench={bench} index={index} />)
+          .reverse()}
+        {profiles
+          .map((profile, index) => <ProfileResult key={index} profile={profile} index={index} />)
+          .reverse()}
+        {checks.map((check, index) => <CheckResult key={index} check={check} />).reverse()}
+        {!benches.length && !profiles.length && (
+          <section class="result">
+            <h3>No run times yet</h3>
+            <p class="muted">
+              <Prose text="Give a call above, or in a cell: `%jit_bench f(x)` times eager against compiled, and `%jit_profile f(x)` times each kernel." />
+            </p>
+          </section>
+        )}
+        <CompileTimes />
+      </div>
+    </>
+  );
+}
+
+function MeasureForm() {
+  const store = useStore();
+  const call = store.setting("timing.call", "");
+  const backward = store.setting("timing.backward", false);
+  const running = store.setting<string | null>("timing.running", null);
+  const error = store.setting("timing.error", "");
+  const ready = store.live.value && store.host.measure;
+  const run = async (measure: MeasureRequest["measure"]) => {
+    if (!store.host.measure || running.value || !call.value.trim()) return;
+    const flag = backward.value && measure !== "check" ? "--backward " : "";
+    [running.value, error.value] = [measure, ""];
+    error.value = (await store.host.measure({ measure, call: flag + call.value })).error;
+    running.value = null;
+  };
+  const example = `${store.report.value.targets[0]?.name ?? "f"}(x)`;
+  return (
+    <>
+      <div class="measure">
+        <input
+          class="mono"
+          aria-label="Call to measure"
+          placeholder={
+            ready
+              ? `A call, such as ${example}`
+              : "Measuring needs the kernel that made this report"
+          }
+          spellcheck={false}
+          disabled={!ready}
+          value={call.value}
+          onInput={(event) => (call.value = event.currentTarget.value)}
+          onKeyDown={(event) => event.key === "Enter" && run("bench")}
+        />
+        <label>
+          <input
+            type="checkbox"
+            disabled={!ready}
+            checked={backward.value}
+            onChange={() => (backward.value = !backward.value)}
+          />
+          with backward
+        </label>
+        {Object.entries(MEASURES).map(([measure, name]) => (
+          <button
+            key={measure}
+            type="button"
+            class={measure === "bench" ? "button primary" : "button"}
+            disabled={!ready || !call.value.trim() || running.value !== null}
+            onClick={() => run(measure as MeasureRequest["measure"])}
+          >
+            {running.value === measure ? "Running…" : name}
+          </button>
+        ))}
+      </div>
+      {error.value && (
+        <p class="notice error" role="alert">
+          <Prose text={error.value} />
+        </p>
+      )}
+    </>
+  );
+}
+
+function CompileTimes() {
+  const report = useStore().report.value;
+  const graphs = report.graphs.filter((graph) => graph.compile_s > 0);
+  const phases = [...new Set(graphs.flatMap((graph) => Object.keys(graph.phases)))];
+  const longest = Math.max(...graphs.map((graph) => graph.compile_s));
+  if (!graphs.length) return null;
+  return (
+    <section class="result">
+      <h3>
+        Compile time <small>{seconds(sum(graphs.map((graph) => graph.compile_s)))}</small>
+      </h3>
+      <div class="compile-times">
+        {graphs.map((graph) => (
+          <div key={graph.id}>
+            <GraphChip number={graphNumber(report, graph.id)} />
+            <span class="mono">{graph.function}</span>
+            <span class="stack" style={{ width: `${(graph.compile_s / longest) * 100}%` }}>
+              {Object.entries(graph.phases).map(([phase, time]) => (
+                <span
+                  key={phase}
+                  class="hued"
+                  style={{
+                    ...hue(phases.indexOf(phase)),
+                    flexGrow: (time / graph.compile_s) * 100,
+                  }}
+                  title={`${phase}: ${seconds(time)}`}
+                >
+                  <span>{phase}</span>
+                </span>
+              ))}
+            </span>
+            <span class="numeric">
+              {graph.cached && <span class="badge">cached</span>} {seconds(graph.compile_s)}
+            </span>
+          </div>
+        ))}
+      </div>
+      <p class="legend">
+        {phases.map((phase, index) => (
+          <span key={phase}>
+            <span class="swatch hued" style={hue(index)} /> {phase}{" "}
+            {seconds(sum(graphs.map((graph) => graph.phases[phase] ?? 0)))}
+          </span>
+        ))}
+      </p>
+    </section>
+  );
+}
