@@ -3,8 +3,9 @@
 In a notebook, `%load_ext jitlab` and put `%%jit` on a cell. In a script, start with `jitlab.jit`.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from jitlab.core.imports import import_whole
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -31,10 +32,10 @@ __all__ = list(_PUBLIC)
 
 def __getattr__(name: str) -> Any:
     if name == "aot":
-        return importlib.import_module("jitlab.aot")
+        return import_whole("jitlab.aot")
     if name not in _PUBLIC:
         raise AttributeError(f"module 'jitlab' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jitlab.{_PUBLIC[name]}"), name)
+    return getattr(import_whole(f"jitlab.{_PUBLIC[name]}"), name)
 
 
 def __dir__() -> list[str]:

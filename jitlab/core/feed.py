@@ -36,5 +36,5 @@ class Feed:
 
 
 def feed_of(report: Report) -> Feed | None:
-    """The feed that `report` came from, unless its targets are gone or it was loaded from a file."""
+    """The feed that `report` came from, unless its targets are gone or it is from a file."""
     return _feeds.get(report.id)

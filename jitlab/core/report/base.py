@@ -46,7 +46,7 @@ class Location(Struct, frozen=True, omit_defaults=True):
 
 
 class Source(Data):
-    """The text behind the locations in one file: a whole cell, or the functions that were traced."""
+    """The text behind the locations in one file: a whole cell, or the traced functions."""
 
     lines: dict[int, str]
     cell: int | None = None

@@ -29,6 +29,8 @@ class EagerCode(Data):
     cause: Literal["skipped", "not-resumed", "limit", "error"]
     reason: str
     target: str | None = None
+    call: Location | None = None
+    """The user's line that led here."""
 
 
 class StaleCode(Data):
@@ -52,3 +54,11 @@ class Failure(Data):
     location: Location | None = None
     traceback: str = ""
     target: str | None = None
+
+    @property
+    def blame(self) -> str:
+        return {
+            "code": "The fault is in your code.",
+            "setup": "The fault is in this machine's set-up, not in your code.",
+            "compiler": "This is a limit of the compiler.",
+        }[self.fault]

@@ -19,7 +19,7 @@ class Node(Data):
     stack: list[Location] = []
     """Outermost first, library frames included. Only the Dynamo stage has it."""
     origin: str | None = None
-    """The Dynamo node that this one comes from. Nodes of one origin are relatives in every stage."""
+    """The Dynamo node that it comes from. Nodes of one origin are relatives in every stage."""
     module: str = ""
     """The dotted path of the `nn.Module` that ran it, such as "net.blocks.0.fc"."""
     label: str = ""
@@ -103,3 +103,5 @@ class Graph(Data):
     """Seconds per compile phase. They add up to `compile_s`."""
     cached: bool = False
     """Its kernels came from torch's disk cache."""
+    failed: bool = False
+    """Dynamo traced it, but the backend then raised, so it never ran."""

@@ -1,5 +1,6 @@
 """The results of check, bench and profile."""
 
+import importlib
 import json
 import os
 from pathlib import Path
@@ -68,6 +69,13 @@ class Check(Shown):
         return [each for each in self.comparisons if each.agreement == "different"]
 
 
+class Charted(Shown):
+    """A result whose charts are outputs of their own in a notebook, below its table."""
+
+    def _ipython_display_(self) -> None:
+        importlib.import_module("jitlab.widgets.charts").display_with_charts(self)
+
+
 Verdict = Literal["baseline", "faster", "slower", "no-difference", "ran-eagerly", "failed"]
 
 
@@ -116,7 +124,7 @@ class SweepPoint(Data):
     timings: dict[str, Timing]
 
 
-class Bench(Shown):
+class Bench(Charted):
     """Eager and compiled, timed side by side."""
 
     view: ClassVar[str] = "jitlab.widgets.bench"
@@ -195,7 +203,7 @@ class Span(Data):
     time_s: float
 
 
-class Profile(Shown):
+class Profile(Charted):
     """Where the time of one compiled call goes."""
 
     view: ClassVar[str] = "jitlab.widgets.profile"

@@ -44,7 +44,7 @@ class TargetInfo(Data):
     kind: Literal["function", "module"]
     backend: str
     status: Literal["waiting", "compiled", "inlined", "not-compiled"]
-    """A target that is "waiting" has not been called; one "inlined" was called by another target."""
+    """A target that is "waiting" has not been called; one "inlined" ran inside another."""
     location: Location | None = None
     options: dict[str, str] = {}
     modules: dict[str, str] = {}
@@ -66,7 +66,7 @@ class Environment(Data):
     rank: int | None = None
 
 
-class Report(Shown):
+class Report(Shown, weakref=True):
     view: ClassVar[str] = "jitlab.widgets.report"
 
     id: str = ""

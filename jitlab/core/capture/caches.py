@@ -1,0 +1,91 @@
+"""Dynamo's caches, one target's share at a time."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+from torch._dynamo import pgo
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import cached_backends
+from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._dynamo.resume_execution import ContinueExecutionCache
+
+from jitlab.core.capture import compat
+from jitlab.core.capture.compiles import Compile
+
+
+class Share:
+    """The cache entries of one `torch.compile` call. No other call can hit them, nor it theirs."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        if compat.isolates_recompiles():
+            options = {"isolate_recompiles": True, **options}
+        if options.get("options"):  # torch.compile takes entries out of this dictionary.
+            options = {**options, "options": dict(options["options"])}
+        self.compiled: Callable[..., Any] = torch.compile(function, **options)
+        self.backend = None
+        if self.compiled is not function:
+            callback = inspect.getclosurevars(self.compiled).nonlocals["callback"]
+            self.backend = compat.innermost_backend(callback)
+            # Dynamo reuses any entry whose backend equals the caller's.
+            self.backend.__class__ = _equal_only_to_itself(type(self.backend))
+
+
+@functools.cache
+def _equal_only_to_itself(backend_class: type) -> type:
+    members = {"__eq__": lambda self, other: self is other, "__hash__": object.__hash__}
+    return type(backend_class.__name__, (backend_class,), members)
+
+
+def live_entries(code: CodeType) -> list[Any]:
+    entries = _debug_get_cache_entry_list(code)
+    return [e for e in entries if not isinstance(e.guard_manager, DeletedGuardManagerWrapper)]
+
+
+def entries_of(code: CodeType, compiles: list[Compile]) -> Iterator[tuple[Any, Compile]]:
+    """The entries on `code` that came from `compiles`."""
+    own = {c.torch_id: c for c in compiles if c.code is not None and c.code() is code}
+    for entry in live_entries(code):
+        if compiled := own.get(str(entry.compile_id)):
+            yield entry, compiled
+
+
+def evict(compiles: list[Compile], backend: Any) -> None:
+    """Forget `compiles`, as if they had never happened. Other functions keep their code."""
+    cached_backends.pop(id(backend), None)
+    with compile_lock:
+        for code in filter(None, {c.code() for c in compiles if c.code is not None}):
+            own = [e for e, _ in entries_of(code, compiles) if _is_from(e, backend)]
+            if len(own) == len(live_entries(code)):
+                del own  # Resetting the code frees its entries.
+                start_afresh(code)
+                continue
+            for entry in own:
+                gone = DeletedGuardManagerWrapper("its jitlab target is gone")
+                entry.guard_manager.extra_state.invalidate(entry, gone)
+    for compiled in compiles:
+        for program in compiled.programs:
+            program.namespace = None
+
+
+def _is_from(entry: Any, backend: Any) -> bool:
+    """False for a function that the target called, and that has a `torch.compile` of its own."""
+    return compat.entry_backend(entry, default=backend) is backend
+
+
+def start_afresh(code: CodeType) -> None:
+    """Unless `code` is in use, drop Dynamo's verdicts on it and the sizes that it has seen."""
+    if live_entries(code):
+        return
+    reset_code(code)
+    for resume in ContinueExecutionCache.cache.get(code, {}).values():
+        start_afresh(resume)
+    # Sizes are filed by the text of the source file, so an unchanged cell would inherit them.
+    seen, own = pgo.get_code_state(), pgo.CodeId.make(code)
+    for key in list(seen):
+        if (key.file_hash, key.firstlineno, key.name) == (own.file_hash, own.firstlineno, own.name):
+            del seen[key]

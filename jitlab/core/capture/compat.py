@@ -1,0 +1,45 @@
+"""Where the supported torch versions differ. Each difference is probed for, not assumed."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def isolates_recompiles() -> bool:
+    """Whether each `torch.compile` call can have a recompile budget of its own (from 2.13)."""
+    return "isolate_recompiles" in inspect.signature(torch.compile).parameters
+
+
+def source_name(source: Any) -> str:
+    """A Dynamo `Source`'s name, which is a method in some versions and a property in others."""
+    return str(source.name() if callable(source.name) else source.name)
+
+
+def innermost_backend(callback: Any) -> Any:
+    """The backend object that `torch.compile` made, from under Dynamo's wrappers."""
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return callback
+
+
+def entry_backend(entry: Any, default: Any) -> Any:
+    """The backend of one of Dynamo's cache entries, where torch tells."""
+    return getattr(entry, "backend", default)
+
+
+def compile_id_of(function: Any, depth: int = 3) -> str:
+    """The compile behind one of AOTAutograd's `autograd.Function`s.
+
+    The one for a double backward reaches the first through closures, by a path that varies.
+    """
+    if hasattr(function, "metadata"):
+        return str(getattr(function.metadata, "compile_id_str", ""))
+    code = getattr(function, "forward", function)
+    if hasattr(function, "_forward_cls"):
+        inner = [function._forward_cls]
+    else:
+        inner = [cell.cell_contents for cell in getattr(code, "__closure__", None) or ()]
+    return next(filter(None, (compile_id_of(each, depth - 1) for each in inner if depth)), "")

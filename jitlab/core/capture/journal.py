@@ -1,0 +1,53 @@
+"""Everything that has happened to one target or recording. It holds no tensor and no module."""
+
+import weakref
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from jitlab.core.capture.compiles import Compile
+from jitlab.core.capture.digest import digest
+from jitlab.core.capture.merge import merge
+from jitlab.core.feed import Feed
+from jitlab.core.report import Report, TargetInfo
+
+changed: weakref.WeakSet["Journal"] = weakref.WeakSet()
+"""The journals with news that their feeds have not published yet."""
+
+
+class Journal:
+    def __init__(self, target: TargetInfo | None = None) -> None:
+        self.target = target
+        self.compiles: list[Compile] = []
+        self.notes = Report()
+        """What does not come from a compile: hooks, measurements, errors at run time."""
+        self.called = False
+        self.inlined = False
+        self.feeds: list[Feed] = []
+        """Every feed that shows this journal. They live as long as it does."""
+
+    def touch(self) -> None:
+        changed.add(self)
+
+    def publish(self) -> None:
+        changed.discard(self)
+        for feed in self.feeds:
+            feed.publish()
+
+    def parts(self) -> list[Report]:
+        parts = [digest(compiled) for compiled in list(self.compiles) if compiled.metrics]
+        if self.target is not None:
+            parts.append(Report(targets=[replace(self.target, status=self._status(parts))]))
+        return [*parts, self.notes]
+
+    def _status(self, parts: Sequence[Report]) -> str:
+        if any(not graph.failed for part in parts for graph in part.graphs):
+            return "compiled"
+        if self.inlined:
+            return "inlined"
+        return "not-compiled" if self.called else "waiting"
+
+
+def report_of(journals: Sequence[Journal], heading: Report | None = None) -> Report:
+    """One report of several journals. `heading` gives its title and whatever else is in none."""
+    return merge([heading or Report(), *(part for journal in journals for part in journal.parts())])

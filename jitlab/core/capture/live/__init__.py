@@ -1,0 +1,1 @@
+"""Facts that torch does not log, read from the compiler's objects while it logs."""

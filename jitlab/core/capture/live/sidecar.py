@@ -1,0 +1,48 @@
+"""Links that outlive the process, kept beside Inductor's disk cache.
+
+On a cache hit torch replays the text that it logged when the entry was made, and there are no live
+graphs to read links from. That text is therefore the key under which the links are found again.
+"""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from jitlab.core.capture.compiles import Compile, LoggedGraph, LoggedProgram, Step
+
+
+def save(compiled: Compile, program: LoggedProgram) -> None:
+    _write(_path(program.text), program.steps)
+    for graph in compiled.graphs:
+        if graph.links is not None and not (path := _graph_path(compiled, graph)).exists():
+            _write(path, graph.links)
+
+
+def load_links(compiled: Compile, graph: LoggedGraph) -> dict[str, str] | None:
+    path = _graph_path(compiled, graph)
+    return msgspec.json.decode(path.read_bytes(), type=dict[str, str]) if path.exists() else None
+
+
+def load_steps(program: LoggedProgram) -> list[Step] | None:
+    path = _path(program.text)
+    return msgspec.json.decode(path.read_bytes(), type=list[Step]) if path.exists() else None
+
+
+def _graph_path(compiled: Compile, graph: LoggedGraph) -> Path:
+    # Links name Dynamo nodes, so they hold only for a Dynamo graph with the same code.
+    return _path(re.sub(r"(?m)^\s*#.*\n", "", compiled.dynamo) + graph.text)
+
+
+def _path(text: str) -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir(), "jitlab-links-1", hashlib.sha256(text.encode()).hexdigest())
+
+
+def _write(path: Path, value: Any) -> None:
+    from torch._inductor.codecache import write_atomic
+
+    write_atomic(str(path), msgspec.json.encode(value), make_dirs=True)

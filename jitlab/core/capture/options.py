@@ -1,0 +1,59 @@
+"""Checks `torch.compile`'s arguments up front, so that a slip costs one line and not a traceback."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from jitlab.core.errors import UsageError, unknown
+
+
+def backend_name(options: Mapping[str, Any]) -> str:
+    backend = options.get("backend") or "inductor"
+    return (
+        backend
+        if isinstance(backend, str)
+        else getattr(backend, "__name__", type(backend).__name__)
+    )
+
+
+def backend_names() -> list[str]:
+    return torch.compiler.list_backends(exclude_tags=())
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    arguments = [*inspect.signature(torch.compile).parameters][1:] + ["guard_hooks"]
+    for name in options:
+        if name not in arguments:
+            raise unknown("argument", name, arguments)
+
+    backend, mode = options.get("backend") or "inductor", options.get("mode")
+    settings = options.get("options") or {}
+    if isinstance(backend, str):
+        if backend not in backend_names():
+            raise unknown("backend", backend, backend_names())
+    elif not callable(backend):
+        raise UsageError(f"A backend is a name or a callable, not {type(backend).__name__}.")
+    if mode is not None and settings:
+        raise UsageError("Give a mode or options, not both: a mode is a set of options.")
+    if backend == "inductor":
+        _check_inductor(mode, settings)
+
+
+def _check_inductor(mode: str | None, settings: Mapping[str, Any]) -> None:
+    from torch._inductor import config, list_mode_options
+
+    if mode is not None and mode not in (modes := list_mode_options()):
+        raise unknown("mode", mode, modes)
+    own = {
+        key: value for key, value in settings.items() if key not in ("guard_filter_fn", "use_aoti")
+    }
+    known = vars(config)["_config"]
+    for key in own:
+        if key.replace("-", "_") not in known:
+            raise unknown("Inductor option", key, known)
+    try:
+        torch._TorchCompileInductorWrapper(mode, own or None, None)
+    except RuntimeError as error:
+        raise UsageError(f"{error}.") from None

@@ -1,0 +1,173 @@
+"""The stages of one compile, with every node tied to a Dynamo node and a source line."""
+
+import copy
+import difflib
+import functools
+import re
+from collections.abc import Mapping
+
+from jitlab.core.capture.compiles import Compile, LoggedGraph, NodeFacts
+from jitlab.core.capture.places import Frame, frames_in, locate, trimmed
+from jitlab.core.capture.text.graphs import Comment, PrintedGraph, read_graph, sites
+from jitlab.core.report import Location, Node, Saved, Stage
+
+_VIEWS = re.compile(
+    r"aten\.(t|view|permute|transpose|expand|slice|select|alias|detach|(un)?squeeze|reshape|"
+    r"as_strided|split\w*|unbind)\b|getitem"
+)
+
+
+class Stages:
+    """`call` stands in for nodes with no frame of the user's, as in a stock or library module."""
+
+    def __init__(self, compiled: Compile, call: Location | None) -> None:
+        self._compiled, self._call = compiled, call
+        self.dynamo = read_graph(compiled.dynamo)
+        self._sites = dict(sites(self.dynamo.stage))
+        self._linked: dict[str, dict[str, str]] = {}
+        self._describe_dynamo()
+
+    def _describe_dynamo(self) -> None:
+        names, root = self._compiled.names, self.dynamo.stage
+
+        @functools.cache
+        def stack_of(trace: str, comment: Comment | None) -> tuple[Location | None, list[Location]]:
+            frames: list[Frame] = frames_in(trace) or ([comment.frame] if comment else [])
+            return locate(frames), trimmed(frames)
+
+        users = {name: node for node in reversed(root.nodes) for name in node.inputs}
+        subgraph_users = {n.target: users.get(n.name, n) for n in root.nodes if n.op == "get_attr"}
+        own_module = next(iter(names.aliases[v] for v in names.modules if v in names.aliases), "")
+        for site, node in self._sites.items():
+            facts = self._compiled.nodes.get(site, NodeFacts())
+            holder = subgraph_users.get(site.partition(".")[0]) if "." in site else None
+            node.origin = holder.name if holder else node.name
+            if node.op == "placeholder":
+                node.label = names.plain(facts.source)
+            elif node.op != "output":
+                location, node.stack = stack_of(facts.stack_trace, self.dynamo.comments.get(site))
+                node.location = location or (holder and holder.location) or self._call
+                path = re.sub(r"\['?(\w+)'?\]", r".\1", names.plain(facts.module))
+                node.module = path or own_module
+        _fill_from_neighbours(root, keep_origin=True)
+
+    def read(self, logged: LoggedGraph) -> PrintedGraph:
+        """An ATen graph. Where its links are unknown, they are inferred from its comments."""
+        graph = read_graph(logged.text)
+        links = self._infer_links(graph) if logged.links is None else logged.links
+        if logged.stage != "optimised":
+            self._linked[logged.stage] = links
+        for name, node in sites(graph.stage):
+            if site := links.get(name):
+                self._relate(node, self._sites.get(site))
+        self._relate_inputs(graph.stage)
+        _fill_from_neighbours(graph.stage)
+        return graph
+
+    def adopt(self, stage: Stage) -> Stage:
+        """A stage that a backend made, whose nodes name their Dynamo sites as `origin`."""
+        stage = copy.deepcopy(stage)
+        for _, node in sites(stage):
+            self._relate(node, self._sites.get(node.origin or ""))
+        _fill_from_neighbours(stage)
+        return stage
+
+    def node(self, site: str) -> Node | None:
+        return self._sites.get(site)
+
+    def _relate(self, node: Node, relative: Node | None) -> None:
+        if relative is not None:
+            node.origin, node.location = relative.origin, relative.location
+            node.module = relative.module
+
+    def _relate_inputs(self, stage: Stage) -> None:
+        inputs = [node for node in self.dynamo.stage.nodes if node.op == "placeholder"]
+        for node in stage.nodes:
+            numbered = re.fullmatch(r"primals_(\d+)|arg(\d+)_1", node.name)
+            if numbered and node.op == "placeholder":
+                index = int(numbered[1]) - 1 if numbered[1] else int(numbered[2])
+                if index < len(inputs) and inputs[index].shape == node.shape:
+                    self._relate(node, inputs[index])
+                    node.label = inputs[index].label
+
+    def _infer_links(self, graph: PrintedGraph) -> dict[str, str]:
+        """A cached graph's comments name the file that it was first compiled from, so go by text."""
+        by_text: dict[str, list[str]] = {}
+        for site, comment in self.dynamo.comments.items():
+            by_text.setdefault(comment.code, []).append(site)
+
+        @functools.cache
+        def candidates(comment: Comment) -> list[str]:
+            nearest = difflib.get_close_matches(comment.code, by_text, n=1, cutoff=0.0)
+            found = by_text.get(comment.code) or (by_text[nearest[0]] if nearest else [])
+            at_line = [s for s in found if self.dynamo.comments[s].frame == comment.frame]
+            return at_line or found
+
+        nodes = dict(sites(graph.stage))
+        links = {}
+        for name, comment in graph.comments.items():
+            earlier = (self._linked.get(stage, {}).get(name) for stage in ("forward", "backward"))
+            options = candidates(comment)
+            same_op = (s for s in options if _op(self._sites[s]) == _op(nodes[name]))
+            site = next((s for s in earlier if s in options), None) or next(same_op, None)
+            if options:
+                links[name] = site or options[0]
+        return links
+
+
+def is_view(node: Node) -> bool:
+    return node.op == "call_function" and bool(_VIEWS.match(node.target))
+
+
+def _op(node: Node) -> str:
+    parts = node.target.split(".")
+    return parts[1] if parts[0] in ("aten", "prims") and len(parts) > 1 else parts[-1]
+
+
+def _fill_from_neighbours(stage: Stage, keep_origin: bool = False) -> None:
+    """Inputs, and nodes that the compiler made up, belong with the nodes that they serve."""
+    by_name = {node.name: node for node in stage.nodes}
+
+    def inherit(node: Node, other: Node) -> None:
+        if node.location is None and other.location is not None:
+            node.location, node.module = other.location, node.module or other.module
+            node.origin = node.origin if keep_origin else node.origin or other.origin
+
+    for node in stage.nodes:
+        for name in node.inputs:
+            if name in by_name and by_name[name].op != "placeholder":
+                inherit(node, by_name[name])
+    for user in [*stage.nodes, *reversed(stage.nodes)]:
+        for name in user.inputs:
+            if name in by_name:
+                inherit(by_name[name], user)
+    for node in stage.nodes:
+        if subgraph := stage.subgraphs.get(node.target):
+            for _, inner in sites(subgraph):
+                inherit(inner, node)
+
+
+def relate_backward(
+    forward: PrintedGraph, backward: Stage, examples: Mapping[str, int]
+) -> list[Saved]:
+    """Mark what backward recomputes, and list what forward saves for it."""
+    computed = {node.name: node for node in forward.stage.nodes}
+    saved = []
+    for node in backward.nodes:
+        twin = computed.get(node.name)
+        if twin is None or node.op in ("output", "get_attr"):
+            continue
+        if node.op != "placeholder":
+            node.recomputed = twin.target == node.target
+            continue
+        node.origin, node.location, node.module = twin.origin, twin.location, twin.module
+        node.label = twin.label
+        if tensor := forward.types.get(node.name):
+            base = twin
+            while is_view(base) and base.inputs:
+                base = computed[base.inputs[0]]
+            is_input, nbytes = base.op == "placeholder", tensor.nbytes(examples)
+            saved.append(
+                Saved(node.name, tensor.shape, tensor.dtype, nbytes, twin.location, is_input)
+            )
+    return saved

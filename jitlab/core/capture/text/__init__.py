@@ -1,0 +1,1 @@
+"""Readers for the text that torch logs. Nothing here imports torch or evaluates a log."""

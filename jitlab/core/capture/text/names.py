@@ -1,0 +1,59 @@
+"""Dynamo's names for values, turned back into the ones that the user wrote."""
+
+import re
+from dataclasses import dataclass, field
+
+from jitlab.core.report.guards import GuardGroup
+
+SOURCE = r"""(?:[LG]\['[^']+'\]|[A-Za-z_]\w*)(?:\.\w+(?:\(\))?|\[[^\[\]]*\])*"""
+"""The pattern of a simple source: a variable, then attributes and items."""
+
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"G\['__builtins_dict_\w*'\]\['(\w+)'\]", r"\1"),
+        (r"\b[LG]\['([^']+)'\]", r"\1"),
+        (r"__import___main__\.|__import_(?=\w)", ""),
+        (r"(?<=\w)_dot_(?=\w)", "."),
+        (r"\._compiled_call_impl\._torchdynamo_inline\.__closure__\[0\]\.cell_contents\(\)", ""),
+        (r"\._torchdynamo_inline|\._orig_mod", ""),
+        (r"\._(?:modules|parameters|buffers)\['(\d+)'\]", r"[\1]"),
+        (r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1"),
+        (r"\.__dict__\['(\w+)'\]", r".\1"),
+        (r"(\S+)\[list\(dict\.keys\(\1\)\)\[(\d+)\]\]", r"list(\1.values())[\2]"),
+        (r"___as_tensor\((\S+?)\)\.item\(\)|___(?:as_tensor|from_numpy)\((\S+?)\)", r"\1\2"),
+        (r"dict\(type\((\S+?)\)\.__mro__\[\d+\]\.__dict__\)\['(\w+)'\]", r"type(\1).\2"),
+        (r"\.size\(\)\[", ".shape["),
+        (r"\b_*stack\d+\b", "<result before the break>"),
+    ]
+]
+_TORCH = re.compile(r"G\['(__import_(?!__main__)|__builtins|torch'|F'|nn')")
+_MODULE_PARTS = re.compile(r"\._(modules|parameters|buffers|forward_\w*hooks|backward_\w*hooks)")
+
+
+@dataclass
+class Names:
+    """How the variables of one compiled frame are known to the user."""
+
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Such as {"self": "net", "args[0]": "x"}."""
+    modules: set[str] = field(default_factory=set)
+    """The variables that hold an `nn.Module`."""
+    captured: set[str] = field(default_factory=set)
+    """The variables of an enclosing function, which Dynamo counts as locals."""
+
+    def plain(self, code: str) -> str:
+        for pattern, replacement in _REWRITES:
+            code = pattern.sub(replacement, code)
+        if not self.aliases:
+            return code
+        known = "|".join(map(re.escape, self.aliases))
+        return re.sub(rf"(?<![\w.'\"])({known})(?!\w)", lambda found: self.aliases[found[1]], code)
+
+    def group(self, source: str) -> GuardGroup:
+        root = re.search(r"\b([LG])\['([^']+)'\]", source) or re.match(r"()(\w+)", source)
+        if root is None or _TORCH.search(source):
+            return "torch"
+        if root[2] in self.modules or _MODULE_PARTS.search(source):
+            return "module"
+        return "global" if root[1] == "G" or root[2] in self.captured else "argument"

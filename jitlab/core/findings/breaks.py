@@ -1,0 +1,126 @@
+"""`graph-break`: Dynamo could not trace a line, so the graph ends there."""
+
+import re
+from collections.abc import Iterator
+
+from jitlab.core.report import Break, Evidence, Finding, Report
+
+# The first pattern found in torch's reason and context gives what the line does, and the fix.
+_ADVICE = [
+    (
+        r"Data-dependent branching|Data-dependent jump",
+        "branches on a tensor's value",
+        "Compute both sides and choose with `torch.where`, or use `torch.cond`.",
+    ),
+    (
+        r"builtin print|[Ll]ogging\.Logger|warnings\.warn|_warnings",
+        "prints or logs, which a graph cannot do",
+        "Move it out of the compiled function, or add the function to "
+        "`torch._dynamo.config.reorderable_logging_functions` to have it run after the graph.",
+    ),
+    (
+        r"Tensor\.item\(\)|Tensor\.tolist|_local_scalar_dense|Data dependent operator",
+        "turns a tensor into a Python value",
+        "Keep it a tensor and convert it outside the compiled function, or set "
+        "`torch._dynamo.config.capture_scalar_outputs = True`.",
+    ),
+    (
+        r"Dynamic shape operator",
+        "makes a tensor whose shape depends on data",
+        "Keep the shape fixed by masking with `torch.where`, or set "
+        "`torch._dynamo.config.capture_dynamic_output_shape_ops = True`.",
+    ),
+    (
+        r"Could not guard on data-dependent|Could not extract specialized",
+        "decides something by a number that comes from a tensor's data",
+        "State what you know of the number with `torch._check`, or use `torch.where`.",
+    ),
+    (
+        r"[Mm]odule-level backwards hooks|BackwardHook",
+        "calls a module that has a full backward hook",
+        "Use a tensor hook on the module's output, or `--compiled-autograd`.",
+    ),
+    (
+        r"register_hook|intermediate hooks",
+        "registers a hook that has side effects",
+        "Make the hook a pure function of the gradient, or use `--compiled-autograd`.",
+    ),
+    (
+        r"HOP: Unsafe side effect|Mutating a variable not in the current scope",
+        "changes outside state from within a traced body, such as a custom `backward` or a hook",
+        "Return the value instead of storing it.",
+    ),
+    (
+        r"marked as skipped|Attempted to inline function marked",
+        "calls a function that Dynamo does not trace",
+        "Move the call out of the compiled function, or register it with "
+        "`torch.library.custom_op`.",
+    ),
+]
+_ASKED_FOR = r"graph_break\(\)|compiler\.disable|_dynamo\.disable"
+_AUTOGRAD = r"Tensor\.backward|torch\.autograd\.(backward|grad)\b"
+_BOILERPLATE = r"report an issue|is fundamental|may be possible|is likely to be|difficult to debug"
+
+
+def rule(report: Report) -> Iterator[Finding]:
+    on_purpose = set()
+    for found in report.breaks:
+        finding = _intended(found, report) or _unintended(found, report)
+        # torch's optimizers break more than once in each step.
+        if finding.severity == "info" and found.location in on_purpose:
+            continue
+        if finding.severity == "info":
+            on_purpose.add(found.location)
+        yield finding
+
+
+def _subject(found: Break, report: Report) -> str:
+    line = report.source_line(found.location).rstrip(":")
+    return f"`{line}`" if line and "`" not in line and len(line) <= 70 else "This line"
+
+
+def _intended(found: Break, report: Report) -> Finding | None:
+    described = f"{found.reason} {found.context}"
+    innermost = found.stack[-1].file if found.stack else ""
+    in_torch = re.search(r"[/\\]torch[/\\]", innermost)
+    if re.search(_AUTOGRAD, described):
+        why = "torch ends the graph here on purpose: backward runs from its own compiled graph."
+    elif re.search(r"[/\\]torch[/\\]optim[/\\]", innermost) or (
+        in_torch and re.search(_ASKED_FOR, described)
+    ):
+        why = "torch ends the graph here on purpose, and there is nothing to fix."
+    elif re.search(_ASKED_FOR, described):
+        why = "the graph ends here on purpose, as the code asks."
+    else:
+        return None
+    message = f"{_subject(found, report)}: {why}"
+    return Finding("graph-break", "info", message, found.location, evidence=Evidence("pipeline"))
+
+
+def _unintended(found: Break, report: Report) -> Finding:
+    described = f"{found.reason} {found.context} {found.explanation}"
+    subject, inside = _subject(found, report), _library_frame(found)
+    advice = next((entry for entry in _ADVICE if re.search(entry[0], described)), None)
+    if advice:
+        _, does, fix = advice
+        message = f"{subject} {inside and f'calls {inside}, which '}{does}, so the graph ends here."
+        if "does not trace" in does and (name := re.search(r"qualname: ([\w.]+)", found.context)):
+            message = message.replace("a function that", f"`{name[1]}`, which")
+    else:
+        explanation = found.explanation.rstrip(".")
+        message = f"{subject} ends the graph{inside and f', inside {inside}'}. {found.reason}"
+        message += f": {explanation}." if explanation else "."
+        hints = (hint for hint in found.hints if not re.search(_BOILERPLATE, hint))
+        fix = next(hints, "Move this out of the compiled function.")
+    if inside:
+        fix = (
+            f"The cause is in library code; call it outside the compiled function, or there: {fix}"
+        )
+    return Finding("graph-break", "warning", message, found.location, fix, Evidence("pipeline"))
+
+
+def _library_frame(found: Break) -> str:
+    innermost = found.stack[-1] if found.stack else None
+    if innermost is None or found.location is None or innermost.file == found.location.file:
+        return ""
+    return f"`{innermost.function}` ({innermost})"

@@ -1,0 +1,11 @@
+"""`compile-error`: an exception from the compiler or from compiled code."""
+
+from collections.abc import Iterator
+
+from jitlab.core.report import Finding, Report
+
+
+def rule(report: Report) -> Iterator[Finding]:
+    for failure in report.failures:
+        message = f"{failure.summary} {failure.blame}"
+        yield Finding("compile-error", "error", message, failure.location, failure.fix)

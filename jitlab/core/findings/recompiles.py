@@ -1,0 +1,127 @@
+"""`recompile` and `recompile-limit`: a call that no cached graph fitted."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from jitlab.core.report import Evidence, Finding, GuardFailure, Recompile, Report
+
+_FIXES = {
+    "size": "If the size varies, `--dynamic` or `torch._dynamo.mark_dynamic` compiles once for all "
+    "sizes from 2 up.",
+    "rank": "Give the tensor the same number of dimensions in every call.",
+    "stride": "Call `.contiguous()` on the tensor first, or keep one memory layout.",
+    "dtype": "Convert the tensor to one dtype before the call.",
+    "device": "Keep the tensor on one device, and in or out of `inference_mode` throughout.",
+    "requires-grad": "Pass tensors that agree in `requires_grad`, if one graph should serve both.",
+    "value": "If it keeps changing, pass it as a tensor, or use it outside the compiled function.",
+    "type": "Pass a value of the same type in every call.",
+    "identity": "Create the object once and reuse it, instead of making a new one for each call.",
+    "length": "Stack the items into one tensor, or pad the list to a fixed length.",
+    "keys": "Give the dictionary the same keys, in the same order, in every call.",
+    "aliasing": "Pass distinct tensors in every call, or the same ones in every call.",
+    "hooks": "Register hooks before the first call.",
+    "state": "Expected when training and evaluation share a function. Otherwise, call it under "
+    "the same settings each time.",
+    "other": "Keep what this guard checks the same between calls.",
+}
+# Each of these has only a few values, so it can cause only a few recompiles.
+_BOUNDED = ("dtype", "device", "requires-grad", "state", "aliasing")
+
+
+def rule(report: Report) -> Iterator[Finding]:
+    frames = {graph.id: graph.frame for graph in report.graphs}
+    series: dict[tuple[object, ...], list[Recompile]] = {}
+    for recompile in report.recompiles:
+        newest = recompile.failures[0]
+        key = (recompile.target, frames.get(recompile.graph), newest.source, newest.cause)
+        series.setdefault(key, []).append(recompile)
+    for recompiles in series.values():
+        if _is_runaway([recompile.failures[0] for recompile in recompiles]):
+            yield _runaway(recompiles)
+        else:
+            yield from map(_bounded, recompiles)
+
+    for hit in report.limits:
+        newest = hit.failures[0] if hit.failures else None
+        message = (
+            f"`{hit.function}` has used all {hit.limit} of its compiles, so calls that fit none "
+            "of them now run eagerly."
+        )
+        raise_it = "Raise `torch._dynamo.config.recompile_limit` only if the values are few."
+        if newest:
+            message += f" The last time, {newest.text}."
+        fix = f"{_fix(newest, repeated=True)} {raise_it}" if newest else raise_it
+        yield Finding("recompile-limit", "error", message, hit.location, fix, _evidence(newest))
+
+
+def _is_runaway(failures: Sequence[GuardFailure]) -> bool:
+    if failures[0].cause in _BOUNDED or failures[0].actual in ("True", "False"):
+        return False
+    if failures[0].cause == "size":
+        # After the first change a size is left open, unless the code pins it.
+        return len([f for f in failures if not _is_special_size(f)]) >= 2
+    return len(failures) >= 3
+
+
+def _is_special_size(failure: GuardFailure) -> bool:
+    return failure.cause == "size" and bool({failure.expected, failure.actual} & {"0", "1"})
+
+
+def _budget(recompile: Recompile) -> str:
+    if not recompile.limit:
+        return ""
+    left = max(recompile.limit - recompile.versions, 0)
+    return f" {left} of its {recompile.limit} compiles {'is' if left == 1 else 'are'} left."
+
+
+def _bounded(recompile: Recompile) -> Finding:
+    newest = recompile.failures[0]
+    changes = list({failure.source: failure for failure in reversed(recompile.failures)}.values())
+    reason = newest.text + "".join(
+        f"; against graph {other.graph}, {other.text}" for other in changes if other is not newest
+    )
+    called = f" for the call at {recompile.call}" if recompile.call else ""
+    message = f"`{recompile.function}` was compiled again{called}: {reason}.{_budget(recompile)}"
+    fix = _fix(newest, repeated=False)
+    return Finding("recompile", "info", message, recompile.location, fix, _evidence(newest))
+
+
+def _runaway(recompiles: Sequence[Recompile]) -> Finding:
+    failures = [recompile.failures[0] for recompile in recompiles]
+    last, newest = recompiles[-1], failures[-1]
+    values = [value for value in (failures[0].expected, *(f.actual for f in failures)) if value]
+    seen = f" ({', '.join(values)})" if len(values) > 1 else ""
+    message = (
+        f"`{last.function}` has been compiled again {len(recompiles)} times, because "
+        f"`{newest.source}` keeps changing{seen}.{_budget(last)}"
+    )
+    fix = _fix(newest, repeated=True)
+    return Finding("recompile", "warning", message, last.location, fix, _evidence(newest))
+
+
+def _fix(failure: GuardFailure, repeated: bool) -> str:
+    if _is_special_size(failure):
+        return "Sizes 0 and 1 always get a graph of their own. This happens once for each."
+    if failure.cause == "size" and repeated:
+        return (
+            "This line needs the size as a Python number, as a loop or `range` over it does, so "
+            "each size gets its own graph. Use a tensor operation, or pad to a few fixed sizes."
+        )
+    if failure.cause == "value" and failure.source.endswith(".training"):
+        return "Expected: train and eval mode each get a graph."
+    if failure.cause == "value" and failure.actual in ("True", "False"):
+        return "Each of the flag's two values gets a graph. This happens once."
+    if (
+        failure.cause == "value"
+        and failure.group == "module"
+        and re.fullmatch(r"-?\d+", failure.actual)
+    ):
+        return (
+            "An int on a module is compiled in as a constant. Keep it in a buffer "
+            "(`register_buffer`), or set `torch._dynamo.config.allow_unspec_int_on_nn_module = True`."
+        )
+    return _FIXES[failure.cause]
+
+
+def _evidence(failure: GuardFailure | None) -> Evidence:
+    return Evidence("guards", failure and failure.graph, failure and failure.source)

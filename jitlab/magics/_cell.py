@@ -1,0 +1,178 @@
+"""Runs the body of a `%%jit` cell as IPython would, compiling its targets as they are bound."""
+
+import argparse
+import ast
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.display import display
+
+from jitlab.core.capture import api, places, raised
+from jitlab.core.capture.compiles import Compile
+from jitlab.core.capture.graph import function_name
+from jitlab.core.capture.journal import Journal, report_of
+from jitlab.core.capture.listener import listener
+from jitlab.core.capture.options import backend_names, check_options
+from jitlab.core.capture.records import Record
+from jitlab.core.errors import UsageError
+from jitlab.core.feed import Feed
+from jitlab.core.report import LeftAlone, Location, Report
+from jitlab.magics import _session
+from jitlab.magics._bindings import CALLBACK, announce_bindings
+from jitlab.magics._selection import Selection
+from jitlab.widgets.progress import Progress
+
+_COMPILE_OPTIONS = ("backend", "mode", "dynamic", "fullgraph", "options", "guard_hooks")
+
+
+class CellRun:
+    """Whatever can be wrong with the request is found here, before any of the cell has run."""
+
+    def __init__(self, shell: Any, arguments: argparse.Namespace, line: str, body: str) -> None:
+        self.shell, self.arguments = shell, arguments
+        self.options = self._compile_options()
+        self.number = self._execution_count()
+        tree = self._parse(line, body)
+        self.selection = Selection(
+            shell.user_ns, tree, arguments.names, self.options, self._at_line
+        )
+        self.codes = self._compile(tree, silent=DisplayHook.semicolon_at_end_of_expression(body))
+        self.journals: list[Journal] = []
+
+    def _compile_options(self) -> dict[str, Any]:
+        given = {name: getattr(self.arguments, name) for name in _COMPILE_OPTIONS}
+        options = {name: value for name, value in given.items() if value is not None}
+        if "options" in options:
+            options["options"] = dict(options["options"])
+        backend = options.get("backend")
+        if backend not in backend_names() and callable(self.shell.user_ns.get(backend)):
+            options["backend"] = self.shell.user_ns[backend]
+        check_options(options)
+        return options
+
+    def _execution_count(self) -> int:
+        numbers = self.shell.compile._filename_map
+        running = (numbers[f.file] for f in reversed(places.current_stack()) if f.file in numbers)
+        return int(next(running, self.shell.execution_count))
+
+    def _parse(self, line: str, body: str) -> ast.Module:
+        """The code keeps the cell's line numbers, with comments in the place of its magic lines."""
+        if body.lstrip().startswith("%%"):
+            raise UsageError("Put `%%jit` below the other cell magics, not above them.")
+        typed = _session.running.text
+        header = typed[: typed.rfind(body.rstrip("\n"))]
+        if "%%jit" not in header or not header.endswith("\n"):
+            header = f"%%jit {line}".rstrip() + "\n"
+        comments = "".join(f"# {magic}\n" for magic in header.splitlines())
+        source = self.shell.transform_cell(comments + body)
+        self.file = self.shell.compile.cache(
+            source, self.number, raw_code=header + body.rstrip("\n")
+        )
+        places.cells[self.file] = places.Cell(self.number, header + body, _session.running.id)
+        with _as_cell_error():
+            tree: ast.Module = self.shell.transform_ast(
+                self.shell.compile.ast_parse(source, self.file)
+            )
+        return tree
+
+    def _at_line(self, line: int) -> Location:
+        return Location(self.file, line, self.number, "<module>")
+
+    def _compile(self, tree: ast.Module, silent: bool) -> list[CodeType]:
+        """The statements whose values are displayed are compiled apart, as for a prompt."""
+        displayed = self.shell.ast_node_interactivity
+        last = tree.body[-1] if tree.body and not silent else None
+        codes = []
+        for statement in announce_bindings(tree.body):
+            is_value = isinstance(statement, ast.Expr)
+            if is_value and (displayed == "all" or (statement is last and displayed != "none")):
+                unit, mode = ast.Interactive([statement]), "single"
+            else:
+                unit, mode = ast.Module([statement], []), "exec"
+            with _as_cell_error(), self.shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+                codes.append(self.shell.compile(unit, self.file, mode))
+            if codes[-1].co_flags & inspect.CO_COROUTINE:
+                raise UsageError("A cell magic cannot `await`. Move that line to another cell.")
+        return codes
+
+    def run(self) -> None:
+        __tracebackhide__ = True
+        feed = api.latest_cell = _feed(self.journals, self.selection.left_alone)
+
+        def join(journal: Journal) -> None:
+            journal.feeds.append(feed)
+            self.journals.append(journal)
+
+        self.selection.on_target.append(lambda target: join(target.journal))
+        _session.running.quiet = bool(self.arguments.quiet)
+        self.shell.user_ns[CALLBACK] = self.selection.bound
+        try:
+            with contextlib.ExitStack() as stack:
+                if not self.arguments.quiet:
+                    stack.enter_context(_showing_progress())
+                if self.arguments.compiled_autograd:
+                    from jitlab.core.capture.autograd import compiling_backward
+
+                    join(stack.enter_context(compiling_backward(self.options)))
+                if self.arguments.check or self.arguments.bench:
+                    from jitlab.core.measure.cell import watching
+
+                    watch = watching(bool(self.arguments.check), bool(self.arguments.bench))
+                    self.selection.on_target.append(stack.enter_context(watch))
+                self.selection.start()
+                for code in self.codes:
+                    exec(code, self.shell.user_global_ns, self.shell.user_ns)
+            if not self.journals:
+                print(_no_target_message(self.selection.left_alone), file=sys.stderr)
+        except Exception as error:
+            raised.explain_backward(error)
+            raise
+        finally:
+            self.shell.user_ns.pop(CALLBACK, None)
+            _session.running.shown += self.journals
+            if self.journals and not self.arguments.quiet:
+                display(feed.report())
+
+
+def _feed(journals: list[Journal], left_alone: dict[str, LeftAlone]) -> Feed:
+    return Feed(lambda: report_of(journals, Report(left_alone=list(left_alone.values()))))
+
+
+def _no_target_message(left_alone: dict[str, LeftAlone]) -> str:
+    reasons = "".join(f" `{name}` was left alone: {it.reason}." for name, it in left_alone.items())
+    return (
+        f"%%jit found no target, so the cell ran eagerly.{reasons} Define a function or create an "
+        "nn.Module in the cell, or name one: `%%jit NAME`."
+    )
+
+
+@contextlib.contextmanager
+def _as_cell_error() -> Iterator[None]:
+    """A syntax error is the cell's own, and needs none of jitlab's frames."""
+    try:
+        yield
+    except SyntaxError as error:
+        raise error.with_traceback(None) from None
+
+
+@contextlib.contextmanager
+def _showing_progress() -> Iterator[None]:
+    def follow(compiled: Compile, record: Record) -> None:
+        if record.kind.endswith("compilation_metrics") or (
+            compiled.metrics and not compiled.phases.busy
+        ):
+            progress.hide()
+        elif record.kind in ("chromium_event", "dynamo_start"):
+            progress.show(f"Compiling `{function_name(compiled)}`: {compiled.phases.current}")
+
+    with Progress() as progress:
+        listener.observers.append(follow)
+        try:
+            yield
+        finally:
+            listener.observers.remove(follow)

@@ -1,0 +1,87 @@
+"""What happens around every cell, with or without `%%jit`."""
+
+import sys
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
+from IPython.display import display
+
+from jitlab.core.capture import places
+from jitlab.core.report import Finding
+
+if TYPE_CHECKING:
+    from jitlab.core.capture.journal import Journal
+
+# Results are silently wrong: say so in every cell that makes such a call.
+_ALWAYS = ("hook-skipped", "hook-frozen", "stale-code")
+_ONCE = ("recompile-limit",)
+
+
+@dataclass
+class RunningCell:
+    text: str = ""
+    id: str | None = None
+    quiet: bool = False
+    shown: "list[Journal]" = field(default_factory=list)
+    """Those that an inspector under this cell already accounts for."""
+
+
+running = RunningCell()
+_told: "weakref.WeakKeyDictionary[Journal, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def _has_targets() -> bool:
+    return "jitlab.core.capture.api" in sys.modules
+
+
+def before_cell(info: ExecutionInfo) -> None:
+    global running
+    running = RunningCell(info.raw_cell or "", info.cell_id)
+    if _has_targets():
+        from jitlab.core.capture import targets
+
+        for target in targets.alive:
+            target.prepared_at = -1
+
+
+def after_cell(result: ExecutionResult | None) -> None:
+    """Bring the inspectors up to date, and speak up here about what this cell's calls ran into."""
+    if result is None:
+        return
+    if result.info.cell_id and result.execution_count:
+        places.cell_ids[result.execution_count] = result.info.cell_id
+    if not _has_targets():
+        return
+    from jitlab.core.capture import journal, raised
+
+    error = result.error_in_exec
+    # Its traceback is already on screen, and does not name the compiled function.
+    late_error = error is not None and raised.explain_backward(error)
+    findings: list[Finding] = []
+    for changed in list(journal.changed):
+        changed.publish()
+        news = _news(changed, late_error)
+        if changed not in running.shown:
+            findings += [finding for finding in news if finding not in findings]
+    if findings and not running.quiet:
+        from jitlab.widgets.findings import findings_html, findings_text
+        from jitlab.widgets.markup import panel
+
+        shown = {"text/plain": findings_text(findings), "text/html": panel(findings_html(findings))}
+        display(shown, raw=True)
+    running.shown.clear()
+
+
+def _news(changed: "Journal", late_error: bool) -> list[Finding]:
+    from jitlab.core.capture.journal import report_of
+
+    if changed.target is None:
+        return []
+    told = _told.setdefault(changed, set())
+    codes = (*_ONCE, "compile-error") if late_error else _ONCE
+    findings = report_of([changed]).findings
+    news = [f for f in findings if f.code in _ALWAYS or (f.code in codes and f.message not in told)]
+    told.update(finding.message for finding in findings)
+    return news

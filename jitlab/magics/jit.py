@@ -1,0 +1,101 @@
+"""`%%jit` and `%jit_why`."""
+
+import argparse
+import ast
+import shlex
+from typing import Any, NoReturn
+
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+
+from jitlab.core.errors import UsageError, unknown
+from jitlab.core.imports import import_whole
+from jitlab.magics.calls import parse_call
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"%%jit: {message}.")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
+    try:
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return key, value
+
+
+_parser = _Parser("%%jit", add_help=False, allow_abbrev=False)
+_parser.add_argument("names", nargs="*")
+_parser.add_argument("--backend")
+_parser.add_argument("--mode")
+_parser.add_argument("--dynamic", action=argparse.BooleanOptionalAction)
+_parser.add_argument("-o", dest="options", type=_setting, action="append")
+for _flag in ("fullgraph", "compiled-autograd", "guard-hooks", "check", "bench", "quiet"):
+    _parser.add_argument(f"--{_flag}", action="store_true", default=None)
+
+
+def _parse(line: str) -> argparse.Namespace:
+    try:
+        words = shlex.split(line, comments=True)
+    except ValueError as error:
+        raise UsageError(f"%%jit: {error}.") from None
+    arguments, rest = _parser.parse_known_intermixed_args(words)
+    if rest:
+        raise unknown("option", rest[0].partition("=")[0], _parser._option_string_actions)
+    return arguments
+
+
+@magics_class
+class JitMagics(Magics):
+    @cell_magic
+    @no_var_expand
+    def jit(self, line: str, cell: str) -> None:
+        """Run the cell with its functions and modules compiled, and show what the compiler did.
+
+        Usage: ``%%jit [NAME ...] [options]``
+
+        With no names, the targets are the cell's top-level functions and the modules that it
+        creates. Names that start with ``_``, hooks and training loops are left alone.
+
+        Options::
+
+            --backend NAME        inductor (the default), jitlab, aot_eager, eager, any other
+                                  registered backend, or a variable that holds a callable
+            --mode MODE           as in torch.compile: reduce-overhead, max-autotune, ...
+            --dynamic             leave sizes open from the first compile
+            --no-dynamic          compile again for every new size
+            --fullgraph           make a graph break an error
+            -o KEY=VALUE          an option of the backend; may be repeated
+            --compiled-autograd   capture the whole of each .backward() in the cell
+            --guard-hooks         recompile when a module gets its first hook
+            --check               compare every call in the cell with eager
+            --bench               time each target beside eager
+            --quiet               display nothing; jitlab.report() has the findings
+
+        Example::
+
+            %%jit --dynamic
+            def step(x, w):
+                return torch.nn.functional.gelu(x @ w).sum()
+
+            step(torch.randn(64, 32), torch.randn(32, 8, requires_grad=True)).backward()
+        """
+        __tracebackhide__ = True
+        import_whole("jitlab.magics._cell").CellRun(self.shell, _parse(line), line, cell).run()
+
+    @line_magic
+    @no_var_expand
+    def jit_why(self, line: str) -> Any:
+        """Say whether a call would reuse a compiled graph, and if not, which guards fail.
+
+        The arguments are evaluated, but the call is not made and nothing is compiled.
+
+        Example::
+
+            %jit_why step(torch.randn(20, 32), w)
+        """
+        why = import_whole("jitlab.core.capture.why").why
+        return why(*parse_call(self.shell, line))

@@ -1,0 +1,71 @@
+"""A line that says what a slow step is doing, and goes away when it is done."""
+
+import contextvars
+import threading
+import time
+from typing import Any, Self
+
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+from markupsafe import Markup
+
+from jitlab.widgets.markup import panel, prose, tag
+
+_PATIENCE_S = 1.0
+_TICK_S = 0.25
+
+
+class Progress:
+    """Shows nothing for work that takes under a second, or outside a Jupyter kernel."""
+
+    def __init__(self) -> None:
+        self._state: tuple[str, float | None] | None = None
+        self._since = time.monotonic()
+        self._done = threading.Event()
+        self._output: Any = None
+        self._shown: dict[str, str] = {}
+        # The kernel finds the running cell through the context.
+        run = contextvars.copy_context().run
+        self._ticker = threading.Thread(target=run, args=(self._tick,), daemon=True)
+
+    def __enter__(self) -> Self:
+        if getattr(get_ipython(), "kernel", None) is not None:
+            self._ticker.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        if self._ticker.is_alive():
+            self._ticker.join()
+        self._draw({})
+
+    def show(self, text: str, fraction: float | None = None) -> None:
+        if self._state is None:
+            self._since = time.monotonic()
+        self._state = text, fraction
+
+    def hide(self) -> None:
+        """The next `show` starts the clock again."""
+        self._state = None
+
+    def _tick(self) -> None:
+        while not self._done.wait(_TICK_S):
+            state, elapsed = self._state, time.monotonic() - self._since
+            self._draw(_line(*state, elapsed) if state and elapsed >= _PATIENCE_S else {})
+
+    def _draw(self, bundle: dict[str, str]) -> None:
+        if bundle == self._shown:
+            return
+        self._shown = bundle
+        if self._output is None:
+            self._output = display(bundle, raw=True, display_id=True)
+        else:
+            self._output.update(bundle or {"text/plain": "", "text/html": ""}, raw=True)
+
+
+def _line(text: str, fraction: float | None, elapsed: float) -> dict[str, str]:
+    value = Markup(' value="{:.2f}"').format(fraction) if fraction is not None else ""
+    bar = Markup("<progress{}></progress> ").format(value)
+    clock = f" {elapsed:.0f} s"
+    html = panel(bar, prose(text), tag("span", clock, kind="muted"))
+    return {"text/plain": f"{text},{clock}", "text/html": html}

@@ -1,0 +1,84 @@
+import contextlib
+import io
+import os
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+
+os.environ["JITLAB_WARM_UP"] = "0"
+
+
+def pytest_collection_modifyitems(items):
+    needing_gpu = [item for item in items if item.get_closest_marker("cuda")]
+    if needing_gpu:
+        import torch
+
+        if not torch.cuda.is_available():
+            for item in needing_gpu:
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@dataclass
+class Outcome:
+    stdout: str
+    stderr: str
+    displays: list[dict]
+    error: BaseException | None
+    result: object
+
+    @property
+    def shown(self):
+        """The plain text of everything that was displayed."""
+        return "\n".join(bundle.get("text/plain", "") for bundle in self.displays)
+
+
+class Notebook:
+    """A real IPython shell with jitlab loaded."""
+
+    def __init__(self, ipython):
+        self.ipython = ipython
+        self.names = ipython.user_ns
+
+    def __getitem__(self, name):
+        return self.names[name]
+
+    def run(self, cell, may_fail=True):
+        """`cell` is dedented, and its first line is the one after the opening quotes."""
+        text = textwrap.dedent(cell).removeprefix("\n")
+        out, err, displays = io.StringIO(), io.StringIO(), []
+        self.ipython.display_pub.publish = lambda data, *_, **__: displays.append(data)
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            ran = self.ipython.run_cell(text, store_history=True)
+        error = ran.error_before_exec or ran.error_in_exec
+        if error and not may_fail:
+            raise AssertionError(out.getvalue()) from error
+        return Outcome(out.getvalue(), err.getvalue(), displays, error, ran.result)
+
+    def jit(self, body, options=""):
+        """Run `body` under `%%jit --backend aot_eager`, where it starts at line 2."""
+        import jitlab
+
+        body = textwrap.dedent(body).removeprefix("\n")
+        self.run(f"%%jit --backend aot_eager {options}\n{body}", may_fail=False)
+        return jitlab.report()
+
+
+@pytest.fixture
+def shell():
+    interactive = pytest.importorskip("IPython.core.interactiveshell")
+    from traitlets.config import Config
+
+    config = Config({"HistoryManager": {"hist_file": ":memory:"}})
+    config.InteractiveShell.colors = "nocolor"
+    main = sys.modules["__main__"]
+    ipython = interactive.InteractiveShell.instance(config=config)
+    ipython.display_formatter.active_types = ipython.display_formatter.format_types
+    notebook = Notebook(ipython)
+    notebook.run("%load_ext jitlab\nimport torch, jitlab\nfrom torch import nn", may_fail=False)
+    yield notebook
+    ipython.reset(new_session=True)
+    ipython.restore_sys_module_state()
+    sys.modules["__main__"] = main
+    interactive.InteractiveShell.clear_instance()
