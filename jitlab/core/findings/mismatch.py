@@ -1,0 +1,55 @@
+"""What `check` found: a mismatch, a trap, or that all is well."""
+
+from collections.abc import Iterator
+
+from jitlab.core.report import Check, Evidence, Finding, Report
+
+CUT_FIX = "If you need that gradient, split the function there, or hook the tensor inside it."
+
+
+def rule(report: Report) -> Iterator[Finding]:
+    # Checking again says the same again, and the latest saying stands.
+    findings = (finding for check in report.checks for finding in _findings(check))
+    yield from {(finding.code, finding.message): finding for finding in findings}.values()
+
+
+def cut_message(check: Check) -> str:
+    names = ", ".join(f"`{name}`" for name in check.cut_outputs[:3])
+    return (
+        f"Other outputs of `{check.target}` are computed from {names}. Compiled, their gradient "
+        "does not pass through it, so `retain_grad()` or a hook on it silently gives None or too "
+        "little. The gradients of inputs and parameters are not affected."
+    )
+
+
+def _findings(check: Check) -> Iterator[Finding]:
+    evidence = Evidence("timing")
+    for caveat in check.caveats:
+        message = f"`{check.target}` was not {'fully ' * bool(check.calls)}checked. {caveat}"
+        yield Finding("not-measured", "warning", message, check.location, evidence=evidence)
+    if not check.ok:
+        yield _mismatch(check)
+    elif check.calls:
+        calls = f" in {check.calls:,} calls" if check.calls > 1 else ""
+        message = " ".join([f"`{check.target}` matches eager{calls}.", *check.notes])
+        yield Finding("checked", "info", message, check.location, evidence=evidence)
+    if check.cut_outputs:
+        message = cut_message(check)
+        yield Finding("output-gradient", "info", message, check.location, CUT_FIX, evidence)
+
+
+def _mismatch(check: Check) -> Finding:
+    first, *others = check.differences
+    calls = f" in {check.calls:,} calls" if check.calls > 1 else ""
+    parts = [f"`{check.target}` differs from eager{calls}.", first.text]
+    if others:
+        parts.append(f"So {'does 1 more value' if len(others) == 1 else f'do {len(others)} more'}.")
+    finding = Finding("mismatch", "error", "", check.location, evidence=Evidence("timing"))
+    if culprit := check.culprit:
+        parts.append(culprit.text)
+        finding.fix = culprit.fix
+        finding.location = next(iter(culprit.locations), check.location)
+        if culprit.kernel:
+            finding.evidence = Evidence("kernels", culprit.graph, culprit.kernel)
+    finding.message = " ".join(parts)
+    return finding

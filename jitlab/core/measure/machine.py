@@ -1,0 +1,81 @@
+"""The clock, and what this machine can do."""
+
+import functools
+import mmap
+import platform
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jitlab.core.report.measurements import Machine
+
+
+class Clock:
+    """Marks moments: on the CPU by the wall clock, on a GPU by events in the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.cuda = device.type == "cuda"
+        self.mark: Callable[[], Any] = self._event if self.cuda else time.perf_counter
+
+    def _event(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def settle(self) -> None:
+        """Wait for the work that is queued. Marks can be read only after this."""
+        if self.cuda:
+            torch.cuda.synchronize(self._device)
+
+    def between(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end) / 1e3 if self.cuda else end - start)
+
+    def time(self, work: Callable[[], object]) -> float:
+        self.settle()
+        start = self.mark()
+        work()
+        end = self.mark()
+        self.settle()
+        return self.between(start, end)
+
+
+def page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+@functools.cache
+def page_fault_s() -> float:
+    """What it costs to get a page from the system, touch it and give it back."""
+    size, costs = 1 << 21, []
+    for _ in range(9):
+        faults, start = page_faults(), time.perf_counter()
+        with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+            memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+        costs.append((time.perf_counter() - start) / max(page_faults() - faults, 1))
+    return statistics.median(costs)
+
+
+@functools.cache
+def roofs(device: torch.device, dtype: torch.dtype, threads: int) -> Machine:
+    """The best of a few large copies and matrix products. Neither touches the RNG."""
+    clock = Clock(device)
+    count, side = (1 << 26, 4096) if clock.cuda else (1 << 24, 768)
+    with torch.autocast(device.type, enabled=False):
+        source = torch.ones(count, dtype=torch.float32, device=device)
+        sink = torch.ones_like(source)
+        copy_s = min(clock.time(lambda: torch.neg(source, out=sink)) for _ in range(5))
+        matrix = torch.ones(side, side, dtype=dtype, device=device)
+        product = torch.ones_like(matrix)
+        product_s = min(clock.time(lambda: torch.mm(matrix, matrix, out=product)) for _ in range(5))
+    cpu = f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
+    return Machine(
+        name=torch.cuda.get_device_name(device) if clock.cuda else cpu,
+        bytes_per_s=2 * source.nbytes / copy_s,
+        flops_per_s=2 * side**3 / product_s,
+        dtype=str(dtype).removeprefix("torch."),
+    )

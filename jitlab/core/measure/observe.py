@@ -1,0 +1,216 @@
+"""Runs a call once, and writes down all that it returned and changed."""
+
+import contextlib
+import enum
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitlab.core.capture import probes
+from jitlab.core.measure import cells, members
+from jitlab.core.measure.reach import State, autograd_nodes
+from jitlab.core.measure.shadow import Shadow
+from jitlab.core.measure.trial import Side, Trial
+from jitlab.core.report.measurements import Aspect
+
+Key = tuple[Aspect, str]
+Named = tuple[str, torch.Tensor]
+_SPELT_OUT = (torch.dtype, torch.device, torch.layout, enum.Enum)
+
+
+@dataclass
+class Observation:
+    """Each value is a private copy of a tensor, or a phrase that describes something else."""
+
+    values: dict[Key, Any] = field(default_factory=dict)
+    changes: dict[cells.Cell, dict[Key, Any]] = field(default_factory=dict)
+    streams: list[object] = field(default_factory=list)
+    """Where the random number generators stood afterwards."""
+    drew: bool = False
+    feeders: list[str] = field(default_factory=list)
+    """See `feeders`."""
+    differentiable: bool = False
+    error: Exception | None = None
+    backward_error: Exception | None = None
+
+    def including(self, changed: Sequence[cells.Cell], state: State) -> dict[Key, Any]:
+        """All the values, with those of the cells that only another run changed."""
+        values: dict[Key, Any] = {}
+        for cell in changed:
+            values |= self.changes[cell] if cell in self.changes else _read(cell, state, None)
+        return self.values | values
+
+
+def observe(trial: Trial, side: Side, backward: bool, shadow: Shadow | None = None) -> Observation:
+    """Run the call and put everything back. With `shadow`, the values are its float64 ones."""
+    seen, state = Observation(), trial.state
+    try:
+        with shadow or contextlib.nullcontext():
+            try:
+                result = trial.run(side)
+            except Exception as error:
+                return Observation(error=error)
+            parts = list(flatten("result", result, state))
+            outputs = [(name, part) for name, part in parts if isinstance(part, torch.Tensor)]
+            seen.streams = [stream.position() for stream in state.streams]
+            seen.drew = any(stream.changed() for stream in state.streams)
+            seen.feeders = feeders(outputs)
+            seen.differentiable = torch.is_grad_enabled() and any(
+                output.requires_grad for _, output in outputs
+            )
+            gradients: list[Named] = []
+            if backward and seen.differentiable:
+                try:
+                    with side.stance():
+                        gradients = _gradients(outputs, trial.inputs)
+                except Exception as error:
+                    seen.backward_error = error
+        seen.values = {("output", name): _copy(part, shadow) for name, part in parts}
+        seen.values |= {("gradient", name): _copy(each, shadow) for name, each in gradients}
+        seen.values |= _aliasing(outputs, state.tensors)
+        seen.changes = {cell: _read(cell, state, shadow) for cell in state.changes()}
+        return seen
+    finally:
+        state.restore()
+
+
+def flatten(
+    name: str, value: Any, state: State, within: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """The tensors, arrays and floats in `value`, and a phrase for each other part of it."""
+    kind = type(value).__name__
+    parts: list[tuple[str, Any]] = []
+    if isinstance(value, torch.Tensor | np.ndarray | np.number | float):
+        yield name, value
+    elif type(value) in members.ATOMS or isinstance(value, _SPELT_OUT):
+        yield name, repr(value)
+    elif id(value) in state.objects and not isinstance(value, tuple):
+        yield name, f"`{state.objects[id(value)][0]}` itself"
+    elif id(value) in within:
+        yield name, f"the {kind} that contains it"
+    elif isinstance(value, dict):
+        yield name, f"a {kind} of {len(value)}"
+        parts += members.entries(name, value, attributes=False)
+    elif isinstance(value, members.SEQUENCES):
+        yield name, f"a {kind} of {len(value)}"
+        unordered = isinstance(value, set | frozenset)
+        parts += members.items(name, sorted(value, key=repr) if unordered else value)
+    else:
+        yield name, f"a {kind}"
+        if members.is_record(value):
+            found = {slot: getattr(value, slot, None) for slot in members.slots(value)}
+            parts += members.entries(name, found | getattr(value, "__dict__", {}), attributes=True)
+    for part_name, part in parts:
+        yield from flatten(part_name, part, state, (*within, id(value)))
+
+
+def feeders(outputs: Sequence[Named]) -> list[str]:
+    """The outputs that get gradient from another output, because it was computed from them."""
+    edges = {edge for node in autograd_nodes(t for _, t in outputs) for edge in node.next_functions}
+    return [name for name, t in outputs if t.grad_fn and (t.grad_fn, t.output_nr) in edges]
+
+
+def cotangent(name: str, output: torch.Tensor) -> torch.Tensor:
+    """A gradient to send back from `output`. All ones would hide any fault behind a softmax."""
+    if output.dim() == 0 or not cells.is_dense(output):
+        return torch.ones_like(output)
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.randn(output.shape, generator=generator, device="cpu").to(output.detach())
+
+
+def _gradients(outputs: Sequence[Named], inputs: Sequence[Named]) -> list[Named]:
+    roots = [(name, output) for name, output in outputs if output.requires_grad]
+    if not inputs:
+        return []
+
+    def differentiate(retain: bool) -> Sequence[torch.Tensor | None]:
+        return torch.autograd.grad(
+            [output for _, output in roots],
+            [tensor for _, tensor in inputs],
+            [cotangent(name, output) for name, output in roots],
+            retain_graph=retain,
+            allow_unused=True,
+        )
+
+    # A backward that is first compiled without `retain_graph` refuses it ever after, so
+    # asking for it leaves the user both choices.
+    try:
+        found = differentiate(retain=True)
+    except RuntimeError as error:
+        if "donated buffer" not in str(error):
+            raise
+        found = differentiate(retain=False)
+    pairs = zip(inputs, found, strict=True)
+    return [(f"the gradient of {name}", each) for (name, _), each in pairs if each is not None]
+
+
+def _aliasing(outputs: Sequence[Named], others: Sequence[Named]) -> dict[Key, str]:
+    by_storage: dict[Any, list[Named]] = {}
+    for name, tensor in others:
+        if cells.is_dense(tensor):
+            by_storage.setdefault(tensor.untyped_storage(), []).append((name, tensor))
+    found: dict[Key, str] = {}
+    for name, output in outputs:
+        if cells.is_dense(output):
+            span = cells.extent(output)
+            neighbours = by_storage.setdefault(output.untyped_storage(), [])
+            shared = dict.fromkeys(
+                f"`{other}`"
+                for other, tensor in neighbours
+                if max(span.start, (its := cells.extent(tensor)).start) < min(span.stop, its.stop)
+            )
+            found["aliasing", name] = (
+                f"in the memory of {', '.join(shared)}" if shared else "in memory of its own"
+            )
+            neighbours.append((name, output))
+    return found
+
+
+def _read(cell: cells.Cell, state: State, shadow: Shadow | None) -> dict[Key, Any]:
+    held: list[tuple[str, Any]] = []
+    if isinstance(cell, cells.TensorData):
+        held.append((cell.name, cell.tensor))
+    elif isinstance(cell, cells.ArrayData):
+        held.append((cell.name, cell.array))
+    elif isinstance(cell, cells.Variable) and cell.read() is not cells.MISSING:
+        held.append((cell.name, cell.read()))
+    elif isinstance(cell, cells.Items):
+        held += members.items(cell.name, cell.container)
+    elif isinstance(cell, cells.Entries):
+        held += members.entries(cell.name, cell.container, cell.attributes)
+    values: dict[Key, Any] = {}
+    for name, part in (pair for entry in held for pair in flatten(*entry, state)):
+        tensor = isinstance(part, torch.Tensor)
+        if name.endswith(".grad"):
+            if tensor:
+                values["gradient", name] = _copy(part, shadow)
+        elif tensor:
+            values["buffer" if name in state.buffers else "mutation", name] = _copy(part, shadow)
+        elif "._" not in name and not name.endswith("['capturable']"):
+            # Those are torch's notes to itself, which the compiler keeps in its own way.
+            values["state", name] = _copy(part, shadow)
+    return values
+
+
+def _copy(part: Any, shadow: Shadow | None) -> Any:
+    if isinstance(part, float):
+        # It was most likely read from a float32 tensor, so it deserves no finer a tolerance.
+        exact = shadow.scalars.get(part, part) if shadow else part
+        return torch.tensor(exact, dtype=torch.float64 if shadow else torch.float32, device="cpu")
+    if isinstance(part, np.ndarray | np.number):
+        return torch.from_numpy(np.array(part)) if part.dtype.kind in "biufc" else repr(part)
+    if not isinstance(part, torch.Tensor):
+        return part
+    if part.is_meta:
+        return f"a meta tensor of shape {list(part.shape)}"
+    if part.is_nested:
+        return torch.cat([_copy(row, shadow).flatten() for row in part.detach().unbind()])
+    if inner := probes.inner_tensors(part):
+        return _copy(next(iter(inner.values())), shadow)
+    if part.is_quantized:
+        return part.dequantize()
+    return (shadow.of(part) if shadow else part.detach()).to_dense().clone()

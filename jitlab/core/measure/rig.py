@@ -1,0 +1,124 @@
+"""Runs a trial's call over and over, each time from the same state, with the clock on it."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from jitlab.core.capture import probes
+from jitlab.core.measure import cells
+from jitlab.core.measure.machine import page_faults
+from jitlab.core.measure.observe import cotangent, flatten
+from jitlab.core.measure.trial import Side, Trial
+
+
+class Block(NamedTuple):
+    """Some calls in a row. The figures are per call."""
+
+    time_s: float
+    page_faults: float
+
+
+class Rig:
+    def __init__(self, trial: Trial, backward: bool) -> None:
+        self.trial, self.clock, self.backward = trial, trial.clock, backward
+        self._inputs = [tensor for _, tensor in trial.inputs]
+        self._cotangents: dict[object, torch.Tensor] = {}
+        self._state = trial.state
+        self.dirty: list[cells.Cell] = []
+        """What the call changes. It is put back, off the clock, before each call."""
+        unused = [o for _, o in trial.state.objects.values() if _is_unused_optimizer(o)]
+        self._rehearse()
+        if any(optimizer.state for optimizer in unused):
+            # An optimizer's first step builds its state. Later steps are the ones worth timing.
+            self._state = trial.snapshot()
+            self._rehearse()
+        self.learn()
+
+    def _rehearse(self) -> None:
+        try:
+            result = self.trial.run(self.trial.subject.eager)
+            with self.trial.subject.eager.stance():
+                gradients = self._differentiate(result) if self.backward else None
+        except Exception as error:
+            raise self.trial.raised(error) from error
+        if gradients is not None:
+            used = zip(self._inputs, gradients, strict=False)
+            self._inputs = [tensor for tensor, gradient in used if gradient is not None]
+            if not self._inputs:
+                raise self.trial.nothing_to_differentiate()
+
+    def learn(self) -> None:
+        """Add what the last call changed to `dirty`."""
+        changed = {*self.dirty, *self._state.changes()}
+        self.dirty = [cell for cell in self._state.cells if cell in changed]
+
+    def prepare(self, side: Side, rewind: bool = True) -> Callable[[], object]:
+        """One call, to be made within `side.stance()`."""
+        for cell in self.dirty if rewind else ():
+            cell.restore()
+        fn, (args, kwargs) = side.fn, self.trial.arguments.fresh()
+        if self.backward:
+            return lambda: self._differentiate(fn(*args, **kwargs))
+        return lambda: fn(*args, **kwargs)
+
+    def block(self, side: Side, calls: int) -> Block:
+        def repeat() -> None:
+            for _ in range(streak):
+                work()
+
+        streak = 1 if self.dirty else calls
+        seconds, faults = 0.0, 0
+        with side.stance(), no_collections():
+            for _ in range(calls // streak):
+                work = self.prepare(side)
+                faults -= page_faults()
+                seconds += self.clock.time(repeat)
+                faults += page_faults()
+        return Block(seconds / calls, faults / calls)
+
+    def activity(self, side: Side) -> probes.Activity:
+        with side.stance():
+            work = self.prepare(side)
+            with probes.activity(self.clock.cuda) as seen:
+                work()
+        return seen
+
+    def compiled_frames(self, side: Side, rewind: bool = True) -> int:
+        """How many frames of one call find compiled code. Nothing is compiled to find out."""
+        work = self.prepare(side, rewind)
+        with torch.compiler.set_stance("eager_on_recompile"), probes.cache_lookups() as hits:
+            work()
+        return sum(hits)
+
+    def _differentiate(self, result: Any) -> tuple[torch.Tensor | None, ...]:
+        plain = isinstance(result, torch.Tensor)
+        parts = [("result", result)] if plain else flatten("result", result, self.trial.state)
+        roots, sent = [], []
+        for name, part in parts:
+            if isinstance(part, torch.Tensor) and part.requires_grad:
+                if (key := (name, part.shape)) not in self._cotangents:
+                    self._cotangents[key] = cotangent(name, part)
+                roots.append(part)
+                sent.append(self._cotangents[key])
+        if not (roots and self._inputs):
+            return ()
+        return torch.autograd.grad(roots, self._inputs, sent, allow_unused=True)
+
+
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """A garbage collection costs more than many calls, and falls on whichever is unlucky."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _is_unused_optimizer(value: Any) -> bool:
+    return isinstance(value, torch.optim.Optimizer) and not value.state

@@ -1,0 +1,217 @@
+"""Plotly figures for a benchmark or a profile. They use only bar and scatter traces."""
+
+import html
+import itertools
+import json
+import math
+import textwrap
+
+import plotly.graph_objects as go
+
+from jitlab.core.report import Bench, Profile
+from jitlab.core.report.measurements import Machine, ProfileRow
+from jitlab.widgets.measured import roughly
+from jitlab.widgets.units import nbytes, seconds
+
+_GREY = "#8a8f98"
+_COLOURS = ("#3b82d9", "#c47a10", "#2e9a5b", "#9a6bd6", "#e0524d")
+_KINDS = {
+    "kernel": ("generated kernel", _COLOURS[0]),
+    "library": ("library call", _COLOURS[1]),
+    "eager": ("eager operator", _COLOURS[3]),
+    "guards": ("guards", _COLOURS[2]),
+    "wrapper": ("wrapper", _GREY),
+}
+_BARS = 15
+_TIME = {"ticksuffix": "s", "exponentformat": "SI", "minexponent": 0}
+
+
+def figures(result: Bench | Profile) -> list[go.Figure]:
+    if isinstance(result, Bench):
+        return [_sweep(result) if result.sweep else _timings(result)] if result.timings else []
+    drawn = [_rows(result)]
+    if result.lines:
+        drawn.append(_lines(result))
+    if result.machine:
+        drawn.append(_roofline(result, result.machine))
+    return drawn
+
+
+def display_with_charts(result: Bench | Profile) -> None:
+    from IPython.display import display
+
+    display(result._repr_mimebundle_(), raw=True)
+    for figure in figures(result):
+        # plotly's own renderers would add its whole script to the notebook.
+        display({"application/vnd.plotly.v1+json": json.loads(figure.to_json())}, raw=True)
+
+
+def _figure(title: str, height: int) -> go.Figure:
+    """Greys are translucent or mid-toned, so that it suits a light page and a dark one."""
+    axis = {"gridcolor": "rgba(136,136,136,.2)", "zeroline": False, "automargin": True}
+    template = {"layout": {"font": {"color": _GREY, "size": 12}, "xaxis": axis, "yaxis": axis}}
+    return go.Figure(
+        layout={
+            "template": template,
+            "title": {"text": _plain(title), "x": 0.01, "font": {"size": 14}},
+            "height": height,
+            "margin": {"l": 10, "r": 20, "t": 40, "b": 40},
+            "paper_bgcolor": "rgba(0,0,0,0)",
+            "plot_bgcolor": "rgba(0,0,0,0)",
+        }
+    )
+
+
+def _label_rows(figure: go.Figure, labels: list[str]) -> None:
+    """Rows are numbered, not named, so that two of one name stay apart."""
+    ticks = {"tickvals": list(range(len(labels))), "ticktext": [_plain(x) + " " for x in labels]}
+    figure.update_layout(
+        xaxis={**_TIME, "rangemode": "tozero"},
+        yaxis={**ticks, "autorange": "reversed", "showgrid": False},
+    )
+
+
+def _timings(bench: Bench) -> go.Figure:
+    timings = [each for each in (bench.baseline, *bench.timings.values()) if each.median_s]
+    figure = _figure("Time per call: the median, and each round", 110 + 44 * len(timings))
+    colours = itertools.chain([_GREY], itertools.cycle(_COLOURS))
+    for row, (timing, colour) in enumerate(zip(timings, colours, strict=False)):
+        figure.add_bar(
+            x=[timing.median_s],
+            y=[row],
+            orientation="h",
+            width=0.7,
+            marker={"color": colour, "opacity": 0.45},
+            hovertext=[f"{_plain(timing.name)}: {seconds(timing.median_s)}"],
+            hoverinfo="text",
+        )
+        rounds = len(timing.samples_s)
+        figure.add_scatter(
+            x=timing.samples_s,
+            y=[row + 0.5 * (index / rounds - 0.5) for index in range(rounds)],
+            mode="markers",
+            marker={"color": colour, "size": 4},
+            hoverinfo="skip",
+        )
+    _label_rows(figure, [timing.name for timing in timings])
+    # One stalled round must not squash the bars.
+    longest = max(min(max(each.samples_s), 1.6 * each.median_s) for each in timings)
+    return figure.update_layout(
+        showlegend=False, barmode="overlay", xaxis_range=[0, 1.05 * longest]
+    )
+
+
+def _sweep(bench: Bench) -> go.Figure:
+    figure = _figure("Time per call by size", 340)
+    series = [[point.baseline for point in bench.sweep]]
+    series += [[point.timings[name] for point in bench.sweep] for name in bench.timings]
+    colours = itertools.chain([_GREY], itertools.cycle(_COLOURS))
+    for index, (timings, colour) in enumerate(zip(series, colours, strict=False)):
+        figure.add_scatter(
+            x=[point.size for point in bench.sweep],
+            y=[timing.median_s or None for timing in timings],
+            name=_plain(timings[0].name),
+            mode="lines+markers",
+            line={"color": colour},
+        )
+        if index and (size := bench.crossovers.get(timings[0].name)):
+            line = {"color": colour, "dash": "dot", "width": 1}
+            figure.add_shape(type="line", x0=size, x1=size, y0=0, y1=1, yref="paper", line=line)
+            figure.add_annotation(
+                x=math.log10(size),
+                y=1 - 0.07 * (index - 1),
+                yref="paper",
+                xanchor="left",
+                text=f"crossover ≈ {roughly(size)}",
+                font={"color": colour},
+                showarrow=False,
+            )
+    return figure.update_layout(
+        xaxis={"type": "log", "title": {"text": "size"}}, yaxis={"type": "log", **_TIME}
+    )
+
+
+def _rows(profile: Profile) -> go.Figure:
+    rows = profile.rows[:_BARS]
+    figure = _figure("Where a compiled call's time goes", 120 + 24 * len(rows))
+    for kind, (name, colour) in _KINDS.items():
+        if own := [(index, row) for index, row in enumerate(rows) if row.kind == kind]:
+            figure.add_bar(
+                x=[row.time_s for _, row in own],
+                y=[index for index, _ in own],
+                name=name,
+                orientation="h",
+                width=0.75,
+                marker={"color": colour},
+                hovertext=[_hover(row) for _, row in own],
+                hoverinfo="text",
+            )
+    _label_rows(figure, [row.name[:40] + " (backward)" * (row.phase == "backward") for row in rows])
+    return figure.update_layout(barmode="overlay")
+
+
+def _lines(profile: Profile) -> go.Figure:
+    slowest = sorted(profile.lines, key=lambda line: -max(line.eager_s, line.compiled_s))[:_BARS]
+    lines = [line for line in profile.lines if line in slowest]
+    figure = _figure("Time per source line", 120 + 34 * len(lines))
+    for name, colour, times in (
+        ("eager", _GREY, [line.eager_s for line in lines]),
+        ("compiled", _COLOURS[0], [line.compiled_s for line in lines]),
+    ):
+        figure.add_bar(
+            x=times,
+            y=list(range(len(lines))),
+            name=name,
+            orientation="h",
+            marker={"color": colour},
+            hovertext=[f"{name}: {seconds(time_s)}" for time_s in times],
+            hoverinfo="text",
+        )
+    labels = (f"{line.location.line}  {line.source}" for line in lines)
+    _label_rows(figure, [textwrap.shorten(label, 48, placeholder=" …") for label in labels])
+    return figure
+
+
+def _roofline(profile: Profile, machine: Machine) -> go.Figure:
+    figure = _figure(f"Roofline: {machine.name}, {machine.dtype}", 380)
+    points = [
+        (row, row.flops / row.nbytes, row.flops / row.time_s)
+        for row in profile.rows
+        if row.flops and row.nbytes and row.time_s
+    ]
+    ridge = machine.flops_per_s / machine.bytes_per_s
+    intensities = [ridge, *(intensity for _, intensity, _ in points)]
+    corners = [min(intensities) / 4, ridge, max(intensities) * 4]
+    figure.add_scatter(
+        x=corners,
+        y=[min(machine.flops_per_s, machine.bytes_per_s * x) for x in corners],
+        name=f"measured: {nbytes(machine.bytes_per_s)}/s, {machine.flops_per_s / 1e9:,.0f} GFLOP/s",
+        mode="lines",
+        line={"color": _GREY},
+        hoverinfo="name",
+    )
+    for kind, (name, colour) in _KINDS.items():
+        if own := [point for point in points if point[0].kind == kind]:
+            figure.add_scatter(
+                x=[intensity for _, intensity, _ in own],
+                y=[rate for _, _, rate in own],
+                name=f"{name} (estimated)",
+                mode="markers",
+                marker={"color": colour, "size": [7 + 22 * row.share**0.5 for row, _, _ in own]},
+                hovertext=[_hover(row) for row, _, _ in own],
+                hoverinfo="text",
+            )
+    return figure.update_layout(
+        xaxis={"type": "log", "dtick": 1, "title": {"text": "FLOPs per byte (estimated)"}},
+        yaxis={"type": "log", "exponentformat": "SI", "title": {"text": "FLOP/s (estimated)"}},
+    )
+
+
+def _hover(row: ProfileRow) -> str:
+    lines = [row.name, f"{seconds(row.time_s)}, {row.share:.1%}", *map(str, row.locations[:4])]
+    return "<br>".join(map(_plain, lines))
+
+
+def _plain(text: str) -> str:
+    """Plotly reads tags in any text, and TeX between dollar signs."""
+    return html.escape(text, quote=False).replace("$", "&#36;")

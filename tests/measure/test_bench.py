@@ -1,0 +1,227 @@
+"""The verdicts and their reasons. Wherever a test needs a gap, it plants one with a sleep."""
+
+import functools
+import itertools
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import jitlab
+from jitlab.core.capture.targets import find
+from jitlab.core.errors import JitlabError, UsageError
+from jitlab.core.measure import stats
+from jitlab.core.measure.reasons import page_faults
+from jitlab.core.measure.trial import IrreversibleWarning
+from jitlab.core.report.measurements import Timing
+
+jit = functools.partial(jitlab.jit, backend="aot_eager")
+bench = functools.partial(jitlab.bench, budget_s=0.1)
+
+
+def causes(timing):
+    return {reason.cause for reason in timing.reasons}
+
+
+def slow_in_eager(x):
+    if not torch.compiler.is_compiling():
+        time.sleep(len(x) * 1e-5)
+    return x + 1
+
+
+def test_equal_sides_are_seldom_called_different_and_unequal_ones_are():
+    generator = np.random.default_rng(0)
+
+    def verdict(factor, rounds):
+        spells = generator.lognormal(0, 0.2, rounds)
+        a, b = generator.lognormal(0, 0.1, (2, rounds)) * spells
+        return stats.speedup(a, b * factor)[2]
+
+    for rounds in (6, 50):
+        assert sum(verdict(1, rounds) == "no-difference" for _ in range(100)) >= 95
+    assert {verdict(1.3, 50) for _ in range(20)} == {"slower"}
+    assert {verdict(0.3, 6) for _ in range(20)} == {"faster"}
+
+
+@pytest.mark.parametrize(
+    ("points", "expected"),
+    [
+        ([(10, 0.5), (1000, 2)], 100),
+        ([(1, 2), (10, 0.25), (10_000, 2), (1e5, 3)], 1000),
+        ([(10, 2), (100, 3)], None),
+        ([(10, 0.5), (100, 2), (1000, 0.9)], None),
+    ],
+)
+def test_crossover(points, expected):
+    assert stats.crossover(points) == pytest.approx(expected)
+
+
+def test_compile_time_stands_apart_with_the_calls_that_repay_it():
+    target = jit(slow_in_eager)
+    result = bench(target, (torch.ones(500),))
+    timing = result.timings["aot_eager"]
+    assert timing.verdict == "faster" and result.baseline.median_s >= 5e-3
+    assert result.speedup("aot_eager") == result.baseline.median_s / timing.median_s
+    assert timing.interval[0] <= timing.speedup <= timing.interval[1]
+    saved_s = result.baseline.median_s - timing.median_s
+    assert timing.break_even_calls == pytest.approx(timing.compile_s / saved_s, abs=1)
+    report = jitlab.report(target)
+    assert timing.compile_s == report.graphs[0].compile_s and len(report.graphs) == 1
+    assert report.benches == [result] and [f.code for f in report.findings] == ["timed"]
+
+
+def test_peak_memory_is_that_of_one_call():
+    result = bench(jit(lambda x: x.sin().cos().sum()), (torch.ones(1000),))
+    assert result.baseline.peak_nbytes == 8000
+
+
+def test_several_backends_with_backward_leave_the_target_alone():
+    def broken(graph, inputs):
+        raise RuntimeError("cannot lower")
+
+    model = jit(nn.Linear(4, 4))
+    result = bench(model, (torch.ones(4),), backward=True, backends=["eager", broken])
+    assert list(result.timings) == ["eager", "broken"] and result.speedup("eager") > 0
+    assert jitlab.report(model).graphs == []
+    with pytest.raises(JitlabError, match="cannot lower"):
+        result.speedup("broken")
+    with pytest.raises(JitlabError, match=r"raises with broken.*cannot lower"):
+        bench(model, (torch.ones(4),), backends=[broken])
+
+
+def test_a_tiny_op_is_slower_for_its_overhead():
+    target = jit(lambda x: x + 1)
+    timing = bench(target, (torch.ones(16),)).timings["aot_eager"]
+    assert timing.verdict == "slower" and causes(timing) == {"overhead"}
+    assert [f.code for f in jitlab.report(target).findings] == ["slower"]
+
+
+def test_breaks_are_given_as_a_reason():
+    def f(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x * 2
+
+    (reason, *_) = bench(jit(f), (torch.ones(4),)).timings["aot_eager"].reasons
+    assert reason.cause == "breaks" and reason.location.line == f.__code__.co_firstlineno + 2
+
+
+@pytest.mark.parametrize("cause", ["kernel", "library"])
+def test_the_slow_part_of_a_program_is_given_as_a_reason(cause, monkeypatch):
+    def f(x):
+        h = x @ x
+        return h.relu()
+
+    target, x = jitlab.jit(f), torch.ones(4, 4)
+    target(x)
+    (program,) = find(target).programs()
+    owner, name = program.namespace, program.kernels[1].name
+    if cause == "library":
+        owner, name = vars(program.namespace["extern_kernels"]), "mm"
+    real = owner[name]
+    monkeypatch.setitem(owner, name, lambda *a, **k: (time.sleep(0.02), real(*a, **k))[1])
+    (reason,) = bench(target, (x,)).timings["inductor"].reasons
+    line = f.__code__.co_firstlineno + (2 if cause == "kernel" else 1)
+    assert (reason.cause, reason.location.line) == (cause, line)
+
+
+def test_a_call_that_would_recompile_the_next_is_reported():
+    state = {"name": "a"}
+
+    def f(x):
+        state["name"] += "a"
+        return x * len(state["name"])
+
+    target = jit(f)
+    timing = bench(target, (torch.ones(2),)).timings["aot_eager"]
+    assert "recompile" in causes(timing) and len(jitlab.report(target).graphs) == 1
+
+
+def test_recompiles_and_the_fallback_after_them_are_never_averaged_in():
+    ticks = itertools.count()
+
+    @torch.compiler.disable
+    def next_name():
+        return str(max(next(ticks) - 400, 0))
+
+    def f(x):
+        name = next_name()
+        return x * len(name)
+
+    def slow_compiler(graph, inputs):
+        time.sleep(0.05)
+        return graph
+
+    with pytest.warns(IrreversibleWarning, match="ticks"):
+        result = bench(jitlab.jit(f, backend=slow_compiler), (torch.ones(2),), budget_s=0.5)
+    (timing,) = result.timings.values()
+    assert timing.recompiles and {"recompile", "fallback"} <= causes(timing)
+    assert len(timing.samples_s) < len(result.baseline.samples_s)
+
+
+def test_a_target_past_its_limit_is_not_called_as_fast_as_eager():
+    target = jit(lambda x, name: x * len(name))
+    for length in range(9):
+        target(torch.ones(2), "a" * length)
+    timing = bench(target, (torch.ones(2), "another name")).timings["aot_eager"]
+    assert timing.verdict == "ran-eagerly" and "recompile limit" in timing.reasons[0].text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts glibc's page faults")
+def test_page_faults_are_measured():
+    result = bench(jit(lambda x: x.expand(40_000_000).clone()), (torch.ones(1, dtype=torch.uint8),))
+    assert result.baseline.page_faults >= 19 and result.baseline.page_fault_s > 0
+
+
+def test_page_faults_are_a_reason_only_where_they_explain_the_gap():
+    compiled = Timing("inductor", "faster", 1.8e-3)
+    faulting = Timing("eager", "baseline", 2.1e-3, page_faults=2000, page_fault_s=1.2e-3)
+    assert "about 0.50x" in page_faults(compiled, faulting).text
+    faulting.median_s = 9e-3
+    assert page_faults(compiled, faulting) is None
+
+
+def test_a_sweep_finds_the_crossover_in_private():
+    def flat(graph, inputs):
+        return lambda *args: (time.sleep(4e-3), graph(*args))[1]
+
+    target, before = jitlab.jit(slow_in_eager, backend=flat), torch.get_rng_state()
+    result = bench(target, lambda n: (torch.randn(n),), sizes=[3000, 1])
+    assert [point.size for point in result.sweep] == [1, 3000]
+    assert 1 < result.crossovers["flat"] < 3000 and "overtakes eager" in repr(result)
+    assert jitlab.report(target).graphs == [] and torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("rounds", [0, 10])
+def test_an_interrupt_is_clean_and_keeps_the_rounds_so_far(rounds):
+    steps = itertools.count()
+
+    def progress(text, fraction):
+        if text == "Timing" and next(steps) == rounds:
+            raise KeyboardInterrupt
+
+    target, x = jit(lambda x: x.mul_(2)), torch.ones(2)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        bench(target, (x,), budget_s=2, progress=progress)
+    assert x.tolist() == [1, 1]
+    assert [b.interrupted for b in jitlab.report(target).benches] == [True] * bool(rounds)
+    assert bool(caught.value.result) == bool(rounds)
+    assert jitlab.check(target, (x,)).caveats == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backends": ["inductr"]}, "Did you mean 'inductor'"),
+        ({"backends": ["inductor:fastest"]}, "Unknown mode"),
+        ({"backends": []}, "empty"),
+        ({"budget_s": 0}, "positive number"),
+        ({"sizes": [1, 2]}, "is a function"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(UsageError, match=message):
+        jitlab.bench(torch.relu, (torch.ones(2),), **options)
