@@ -1,0 +1,81 @@
+"""Reading and writing the files that people bring: text, perhaps gzipped, of a bounded size."""
+
+import contextlib
+import gzip
+import io
+import json
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from jitlab.core.errors import JitlabError
+
+SIZE_LIMIT = 4_000_000_000
+"""The most bytes that one file may hold, after decompression."""
+
+
+class FileError(JitlabError):
+    """A report or log that cannot be read or written."""
+
+
+class _Bounded(io.RawIOBase):
+    """gzip does not tell its true size in advance. A stream that was cut off just ends."""
+
+    def __init__(self, stream: gzip.GzipFile, path: Path) -> None:
+        self._stream, self._path = stream, path
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with contextlib.suppress(EOFError):
+            count = self._stream.readinto1(buffer)
+            _check_size(self._path, self._stream.tell())
+            return count
+        return 0
+
+
+def _check_size(path: Path, nbytes: int) -> None:
+    if nbytes > SIZE_LIMIT:
+        raise FileError(
+            f"{path} holds more than {SIZE_LIMIT / 1e9:g} GB, the most that jitlab reads from one "
+            "file. The first part of a log loads by itself: cut it with `head -c`."
+        )
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[TextIO]:
+    try:
+        _check_size(path, path.stat().st_size)
+        with path.open("rb") as file:
+            stream: io.BufferedReader[Any] = file
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                stream = io.BufferedReader(_Bounded(gzip.GzipFile(fileobj=file), path))
+            encoding = json.detect_encoding(stream.peek(4)[:4])
+            yield io.TextIOWrapper(stream, encoding, errors="replace")
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise FileError(f"{path} is a damaged gzip file: {error}.") from None
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """`path` holds either all of `content` or what it held before, whatever happens."""
+    target = path.resolve()
+    draft = target.with_name(f".jitlab-{uuid.uuid4().hex}.tmp")
+    try:
+        if target.exists() and not target.is_file():
+            raise FileError(f"Cannot write {path}: it is not a regular file.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error.strerror}.") from None
