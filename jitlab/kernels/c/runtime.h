@@ -1,0 +1,79 @@
+/* Every translation unit starts with this. It includes no header, which keeps a build quick. */
+typedef double f64;
+typedef float f32;
+typedef unsigned short bf16, f16;
+typedef __INT64_TYPE__ i64;
+typedef __UINT64_TYPE__ u64;
+typedef int i32;
+typedef unsigned u32;
+typedef short i16;
+typedef signed char i8;
+typedef unsigned char u8, b8;
+
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#define INT32_MIN (-__INT32_MAX__ - 1)
+#define INT64_MIN (-__INT64_MAX__ - 1)
+#define CONVERT __builtin_convertvector
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline))
+
+INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 clamp(i64 x, i64 low, i64 high) { return x < low ? low : min(x, high); }
+INLINE i64 padded(i64 bytes) { return (bytes + 63) & -64; }
+
+/* OpenMP's entry points: what `#pragma omp parallel` and `#pragma omp barrier` compile to. Calling
+   them by name runs kernels on torch's own threads, even if the compiler has another runtime. */
+void GOMP_parallel(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+void GOMP_barrier(void);
+int omp_get_thread_num(void);
+int omp_get_num_threads(void);
+
+enum { OK, INDEX_OUT_OF_RANGE, OUT_OF_MEMORY };
+
+/* One thread's place among those that run a kernel. */
+typedef struct {
+    int thread, threads;
+    char *scratch; /* its own; the next thread's is `scratch_bytes` further on */
+    i64 scratch_bytes;
+    int *status;
+} Team;
+
+typedef struct { i64 start, end; } Range;
+
+/* This thread's part of range(count). It starts at a multiple of `multiple`. */
+INLINE Range share(const Team *team, i64 count, i64 multiple) {
+    u64 units = (count + multiple - 1) / multiple;
+    return (Range){min(units * team->thread / team->threads * multiple, count),
+                   min(units * (team->thread + 1) / team->threads * multiple, count)};
+}
+
+/* A bad index is reported once the kernel returns. Until then, element 0 stands in. */
+INLINE i64 checked(const Team *team, i64 index, i64 size) {
+    if ((u64)index < (u64)size) return index;
+    __atomic_store_n(team->status, INDEX_OUT_OF_RANGE, __ATOMIC_RELAXED);
+    return 0;
+}
+
+typedef union { void *as_pointer; i64 as_i64; f64 as_f64; } Argument;
+typedef void Kernel(const Team *, const Argument *);
+typedef struct { Kernel *kernel; const Argument *args; Team team; } Job;
+
+static void join_team(void *shared) {
+    Job job = *(Job *)shared;
+    job.team.thread = omp_get_thread_num();
+    job.team.threads = omp_get_num_threads();
+    job.team.scratch += job.team.thread * job.team.scratch_bytes;
+    job.kernel(&job.team, job.args);
+}
+
+OUTLINE int launch(Kernel *kernel, const Argument *args, int threads, i64 scratch_bytes) {
+    int status = OK;
+    void *memory = scratch_bytes ? __builtin_malloc(threads * scratch_bytes + 63) : 0;
+    if (scratch_bytes && !memory) return OUT_OF_MEMORY;
+    Job job = {kernel, args, {0, 1, (char *)padded((i64)memory), scratch_bytes, &status}};
+    if (threads == 1) kernel(&job.team, args);
+    else GOMP_parallel(join_team, &job, threads, 0);
+    __builtin_free(memory);
+    return status;
+}

@@ -1,0 +1,87 @@
+"""The kernel generator, as a list of passes from an ATen graph to a Python program."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from jitlab.kernels import internals
+from jitlab.kernels.c import build as c_build
+from jitlab.kernels.c import emit as c_emit
+from jitlab.kernels.fuse import fuse
+from jitlab.kernels.inline import inline
+from jitlab.kernels.ir import Nest, Program
+from jitlab.kernels.lower import lower
+from jitlab.kernels.plan import Plan, plan_buffers
+from jitlab.kernels.program import Script, write_program
+from jitlab.kernels.schedule import Schedule, order_loops, schedule
+from jitlab.kernels.source import Generated, Parameters
+from jitlab.kernels.triton import build as triton_build
+from jitlab.kernels.triton import emit as triton_emit
+
+
+@dataclass
+class Compilation:
+    """What each pass made. None of it has been built or run."""
+
+    lowered: Program
+    inlined: Program
+    fused: Program
+    schedules: dict[Nest, Schedule]
+    """For the nests that become C."""
+    plan: Plan
+    kernels: list[Generated]
+    script: Script
+
+
+def generate(module: fx.GraphModule, triton: bool = False, guarded: bool = True) -> Compilation:
+    """CUDA tensors get Triton kernels, and CPU tensors get C unless `triton` is set."""
+
+    def in_c(nest: Nest) -> bool:
+        return nest.device.type == "cpu" and not triton
+
+    lowered = lower(module)
+    inlined = inline(lowered)
+    fused = fuse(inlined, sum_across_rows=all(map(in_c, inlined.nests)))
+    width, threads = c_build.processor().vector_bytes, torch.get_num_threads()
+    schedules = {nest: schedule(nest, width, threads) for nest in filter(in_c, fused.nests)}
+    plan = plan_buffers(fused)
+    kernels, launches = _emit(fused, schedules)
+    script = write_program(fused, plan, launches, trust_inputs=guarded)
+    return Compilation(lowered, inlined, fused, schedules, plan, kernels, script)
+
+
+def load(compilation: Compilation) -> dict[str, Any]:
+    """The program's globals, with its kernels built. `call` is the program."""
+    namespace = dict(compilation.script.namespace)
+    if in_c := [kernel for kernel in compilation.kernels if kernel.language == "c"]:
+        namespace |= c_build.build(in_c, c_build.cache_directory())
+    if in_triton := [kernel for kernel in compilation.kernels if kernel.language == "triton"]:
+        namespace |= triton_build.build(in_triton)
+    exec(compile(compilation.script.code, "<jitlab program>", "exec"), namespace)
+    return namespace
+
+
+def _emit(
+    program: Program, schedules: dict[Nest, Schedule]
+) -> tuple[list[Generated], dict[Nest, str]]:
+    """The distinct kernels, and the line that calls one for each nest."""
+    kernels: dict[Any, Generated] = {}
+    launches = {}
+    for nest in program.nests:
+        ordered = schedules[nest].nest if nest in schedules else order_loops(nest)
+        new = c_emit.emit(schedules[nest]) if nest in schedules else triton_emit.emit(ordered)
+        key = new.source, new.launcher
+        if key not in kernels:
+            kernels[key] = new.named(f"{new.language}_fused_{_summary(nest)}_{len(kernels)}")
+        kernels[key].nests.append(nest)
+        launches[nest] = f"{kernels[key].name}({', '.join(Parameters.of(ordered).arguments)})"
+    return list(kernels.values()), launches
+
+
+def _summary(nest: Nest) -> str:
+    """The first few ops that the user would recognise, as they were before decomposition."""
+    targets = (node.meta.get("original_aten", node.target) for node in nest.nodes)
+    names = (internals.operator_name(t).split(".")[-1].strip("_") for t in targets)
+    return "_".join(list(dict.fromkeys(n.removeprefix("native_") for n in names if n))[:3])

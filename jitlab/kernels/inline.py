@@ -1,0 +1,154 @@
+"""Pass 2: replace loads by the expressions that they would read, where that repeats little work.
+
+What is left are the nests worth computing once: reductions, results that leave the graph or go to
+ATen, and costly values with several readers.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from jitlab.kernels import internals
+from jitlab.kernels.expr import (
+    REDUCTIONS,
+    Expr,
+    apply,
+    const,
+    cost,
+    load,
+    nonnegative,
+    rewrite,
+    where,
+)
+from jitlab.kernels.index import Atom, Index, NeedsSplit, Unsolvable, solve, volume
+from jitlab.kernels.ir import Buffer, Call, Nest, Program, Step, Value, counters, values_in
+from jitlab.kernels.sizes import example
+
+_CHEAP = 8
+"""The cost up to which computing a value again beats a trip through memory."""
+_LARGEST = 120
+"""Operations in one expression."""
+_MOST_PIECES = 4
+_UNROLLED = 8
+"""A reduction of up to this many elements is written out, and vectorised across rows."""
+
+
+def inline(program: Program) -> Program:
+    readers = Counter(expr.detail for nest in program.nests for expr in nest.loads)
+    calls = [step for step in program.steps if isinstance(step, Call)]
+    stored = {*values_in(program.outputs), *(value for call in calls for value in call.reads)}
+    definitions: dict[Value, list[Nest]] = defaultdict(list)
+    steps: list[Step] = []
+    for step in program.steps:
+        if isinstance(step, Call):
+            if internals.mutates(step.node.target):
+                definitions.clear()
+        elif not step.in_place:
+            step = _unroll(_inline_into(step, definitions, readers, stored))
+            if not step.inner:
+                definitions[step.stores[0].buffer].append(step)
+        steps.append(step)
+    return prune(replace(program, steps=steps))
+
+
+def prune(program: Program) -> Program:
+    """Drop the stores that nothing reads."""
+    needed = set(values_in(program.outputs))
+    steps: list[Step] = []
+    for step in reversed(program.steps):
+        if isinstance(step, Nest):
+            kept = tuple(s for s in step.stores if s.buffer in needed or s.in_place)
+            if not kept:
+                continue
+            if len(kept) < len(step.stores):
+                step = replace(step, stores=kept)
+        needed.update(step.reads)
+        steps.append(step)
+    return replace(program, steps=steps[::-1])
+
+
+def _inline_into(
+    nest: Nest, definitions: dict[Value, list[Nest]], readers: Counter[Value], stored: set[Value]
+) -> Nest:
+    nodes: list[fx.Node] = []
+
+    def definition(read: Expr) -> Expr:
+        buffer = read.detail
+        once = readers[buffer] == 1 and buffer not in stored
+        if (pieces := definitions.get(buffer)) and _worthwhile(buffer, pieces, nest, once):
+            with contextlib.suppress(Unsolvable):  # then it is read from memory
+                read = _evaluate(buffer, pieces, read.index)
+                nodes.extend(node for piece in pieces for node in piece.nodes)
+        return read
+
+    try:
+        inlined = nest.rewrite(on_load=definition)
+    except NeedsSplit as need:
+        return _inline_into(nest.rewrite(nest.halves(need)), definitions, readers, stored)
+    return replace(inlined, nodes=tuple(dict.fromkeys([*nodes, *nest.nodes])))
+
+
+def _worthwhile(buffer: Buffer, pieces: list[Nest], reader: Nest, once: bool) -> bool:
+    exprs = [expr for piece in pieces for expr in piece.exprs]
+    if len(exprs) > _LARGEST or len(pieces) > _MOST_PIECES:
+        return False
+    numel = example(buffer.numel)
+    if len(pieces) > 1:
+        # Every piece is computed for every element, and all but one thrown away.
+        return cost(exprs) <= 2 * _CHEAP and all(expr.op != "checked" for expr in exprs)
+    if numel == 1 or (once and reader.iterations <= numel):
+        return True
+    streams = sum(example(volume(read.axes)) >= numel for read in pieces[0].loads)
+    return cost(exprs) <= _CHEAP and streams <= 1
+
+
+def _evaluate(buffer: Buffer, pieces: list[Nest], address: Index) -> Expr:
+    """The element of `buffer` at `address`, from the nests that fill it."""
+    dims = counters(buffer.shape)
+    solution = solve(address, buffer.whole.address(dims))
+    at = [dim.substitute(solution) for dim in dims]
+    result: Expr | None = None
+    # Constants go first, as the background, so that padding with zeros is just a masked load.
+    for nest in sorted(pieces, key=lambda nest: nest.stores[0].value.op != "const"):
+        inside, local = const(True, torch.bool), list(at)
+        if piece := nest.piece:
+            local[piece.dim] = place = at[piece.dim] - piece.start
+            inside = nonnegative(place) & nonnegative(place * -1 + (piece.length - 1))
+            if inside is const(False, torch.bool):
+                continue
+        axes: dict[Atom, Index] = {}
+        for wanted, own in zip(local, nest.coordinates, strict=True):
+            if len(own.axes) > 1:
+                axes |= solve(wanted, own)
+            elif own.axes:
+                axes[own.axes[0]] = wanted
+        masked = None if inside.op == "const" else functools.partial(_mask, inside)
+        (value,) = rewrite([nest.stores[0].value], axes, masked)
+        result = value if result is None else where(inside, value, result)
+    if result is None:
+        raise Unsolvable
+    return result
+
+
+def _mask(inside: Expr, read: Expr) -> Expr:
+    return load(read.detail, read.index, inside & read.args[0] if read.args else inside)
+
+
+def _unroll(nest: Nest) -> Nest:
+    count = volume(nest.inner)
+    if not nest.inner or not isinstance(count, int) or count > _UNROLLED:
+        return nest
+    (store,) = nest.stores
+    terms = [
+        rewrite(store.value.args, dict(zip(nest.inner, point, strict=True)))[0]
+        for point in itertools.product(
+            *([Index(offset=i) for i in range(example(axis.extent))] for axis in nest.inner)
+        )
+    ]
+    value = functools.reduce(functools.partial(apply, REDUCTIONS[store.value.op]), terms)
+    return replace(nest, inner=(), stores=(store._replace(value=value),))

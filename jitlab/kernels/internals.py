@@ -1,0 +1,92 @@
+"""Everything that the generator takes from torch's private modules."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.printers import PythonPrinter
+
+_guards: Any = torch._C._dynamo.guards
+empty_cpu = _guards._empty_strided_cpu
+"""`empty_strided(shape, strides, dtype)` without the dispatcher."""
+view = _guards._reinterpret_tensor
+"""`as_strided(tensor, shape, strides, offset)`, with the offset counted from the tensor's own."""
+extension_path: str = torch._C.__file__
+"""A library through which the dynamic linker finds all that torch links to."""
+real_tensors = _disable_current_modes
+"""A context in which tensors are real, though a compile is under way."""
+
+GraphCompiler = Callable[[fx.GraphModule, Any], Callable[..., Any]]
+
+
+def differentiate(
+    forward: GraphCompiler, backward: GraphCompiler, decomposed: frozenset[str]
+) -> Callable[..., Callable[..., Any]]:
+    """A Dynamo backend that hands AOTAutograd's two graphs to the two compilers."""
+    return aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=backward,
+        decompositions=decompositions(decomposed),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+
+
+@functools.cache
+def decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
+    return get_decompositions([getattr(torch.ops.aten, name) for name in names])
+
+
+def takes_a_list(call: Any) -> None:
+    """Tell AOTAutograd to pass one list, which `call` clears so that inputs can be freed early."""
+    call._boxed_call = True
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, OpOverload)
+
+
+def operator_name(target: Any) -> str:
+    """ "add" for `aten.add.Tensor`, "prims.iota" for a prim, and "" for what is no operator."""
+    if not isinstance(target, OpOverload):
+        return ""
+    return target._schema.name.removeprefix("aten::").replace("::", ".")
+
+
+def mutates(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def named_arguments(target: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of an operator in the order of its schema, with defaults filled in."""
+    schema = target._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    return {a.name: given.get(a.name, a.default_value) for a in schema}
+
+
+def symbolic(size: torch.SymInt) -> sympy.Expr:
+    return size.node.expr
+
+
+def hint(size: torch.SymInt) -> int | None:
+    """Its value in this compile, read without adding a guard. None if it depends on data."""
+    value: int | None = size.node.hint
+    return value
+
+
+def least(expression: sympy.Expr, peer: torch.SymInt) -> int | None:
+    """The least value that the guards allow `expression`, whose symbols live where `peer`'s do."""
+    bound = peer.node.shape_env.bound_sympy(expression).lower
+    return int(bound) if isinstance(bound, sympy.Integer) else None
+
+
+def python_source(expression: sympy.Expr) -> str:
+    return str(PythonPrinter().doprint(expression))

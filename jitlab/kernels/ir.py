@@ -1,0 +1,227 @@
+"""The loop IR. A program is a list of steps, each a nest of loops or a call back into torch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import fx
+
+from jitlab.kernels.expr import Expr, load, rewrite, walk
+from jitlab.kernels.index import Atom, Axis, Index, NeedsSplit, flatten, volume
+from jitlab.kernels.sizes import Size, divide, example, product
+
+
+@dataclass(eq=False)
+class Value:
+    """A variable of the generated program. Unless it is a `Buffer`, kernels cannot see into it."""
+
+    name: str
+    aliases: list["Value"] = field(default_factory=list, kw_only=True)
+    """Values whose memory it may share, because a library call returned a view of them."""
+
+
+@dataclass(eq=False)
+class Scalar(Value):
+    """A Python number that is known only when the program runs."""
+
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Buffer(Value):
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def whole(self) -> "View":
+        return View(self, self.shape, self.strides)
+
+
+class View(NamedTuple):
+    """A tensor: a strided window on a buffer."""
+
+    buffer: Buffer
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+
+    def address(self, coordinates: Sequence[Index]) -> Index:
+        """Broadcasts as torch does: coordinates match from the right, and size 1 ignores them."""
+        dims = zip(coordinates[::-1], self.shape[::-1], self.strides[::-1], strict=False)
+        return sum((i * stride for i, size, stride in dims if size != 1), Index(offset=self.offset))
+
+    def at(self, coordinates: Sequence[Index]) -> Expr:
+        return load(self.buffer, self.address(coordinates))
+
+
+def counters(shape: Sequence[Size]) -> list[Index]:
+    """The coordinates of a loop over `shape`. A dimension of size 1 needs no axis."""
+    return [Index() if size == 1 else Index.of(Axis(dim, size)) for dim, size in enumerate(shape)]
+
+
+class Store(NamedTuple):
+    buffer: Buffer
+    index: Index
+    value: Expr
+    across: bool = False
+    """The values of all rows are summed into the buffer, so no row can read the result."""
+    in_place: bool = False
+    """It overwrites an input of the graph. Loads of that input still mean its old value."""
+
+
+class Piece(NamedTuple):
+    """The part of a concatenation that one nest fills."""
+
+    dim: int
+    start: Size
+    length: Size
+
+
+@dataclass(eq=False)
+class Nest:
+    """Loops that become one kernel.
+
+    Each point of the `outer` axes is a row, independent of the others. Reductions run over the
+    `inner` axes. A store happens once per row, or once per element if its index has inner axes.
+    """
+
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    nodes: tuple[fx.Node, ...]
+    """The ATen nodes whose work it does."""
+    coordinates: tuple[Index, ...] = ()
+    """Until nests are fused: the element that it computes, of its buffer or of its piece."""
+    piece: Piece | None = None
+    note: str = ""
+    """Why fusion stopped here."""
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.outer + self.inner
+
+    @property
+    def device(self) -> torch.device:
+        return self.stores[0].buffer.device
+
+    @property
+    def in_place(self) -> bool:
+        return any(store.in_place for store in self.stores)
+
+    @property
+    def iterations(self) -> int:
+        return example(volume(self.axes))
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        return walk(store.value for store in self.stores)
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return [expr for expr in self.exprs if expr.op == "load"]
+
+    @cached_property
+    def accesses(self) -> list[tuple[Buffer, Index]]:
+        stored = [(store.buffer, store.index) for store in self.stores]
+        return stored + [(expr.detail, expr.index) for expr in self.loads]
+
+    @cached_property
+    def reads(self) -> list[Value]:
+        return list(dict.fromkeys(e.detail for e in self.exprs if e.op in ("load", "scalar")))
+
+    @cached_property
+    def writes(self) -> list[Value]:
+        return list(dict.fromkeys(store.buffer for store in self.stores))
+
+    def rewrite(
+        self,
+        axes: Mapping[Atom, Index] | None = None,
+        on_load: Callable[[Expr], Expr] | None = None,
+    ) -> "Nest":
+        """The same stores, with `axes` substituted and loads replaced by `on_load`."""
+        moved = axes or {}
+        values = rewrite((store.value for store in self.stores), moved, on_load)
+
+        def renamed(group: tuple[Axis, ...]) -> tuple[Axis, ...]:
+            return tuple(new for old in group for new in Index.of(old).substitute(moved).axes)
+
+        return replace(
+            self,
+            outer=renamed(self.outer),
+            inner=renamed(self.inner),
+            stores=tuple(
+                store._replace(index=store.index.substitute(moved), value=value)
+                for store, value in zip(self.stores, values, strict=True)
+            ),
+            coordinates=tuple(index.substitute(moved) for index in self.coordinates),
+        )
+
+    def halves(self, need: NeedsSplit) -> dict[Atom, Index]:
+        """The substitution that splits an axis in two."""
+        number = max(axis.number for axis in self.axes) + 1
+        blocks, _ = divide(need.axis.extent, need.extent)
+        pair = Axis(number, blocks), Axis(number + 1, need.extent)
+        return {need.axis: flatten(pair)}
+
+
+@dataclass(eq=False)
+class Call:
+    """A node that runs as it does in eager mode."""
+
+    node: fx.Node
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Value
+    note: str
+    """Why it is not generated. Empty for Python's own work, such as indexing a tuple."""
+
+    @property
+    def nodes(self) -> tuple[fx.Node, ...]:
+        return (self.node,)
+
+    @cached_property
+    def reads(self) -> list[Value]:
+        return list(dict.fromkeys(values_in((self.args, self.kwargs))))
+
+    @property
+    def writes(self) -> list[Value]:
+        return [self.result]
+
+
+Step: TypeAlias = Nest | Call
+
+
+@dataclass
+class Program:
+    inputs: list[Value]
+    symbols: dict[str, str]
+    """Python that finds each symbolic size, from the inputs and the symbols before it."""
+    constants: dict[Value, Any]
+    steps: list[Step]
+    outputs: Any
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [step for step in self.steps if isinstance(step, Nest)]
+
+
+def values_in(tree: Any) -> Iterator[Value]:
+    if isinstance(tree, View):
+        yield tree.buffer
+    elif isinstance(tree, Value):
+        yield tree
+    elif isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from values_in(item)
+
+
+def memory_of(value: Value) -> set[Value]:
+    return {value}.union(*map(memory_of, value.aliases))

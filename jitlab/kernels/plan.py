@@ -1,0 +1,72 @@
+"""Pass 6: decide when each buffer is allocated, which dead one it can take over, and its end."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from jitlab.kernels import internals
+from jitlab.kernels.ir import Buffer, Call, Program, Step, Value, memory_of, values_in
+
+WRITE_TO_OUT = {"mm": torch.mm, "addmm": torch.addmm, "bmm": torch.bmm}
+"""Library calls that can be given a buffer to fill."""
+
+
+@dataclass
+class Plan:
+    allocations: dict[Step, list[Buffer]] = field(default_factory=lambda: defaultdict(list))
+    """Before each step."""
+    takes_over: dict[Buffer, Buffer] = field(default_factory=dict)
+    releases: dict[Step, list[Value]] = field(default_factory=lambda: defaultdict(list))
+    """After each step."""
+
+
+def fills_buffer(call: Call) -> bool:
+    target = call.node.target
+    return (
+        internals.operator_name(target) in WRITE_TO_OUT
+        and str(target).endswith(".default")
+        and isinstance(call.result, Buffer)
+        and all(isinstance(value, Buffer) for value in call.reads)
+    )
+
+
+def plan_buffers(program: Program) -> Plan:
+    last_use = {value: step for step in program.steps for value in (*step.writes, *step.reads)}
+    ends: dict[Step, list[Value]] = defaultdict(list)
+    lasting = {*values_in(program.outputs), *program.constants}
+    for value, step in last_use.items():
+        if value not in lasting:
+            ends[step].append(value)
+    aliased = {
+        memory for value in last_use for other in value.aliases for memory in memory_of(other)
+    }
+
+    plan = Plan()
+    ours: set[Value] = set()
+    spare: dict[Any, list[Buffer]] = defaultdict(list)
+    for step in program.steps:
+        if not isinstance(step, Call) or fills_buffer(step):
+            for buffer in step.writes:
+                if (
+                    isinstance(buffer, Buffer)
+                    and buffer not in ours
+                    and buffer not in program.inputs
+                ):
+                    ours.add(buffer)
+                    plan.allocations[step].append(buffer)
+                    # The one that died last is the likeliest to be in cache.
+                    if fitting := spare[_kind(buffer)]:
+                        plan.takes_over[buffer] = fitting.pop()
+        for value in ends[step]:
+            if isinstance(value, Buffer) and value in ours and value not in aliased:
+                spare[_kind(value)].append(value)
+    reused = set(plan.takes_over.values())
+    for step, values in ends.items():
+        plan.releases[step] = [value for value in values if value not in reused]
+    return plan
+
+
+def _kind(buffer: Buffer) -> Any:
+    return buffer.device, buffer.dtype, buffer.numel

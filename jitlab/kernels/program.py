@@ -1,0 +1,143 @@
+"""Pass 7: the Python function that allocates buffers and calls kernels and ATen in turn."""
+
+import math
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from jitlab.kernels import internals
+from jitlab.kernels.ir import Buffer, Call, Nest, Program, Step, Value, View
+from jitlab.kernels.plan import WRITE_TO_OUT, Plan, fills_buffer
+from jitlab.kernels.sizes import Polynomial
+
+
+@dataclass
+class Script:
+    """`call(args)`, and the globals that it needs besides the generated kernels."""
+
+    lines: list[str] = field(default_factory=list)
+    namespace: dict[str, Any] = field(default_factory=dict)
+    line_of: dict[Step, int] = field(default_factory=dict)
+    name_of: dict[Call, str] = field(default_factory=dict)
+
+    @property
+    def code(self) -> str:
+        return "\n    ".join(self.lines) + "\n"
+
+
+def with_strides(tensor: Any, shape: Sequence[int], strides: tuple[int, ...]) -> Any:
+    """`tensor` in the layout that tracing predicted, which the kernels have been built for."""
+    if tensor is None or tensor.stride() == strides or tensor.shape != shape or not tensor.numel():
+        return tensor
+    if all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
+        return tensor
+    copy = tensor.new_empty_strided(shape, strides)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy
+
+
+def write_program(
+    program: Program, plan: Plan, launches: dict[Nest, str], trust_inputs: bool
+) -> Script:
+    """`trust_inputs` says that guards have checked the inputs' strides, as they have in forward."""
+    script = Script(["def call(args):"])
+    lines = script.lines
+    script.namespace = {
+        "torch": torch,
+        "math": math,
+        "empty_cpu": internals.empty_cpu,
+        "view_of": internals.view,
+        "with_strides": with_strides,
+        **{value.name: constant for value, constant in program.constants.items()},
+    }
+    if program.inputs:
+        lines += [f"[{', '.join(value.name for value in program.inputs)}] = args", "args.clear()"]
+    lines += [f"{name} = {source}" for name, source in program.symbols.items()]
+    if not trust_inputs:
+        lines += [f"{v.name} = {_conformed(v.name, v)}" for v in program.inputs if _has_layout(v)]
+    for step in program.steps:
+        for buffer in plan.allocations[step]:
+            lines.append(_allocation(buffer, plan.takes_over.get(buffer)))
+        lines.append(launches[step] if isinstance(step, Nest) else _call(step, script))
+        script.line_of[step] = len(lines)
+        if isinstance(step, Call) and _has_layout(step.result) and _may_differ(step):
+            lines.append(f"{step.result.name} = {_conformed(step.result.name, step.result)}")
+        if released := plan.releases[step]:
+            lines.append(f"del {', '.join(value.name for value in released)}")
+    lines.append(f"return {_text(program.outputs, script.namespace)}")
+    return script
+
+
+def _has_layout(value: Value) -> bool:
+    return isinstance(value, Buffer) and bool(value.shape)
+
+
+def _may_differ(call: Call) -> bool:
+    return not fills_buffer(call) and not internals.mutates(call.node.target)
+
+
+def _conformed(text: str, buffer: Value) -> str:
+    assert isinstance(buffer, Buffer)
+    return f"with_strides({text}, {buffer.shape}, {buffer.strides})"
+
+
+def _allocation(buffer: Buffer, old: Buffer | None) -> str:
+    layout = f"{buffer.shape}, {buffer.strides}"
+    if old:
+        same = (old.shape, old.strides) == (buffer.shape, buffer.strides)
+        return f"{buffer.name} = {old.name if same else f'view_of({old.name}, {layout}, 0)'}; del {old.name}"
+    if buffer.device.type == "cpu":
+        return f"{buffer.name} = empty_cpu({layout}, {buffer.dtype})"
+    options = f"dtype={buffer.dtype}, device='{buffer.device}'"
+    return f"{buffer.name} = torch.empty_strided({layout}, {options})"
+
+
+def _call(call: Call, script: Script) -> str:
+    target, result = call.node.target, call.result.name
+    args = [_text(arg, script.namespace) for arg in call.args]
+    args += [f"{key}={_text(arg, script.namespace)}" for key, arg in call.kwargs.items()]
+    if target is operator.getitem:
+        return f"{result} = {args[0]}[{args[1]}]"
+    operator_name = internals.operator_name(target)
+    label = re.sub(r"\W", "_", operator_name or getattr(target, "__name__", "function"))
+    name = script.name_of[call] = (
+        f"{'aten' if call.note else 'python'}_{label}_{len(script.name_of)}"
+    )
+    if fills_buffer(call):
+        script.namespace[name] = WRITE_TO_OUT[operator_name]
+        return f"{name}({', '.join(args)}, out={result})"
+    script.namespace[name] = target
+    return f"{result} = {name}({', '.join(args)})"
+
+
+def _text(value: Any, namespace: dict[str, Any]) -> str:
+    match value:
+        case View(buffer, shape, strides, offset):
+            whole = value == buffer.whole
+            return buffer.name if whole else f"view_of({buffer.name}, {shape}, {strides}, {offset})"
+        case Value():
+            return value.name
+        case list() | tuple():
+            items = ", ".join(_text(item, namespace) for item in value)
+            return (
+                f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            )
+        case dict():
+            pairs = (f"{key!r}: {_text(item, namespace)}" for key, item in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        case float() if not math.isfinite(value):
+            return f"float('{value}')"
+        case torch.device():
+            return f"torch.device('{value}')"
+        case None | int() | float() | str() | Polynomial():
+            return repr(value)
+        case torch.dtype() | torch.layout() | torch.memory_format():
+            return str(value)
+    name = f"constant_{len(namespace)}"
+    namespace[name] = value
+    return name

@@ -1,0 +1,116 @@
+"""What a lowering rule works with: one ATen node, and ways to define its results as loops."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+
+from jitlab.kernels.expr import COMPUTED_AS, Expr, cast, const, position
+from jitlab.kernels.index import Index
+from jitlab.kernels.ir import Buffer, Nest, Piece, Scalar, Store, View, counters
+from jitlab.kernels.sizes import Polynomial, Size, contiguous_strides
+from jitlab.kernels.symbols import Unsupported
+
+Coordinates: TypeAlias = Sequence[Index]
+Element: TypeAlias = Callable[[Coordinates], Expr]
+"""A tensor, as the function from coordinates to the element there."""
+
+
+class Builder:
+    def __init__(self, node: fx.Node, results: list[Buffer]) -> None:
+        self.node = node
+        self.results = results
+        """A buffer for each result of the node, laid out as eager mode would."""
+        self.nests: list[Nest] = []
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self.results[0].shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.results[0].dtype
+
+    def result(self, element: Element, number: int = 0) -> View:
+        buffer = self.results[number]
+        self._fill(buffer.whole, element)
+        return buffer.whole
+
+    def concatenate(
+        self, dim: int, pieces: Sequence[tuple[Size, Element]], into: Buffer | None = None
+    ) -> View:
+        """Fill the result along `dim` with pieces, each a length and its elements."""
+        buffer = into or self.results[0]
+        start: Size = 0
+        for length, element in pieces:
+            if length != 0:
+                shape = (*buffer.shape[:dim], length, *buffer.shape[dim + 1 :])
+                window = View(buffer, shape, buffer.strides, start * buffer.strides[dim])
+                self._fill(window, element, Piece(dim, start, length))
+            start += length
+        return buffer.whole
+
+    def reduce(
+        self, op: str, shape: Sequence[Size], dims: Collection[int], element: Element
+    ) -> View:
+        """Reduce `element` over `dims` of `shape`. They stay in the result, with size 1."""
+        at = counters(shape)
+        inner = tuple(axis for dim in sorted(dims) for axis in at[dim].axes)
+        outer = tuple(axis for index in at for axis in index.axes if axis not in inner)
+        value = element(at)
+        if inner:
+            value = Expr(op, value.dtype, (value,), frozenset(inner))
+        kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
+        buffer = self.temporary(kept, value.dtype)
+        store = Store(buffer, buffer.whole.address(at), value)
+        self.nests.append(Nest(outer, inner, (store,), (self.node,), tuple(counters(kept))))
+        return buffer.whole
+
+    def temporary(self, shape: Sequence[Size], dtype: torch.dtype) -> Buffer:
+        name = f"{self.results[0].name}_t{len(self.nests)}"
+        return Buffer(name, dtype, self.results[0].device, tuple(shape), contiguous_strides(shape))
+
+    def _fill(self, window: View, element: Element, piece: Piece | None = None) -> None:
+        at = counters(window.shape)
+        store = Store(window.buffer, window.address(at), cast(element(at), window.buffer.dtype))
+        axes = tuple(axis for index in at for axis in index.axes)
+        self.nests.append(Nest(axes, (), (store,), (self.node,), tuple(at), piece))
+
+
+def read(operand: Any, at: Coordinates, dtype: torch.dtype) -> Expr:
+    """An element of a tensor, or a number, as `dtype`."""
+    match operand:
+        case View():
+            return cast(operand.at(at), dtype)
+        case Scalar():
+            return cast(Expr("scalar", operand.dtype, detail=operand), dtype)
+        case Polynomial():
+            return cast(position(Index(offset=operand)), dtype)
+        case float() if not dtype.is_floating_point:
+            return cast(const(operand, torch.float64), dtype)
+        case bool() | int() | float():
+            return const(operand, dtype)
+    raise Unsupported(f"it takes a {type(operand).__name__}")
+
+
+def widened(x: View, dtype: torch.dtype) -> Element:
+    """The elements of `x` as `dtype`, ready for arithmetic."""
+    return lambda at: cast(read(x, at, dtype), COMPUTED_AS[dtype])
+
+
+def replaced(at: Coordinates, dim: int, index: Index) -> list[Index]:
+    return [*at[:dim], index, *at[dim + 1 :]]
+
+
+Rule: TypeAlias = Callable[..., View | tuple[View, ...]]
+RULES: dict[str, Rule] = {}
+"""By operator name. A rule takes a `Builder`, then the operator's arguments in schema order."""
+
+
+def lowers(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register

@@ -1,0 +1,103 @@
+"""What the C and Triton emitters have in common."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jitlab.kernels.expr import REDUCTIONS
+from jitlab.kernels.index import volume
+from jitlab.kernels.ir import Buffer, Nest, Value
+from jitlab.kernels.sizes import Size, example, symbols
+
+UNNAMED = "unnamed_kernel"
+"""A kernel's name until it is known to differ from those before it."""
+
+
+@dataclass
+class Parameters:
+    """A kernel's arguments: tensors that it reads, tensors that it writes, numbers, sizes."""
+
+    values: dict[Value, str]
+    sizes: list[str]
+
+    @staticmethod
+    def of(nest: Nest) -> "Parameters":
+        read = [value for value in nest.reads if value not in nest.writes]
+        values = {v: f"in{n}" for n, v in enumerate(v for v in read if isinstance(v, Buffer))}
+        values |= {v: f"out{n}" for n, v in enumerate(nest.writes)}
+        values |= {v: f"number{n}" for n, v in enumerate(v for v in read if v not in values)}
+        return Parameters(values, [symbol.name for symbol in symbols(_sizes_in(nest))])
+
+    @property
+    def arguments(self) -> list[str]:
+        """As the program spells them."""
+        return [value.name for value in self.values] + self.sizes
+
+
+def _sizes_in(nest: Nest) -> Iterator[Size]:
+    yield from (axis.extent for axis in nest.axes)
+    yield from (expr.extent for expr in nest.exprs if expr.op == "checked")
+    for index in [expr.index for expr in nest.exprs] + [store.index for store in nest.stores]:
+        yield from (index.offset, *index.strides.values())
+
+
+@dataclass(frozen=True)
+class CLauncher:
+    source: str
+    """C that unpacks the arguments, and runs the kernel on each thread."""
+    tensors: int
+    numbers: str
+    """A `struct` format character for each argument after the tensors."""
+
+
+@dataclass(frozen=True)
+class TritonLauncher:
+    types: tuple[tuple[str, str], ...]
+    """Each parameter and its type, as a signature for `triton.compile` spells it."""
+    blocks: tuple[tuple[str, int], ...]
+    """The `tl.constexpr` parameters, which follow those, and their values."""
+    rows: str
+    """Python for the number of rows, in terms of the size parameters."""
+    example_grid: int
+    warps: int
+    checks: bool
+    """Whether it takes a last tensor, `status`, in which it flags an index out of range."""
+
+
+@dataclass
+class Generated:
+    """A kernel's text, and how to call it. An edited kernel keeps its original's launcher."""
+
+    source: str
+    launcher: CLauncher | TritonLauncher
+    name: str = UNNAMED
+    nests: list[Nest] = field(default_factory=list)
+    """Those that it serves: repeated layers share their kernels."""
+
+    @property
+    def language(self) -> Literal["c", "triton"]:
+        return "c" if isinstance(self.launcher, CLauncher) else "triton"
+
+    def named(self, name: str) -> "Generated":
+        return Generated(self.source.replace(self.name, name), self.launcher, name)
+
+
+def bytes_moved(nest: Nest) -> int:
+    def elements(buffer: Buffer, touched: list[int]) -> int:
+        return min(sum(touched), example(buffer.numel)) * buffer.dtype.itemsize
+
+    reads: dict[Buffer, list[int]] = {}
+    for read in nest.loads:
+        reads.setdefault(read.detail, []).append(example(volume(read.axes)))
+    written = sum(elements(s.buffer, [example(volume(s.index.axes))]) for s in nest.stores)
+    return written + sum(elements(buffer, touched) for buffer, touched in reads.items())
+
+
+def operations(nest: Nest) -> int:
+    """One for each arithmetic op, comparison or function that is evaluated."""
+    free = ("const", "scalar", "load", "index", "nonnegative", "checked", "cast", "narrow")
+    return sum(
+        example(volume(expr.axes | expr.detail if expr.op in REDUCTIONS else expr.axes))
+        for expr in nest.exprs
+        if expr.op not in free
+    )

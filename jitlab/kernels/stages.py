@@ -1,0 +1,228 @@
+"""A compilation as the inspector shows it: a listing after each pass, and the kernels."""
+
+import itertools
+from collections.abc import Callable, Iterable
+
+from torch import fx
+
+from jitlab.core.capture.backends import origin
+from jitlab.core.report.base import Phase
+from jitlab.core.report.graphs import Node, Stage
+from jitlab.core.report.kernels import Kernel
+from jitlab.kernels import internals
+from jitlab.kernels.compiler import Compilation
+from jitlab.kernels.expr import REDUCTIONS, Expr, walk
+from jitlab.kernels.index import Atom, Axis
+from jitlab.kernels.ir import Buffer, Call, Nest, Program, Step, Store, Value, View, values_in
+from jitlab.kernels.schedule import Schedule
+from jitlab.kernels.sizes import example, product
+from jitlab.kernels.source import bytes_moved, operations
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
+
+
+def stages(compilation: Compilation, phase: Phase) -> dict[str, Stage]:
+    def scheduled(nest: Nest) -> list[str]:
+        plan = compilation.schedules.get(nest)
+        return _scheduled(plan) if plan else _loops(nest)
+
+    fused, script = compilation.fused, compilation.script
+    planned = Stage(script.code, _nodes(fused, script.line_of), phase)
+    return {
+        f"lowered {phase}": _stage(compilation.lowered, _loops, phase),
+        f"inlined {phase}": _stage(compilation.inlined, _loops, phase),
+        f"fused {phase}": _stage(fused, _loops, phase),
+        f"scheduled {phase}": _stage(fused, scheduled, phase),
+        f"planned {phase}": planned,
+    }
+
+
+def kernels(compilation: Compilation, phase: Phase) -> list[Kernel]:
+    """In the order of their first calls."""
+    script = compilation.script
+    found = [
+        Kernel(
+            name=kernel.name,
+            phase=phase,
+            language=kernel.language,
+            code=kernel.source,
+            origins=_origins(node for nest in kernel.nests for node in nest.nodes),
+            nodes=list(dict.fromkeys(node.name for nest in kernel.nests for node in nest.nodes)),
+            stage=phase,
+            program_lines=[script.line_of[nest] for nest in kernel.nests],
+            note=kernel.nests[0].note,
+            nbytes=bytes_moved(kernel.nests[0]),
+            flops=operations(kernel.nests[0]),
+        )
+        for kernel in compilation.kernels
+    ]
+    found += [
+        Kernel(
+            name=name,
+            phase=phase,
+            language="library",
+            code=script.lines[script.line_of[call] - 1],
+            origins=_origins(call.nodes),
+            nodes=[call.node.name],
+            stage=phase,
+            program_lines=[script.line_of[call]],
+            note=call.note,
+            nbytes=_library_bytes(call),
+            flops=_library_flops(call),
+        )
+        for call, name in script.name_of.items()
+        if call.note
+    ]
+    return sorted(found, key=lambda kernel: kernel.program_lines)
+
+
+def _origins(nodes: Iterable[fx.Node]) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(origin, nodes))))
+
+
+def _library_bytes(call: Call) -> int | None:
+    if not isinstance(call.result, Buffer):
+        return None
+    views = [call.result.whole, *(arg for arg in call.args if isinstance(arg, View))]
+    return sum(
+        min(example(product(v.shape)), example(v.buffer.numel)) * v.buffer.dtype.itemsize
+        for v in views
+    )
+
+
+def _library_flops(call: Call) -> int | None:
+    is_product = internals.operator_name(call.node.target) in ("mm", "addmm", "bmm", "baddbmm")
+    if is_product and isinstance(call.result, Buffer) and isinstance(call.args[-1], View):
+        return 2 * example(call.result.numel * call.args[-1].shape[-2])
+    return None
+
+
+def _stage(program: Program, listing: Callable[[Nest], list[str]], phase: Phase) -> Stage:
+    lines: list[str] = []
+    line_of: dict[Step, int] = {}
+    for step in program.steps:
+        line_of[step] = len(lines) + 1
+        if isinstance(step, Nest):
+            lines += listing(step)
+        else:
+            reads = ", ".join(value.name for value in step.reads)
+            lines.append(
+                f"{step.result.name} = {_target(step)}({reads})  # {step.note}".rstrip("# ")
+            )
+        lines.append("")
+    lines.append(f"return {', '.join(value.name for value in values_in(program.outputs))}")
+    return Stage("\n".join(lines) + "\n", _nodes(program, line_of), phase)
+
+
+def _nodes(program: Program, line_of: dict[Step, int]) -> list[Node]:
+    """A node for each step, named after the first value that it writes."""
+    nodes = [_node(value, value.name, "placeholder", value.name) for value in program.inputs]
+    nodes += [_node(value, value.name, "get_attr", value.name) for value in program.constants]
+    writers = {value: [value.name] for value in (*program.inputs, *program.constants)}
+
+    def inputs(values: Iterable[Value]) -> list[str]:
+        return list(dict.fromkeys(name for value in values for name in writers.get(value, [])))
+
+    for step in program.steps:
+        first = step.writes[0]
+        earlier = len(writers.get(first, []))
+        name = f"{first.name}_part{earlier}" if earlier else first.name
+        node = _node(first, name, "call_function", _target(step))
+        node.inputs, node.code_line = inputs(step.reads), line_of[step]
+        node.origin = next(iter(_origins(step.nodes[::-1])), None)
+        nodes.append(node)
+        for value in step.writes:
+            writers.setdefault(value, []).append(name)
+    return [*nodes, Node("output", "output", "output", inputs(values_in(program.outputs)))]
+
+
+def _node(value: Value, name: str, op: str, target: str) -> Node:
+    node = Node(name, op, target)
+    if isinstance(value, Buffer):
+        node.shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+        node.dtype = str(value.dtype).removeprefix("torch.")
+    return node
+
+
+def _target(step: Step) -> str:
+    if isinstance(step, Call):
+        target = step.node.target
+        return str(target if internals.is_operator(target) else getattr(target, "__name__", target))
+    names = list(dict.fromkeys(internals.operator_name(node.target) for node in step.nodes))
+    return "+".join(names if len(names) <= 4 else [*names[:3], f"{len(names) - 3} more"])
+
+
+def _loops(nest: Nest) -> list[str]:
+    lines = [f"# {nest.note}"] if nest.note else []
+    lines.append(
+        f"for {_ranges(nest.outer)}:" + f"  # row: {_ranges(nest.inner)}" * bool(nest.inner)
+    )
+    return lines + [f"    {line}" for line in _Listing().statements([], nest.stores)]
+
+
+def _scheduled(schedule: Schedule) -> list[str]:
+    nest, listing = schedule.nest, _Listing()
+    threads = f"threads split {schedule.shared}" if schedule.shared else "threads split the rows"
+    vector = f"{schedule.lanes} lanes along {schedule.vector}" if schedule.vector else "one element"
+    strips = f", in strips of {schedule.strip}" * schedule.in_strips
+    lines = [f"for {_ranges(nest.outer)}:  # {vector}{strips}; {threads}"]
+    for sweep in (sweep for sweep in schedule.sweeps if sweep.results):
+        body = listing.statements(sweep.keeps + sweep.reductions, sweep.stores)
+        body += [f"keep({listing.names[expr]})" for expr in sweep.keeps]
+        if sweep.per_element:
+            body = [f"for {_ranges(nest.inner)}:", *(f"    {line}" for line in body)]
+            listing.forget(nest.inner, but=[e for s in schedule.sweeps for e in s.keeps])
+        lines += [f"    {line}" for line in body]
+    return lines
+
+
+def _ranges(axes: tuple[Axis, ...]) -> str:
+    return ", ".join(f"{axis} in range({axis.extent})" for axis in axes) or "_ in range(1)"
+
+
+class _Listing:
+    """Expressions as Python-like text, one operation to a line."""
+
+    def __init__(self) -> None:
+        self.names: dict[Atom, str] = {}
+        self.numbers = itertools.count()
+
+    def forget(self, axes: tuple[Axis, ...], but: list[Expr]) -> None:
+        self.names = {
+            expr: name
+            for expr, name in self.names.items()
+            if expr in but or (isinstance(expr, Expr) and expr.axes.isdisjoint(axes))
+        }
+
+    def statements(self, values: list[Expr], stores: Iterable[Store]) -> list[str]:
+        lines = []
+        for expr in walk([*values, *(store.value for store in stores)], self.names):
+            self.names[expr] = text = self._text(expr)
+            if expr.op not in ("const", "scalar", "load"):
+                self.names[expr] = f"v{next(self.numbers)}"
+                lines.append(f"{self.names[expr]} = {text}")
+        for buffer, index, value, across, _ in stores:
+            lines.append(f"{buffer.name}[{index.text({})}] {'+' * across}= {self.names[value]}")
+        return lines
+
+    def _text(self, expr: Expr) -> str:
+        args, index = [self.names[arg] for arg in expr.args], expr.index.text(self.names)
+        match expr.op:
+            case "const":
+                return f"{expr.detail:.9g}" if isinstance(expr.detail, float) else str(expr.detail)
+            case "scalar":
+                return str(expr.detail.name)
+            case "load":
+                element = f"{expr.detail.name}[{index}]"
+                return f"({element} if {args[0]} else 0)" if args else element
+            case "index" | "nonnegative":
+                return index + " >= 0" * (expr.op == "nonnegative")
+            case "cast" | "narrow":
+                return f"{str(expr.detail or expr.dtype).removeprefix('torch.')}({args[0]})"
+            case "checked":
+                args.append(str(expr.extent))
+            case op if op in REDUCTIONS:
+                args.append(f"over={sorted(expr.detail, key=repr)}")
+            case op if op in _INFIX:
+                return f" {_INFIX[op]} ".join(args)
+        return f"{expr.op}({', '.join(args)})"

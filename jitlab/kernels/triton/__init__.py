@@ -1,0 +1,1 @@
+"""The GPU target. Nothing here imports Triton until a kernel is built."""
