@@ -102,8 +102,11 @@ export function kernelsByNode(graph: Graph, stageName: string): Map<Node, Kernel
   return found;
 }
 
-export function isWithin(path: string, module: string): boolean {
-  return path === module || path.startsWith(`${module}.`);
+/** `net.blocks[0]` and `net.heads['a']`, as a user writes them, are "net.blocks.0" and "net.heads.a". */
+export const dotted = (source: string) => source.replace(/\[['"]?(.*?)['"]?\]/g, ".$1");
+
+export function isWithin(source: string, whole: string): boolean {
+  return `${dotted(source)}.`.startsWith(`${dotted(whole)}.`);
 }
 
 /** The class of each module, by dotted path. */

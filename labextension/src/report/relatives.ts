@@ -1,5 +1,6 @@
 /** What a selection means in every other pane. */
 
+import { homesOf, isTorchFile } from "./homes";
 import {
   graphById,
   hookKey,
@@ -87,7 +88,7 @@ export class Relatives {
 
   private fromModule(path: string) {
     for (const graph of this.report.graphs) {
-      const origins = this.pick(graph, (node) => isWithin(node.module, path));
+      const origins = this.pick(graph, (node) => isWithin(homesOf(graph).get(node) ?? "", path));
       this.spread(graph, origins);
       this.addLines(graph, origins, []);
       this.add(graph.guards.filter((guard) => isWithin(guard.source, path)));
@@ -164,12 +165,14 @@ export class Relatives {
     }
   }
 
-  private addLines(graph: Graph | undefined, origins: Set<string>, own: (Location | null)[]) {
-    const lines = own.filter((location) => location !== null).map(lineKey);
-    this.line ??= lines[0];
-    this.add(lines);
-    for (const node of graph?.stages.dynamo?.nodes ?? []) {
-      if (origins.has(node.name)) this.add(linesOf(node));
-    }
+  private addLines(graph: Graph | undefined, origins: Set<string>, locations: (Location | null)[]) {
+    const lines = locations.filter((location) => location !== null).map(lineKey);
+    const traced = graph?.stages.dynamo?.nodes.filter((node) => origins.has(node.name)) ?? [];
+    this.add([...lines, ...traced.flatMap(linesOf)]);
+    const stack = traced.find((node) => node.stack.length)?.stack ?? [];
+    const own = stack.some(({ file }) => this.report.sources[file]?.library === false);
+    // Where the user wrote only the call, the library's line says more. torch's own say little.
+    const inner = stack.findLast((frame) => !isTorchFile(frame));
+    this.line = inner && (!own || !lines.length) ? lineKey(inner) : lines[0];
   }
 }

@@ -1,21 +1,17 @@
 import { useSignal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
 import { useEffect, useMemo, useRef } from "preact/hooks";
-import { count, opName } from "../../report/format";
-import { isInput, isWithin, modulesOf } from "../../report/lookup";
+import { sum } from "../../report/format";
+import { isWithin, modulesOf } from "../../report/lookup";
 import type { Mark } from "../../report/relatives";
 import type { Node } from "../../report/types";
 import { Empty } from "../parts/controls";
 import { useStore } from "../store";
-import type { Box, Folded } from "./fold";
-import { curve, type Layout, type LayoutRequest, layOut, type Rect } from "./layout";
-import type { Paint, Painter } from "./paint";
+import type { Box, Folded } from "./Folding";
+import { type Layout, type LayoutRequest, layOut, type Rect } from "./layout";
+import type { Painter } from "./paint";
+import { ArrowShape, BoxShape, type Face, faceOf, relative, smallTextWidth } from "./shapes";
 import { Viewport } from "./Viewport";
-
-/** The diagram's text is monospaced, so its widths need no measuring. */
-const CHARACTER = 7.25;
-const SMALL_CHARACTER = 6.05;
-const LONGEST_TEXT = 28;
 
 interface Props {
   label: string;
@@ -27,68 +23,61 @@ interface Props {
   tools: ComponentChildren;
 }
 
-const clip = (text: string) =>
-  text.length > LONGEST_TEXT ? `…${text.slice(1 - LONGEST_TEXT)}` : text;
-
-/** A path as seen from inside the module `parent`. */
-const relative = (path: string, parent: string) =>
-  parent && path.startsWith(`${parent}.`) ? path.slice(parent.length + 1) : path;
-
-function textsOf(box: Box, classes: Map<string, string>): string[] {
-  if (!box.module) return [clip(relative(opName(box.nodes[0] as Node), box.parent))];
-  const about = [classes.get(box.module), count(box.nodes.length, "node")];
-  return [`▸ ${clip(relative(box.module, box.parent))}`, about.filter(Boolean).join(" · ")];
+interface Drawing extends Folded {
+  faces: Face[];
+  /** The `LayoutRequest` as JSON, to tell whether a layout still fits. */
+  request: string;
 }
 
-function requestFor(
-  { boxes, frames, arrows }: Folded,
-  classes: Map<string, string>,
-): LayoutRequest {
-  return {
+function prepare(folded: Folded, paint: Painter, types: Map<string, string>): Drawing {
+  const { boxes, frames, arrows } = folded;
+  const faces = boxes.map((box) =>
+    faceOf(box, box.parent || folded.backdrop, paint(box.nodes), types.get(box.module ?? "")),
+  );
+  const request: LayoutRequest = {
     frames: [...frames].map(([id, parent]) => ({ id, parent })),
-    boxes: boxes.map((box) => {
-      const [name = "", about = ""] = textsOf(box, classes);
-      const text = Math.max(name.length * CHARACTER, about.length * SMALL_CHARACTER, 24);
-      return { id: box.id, parent: box.parent, width: text + 20, height: box.module ? 40 : 24 };
+    boxes: boxes.map(({ id, parent }, index) => {
+      const { width, height } = faces[index] as Face;
+      return { id, parent, width, height };
     }),
-    arrows: arrows.map(({ from, to, label }) => ({
-      from,
-      to,
-      width: label.length * SMALL_CHARACTER,
-    })),
+    arrows: arrows.map(({ from, to, label }) => ({ from, to, width: smallTextWidth(label) })),
   };
+  return { ...folded, faces, request: JSON.stringify(request) };
 }
 
-export function Diagram({ folded: wanted, paint, found, onPick, onToggle, ...props }: Props) {
-  const store = useStore();
-  const [relatives, selection] = [store.relatives.value, store.selection.value];
-  const classes = modulesOf(store.report.value);
-
-  // A live update makes new objects of the same graph. Its layout is kept, and so is the scroll.
-  const request = useMemo(() => JSON.stringify(requestFor(wanted, classes)), [wanted]);
-  const done = useSignal<{ request: string; folded: Folded; layout: Layout } | Error | null>(null);
-  const toggled = useRef<string | null>(null);
+/** The latest drawing that has a layout. The one before stays up while the worker is busy. */
+function useLayout(wanted: Drawing): [Drawing, Layout] | Error | null {
+  const done = useSignal<[Drawing, Layout] | Error | null>(null);
   useEffect(() => {
     let current = true;
     const finish = (result: typeof done.value) => {
       if (current) done.value = result;
     };
-    layOut(JSON.parse(request)).then(
-      (layout) => finish({ request, folded: wanted, layout }),
-      finish,
-    );
+    layOut(JSON.parse(wanted.request)).then((layout) => finish([wanted, layout]), finish);
     return () => {
       current = false;
     };
-  }, [request]);
+  }, [wanted.request]);
+  // A live update makes new objects of the same graph. Its layout is kept, and so is the scroll.
+  const { value } = done;
+  return Array.isArray(value) && value[0].request === wanted.request ? [wanted, value[1]] : value;
+}
 
-  if (done.value instanceof Error) {
-    const text = `The List view has all of its nodes. (${done.value.message})`;
+export function Diagram({ folded, paint, found, onPick, onToggle, ...props }: Props) {
+  const store = useStore();
+  const [relatives, selection] = [store.relatives.value, store.selection.value];
+  const types = modulesOf(store.report.value);
+  const wanted = useMemo(() => prepare(folded, paint, types), [folded, paint]);
+  const done = useLayout(wanted);
+  const toggled = useRef<string | null>(null);
+  if (done instanceof Error) {
+    const text = `The List view has all of its nodes. (${done.message})`;
     return <Empty title="This graph could not be laid out" text={text} />;
   }
-  if (!done.value) return <div class="diagram" aria-busy="true" />;
-  const { layout } = done.value;
-  const { boxes, arrows, frames } = done.value.request === request ? wanted : done.value.folded;
+  if (!done) return <div class="diagram" aria-busy="true" />;
+  const [drawing, layout] = done;
+  const { boxes, faces, arrows, frames } = drawing;
+  const nodeCount = sum(boxes.map((box) => box.nodes.length));
   const rectOf = (id: string) => layout.rects[id] as Rect;
 
   const isSelectedModule = (path?: string) =>
@@ -127,9 +116,11 @@ export function Diagram({ folded: wanted, paint, found, onPick, onToggle, ...pro
     action?.();
   };
 
-  const justToggled = done.value.request === request ? toggled.current : null;
+  const justToggled = drawing === wanted ? toggled.current : null;
   const marked = selected ? [selected] : boxes.filter((box) => marks.get(box.id));
-  const topmost = boxes.reduce((a, b) => (rectOf(b.id).y < rectOf(a.id).y ? b : a));
+  // With nothing selected, it opens at the top of the bulk of the graph.
+  const bulk = boxes.filter((box) => box.nodes.length * 2 * boxes.length > nodeCount);
+  const topmost = bulk.reduce((a, b) => (rectOf(b.id).y < rectOf(a.id).y ? b : a));
   const targets = (marked.length ? marked : selection ? [] : [topmost]).map(({ id }) => rectOf(id));
   const unfolded =
     justToggled && (layout.rects[justToggled] ?? layout.rects[`module ${justToggled}`]);
@@ -142,13 +133,14 @@ export function Diagram({ folded: wanted, paint, found, onPick, onToggle, ...pro
       height={layout.height}
       targets={unfolded ? [{ ...unfolded, height: Math.min(unfolded.height, 240) }] : targets}
       cue={[layout, selection ?? "none"]}
+      dimmed={marked.length > 0}
       onKeyDown={onKeyDown}
     >
       {[...frames.keys()].map((module) => (
         <rect key={module} class="frame" rx={8} {...rectOf(module)} />
       ))}
       {arrows.map(({ from, to }, index) => (
-        <Arrow
+        <ArrowShape
           key={`${from} ${to}`}
           points={layout.paths[index]?.points ?? []}
           ends={[rectOf(from), rectOf(to)]}
@@ -175,96 +167,20 @@ export function Diagram({ folded: wanted, paint, found, onPick, onToggle, ...pro
           onClick={() => toggle(module)}
         >
           <title>{`Fold ${module}`}</title>
-          {`▾ ${relative(module, parent)}`}
+          {`▾ ${relative(module, parent || drawing.backdrop)}`}
         </text>
       ))}
-      {boxes.map((box) => (
+      {boxes.map((box, index) => (
         <BoxShape
           key={box.id}
           box={box}
-          rect={rectOf(box.id)}
-          texts={textsOf(box, classes)}
-          paint={paint(box.nodes)}
+          face={faces[index] as Face}
+          at={rectOf(box.id)}
           mark={marks.get(box.id)}
           found={box.nodes.some((node) => found.has(node))}
           onClick={() => (box.module ? toggle(box.module) : pick(box))}
         />
       ))}
     </Viewport>
-  );
-}
-
-function Arrow(props: { points: Layout["paths"][0]["points"]; ends: [Rect, Rect]; lit: boolean }) {
-  const inner = props.points.slice(1, -1);
-  // dagre aims at a box's centre from any side. Leaving and entering vertically reads better.
-  const port = ({ x, y, width, height }: Rect, towards = { x, y }) => ({
-    x: Math.min(
-      Math.max(towards.x, x + Math.min(12, width / 2)),
-      x + width - Math.min(12, width / 2),
-    ),
-    y: towards.y > y ? y + height : y,
-  });
-  const [start, tip] = [port(props.ends[0], inner[0]), port(props.ends[1], inner.at(-1))];
-  const back = tip.y === props.ends[1].y ? -5 : 5;
-  return (
-    <g class={props.lit ? "arrow lit" : "arrow"}>
-      <path d={curve([start, ...inner, { x: tip.x, y: tip.y + back }])} />
-      <path class="head" d={`M${tip.x} ${tip.y}l-3 ${back}h6z`} />
-    </g>
-  );
-}
-
-function BoxShape(props: {
-  box: Box;
-  rect: Rect;
-  texts: string[];
-  paint: Paint;
-  mark: Mark;
-  found: boolean;
-  onClick(): void;
-}) {
-  const { box, paint, texts } = props;
-  const { x, y, width, height } = props.rect;
-  const node = box.nodes[0] as Node;
-  const kind = box.module ? "module" : isInput(node) || node.op === "output" ? "port" : "operation";
-  const tagWidth = (paint.tag?.length ?? 0) * 5.45 + 8;
-  return (
-    <g
-      class={`box ${kind} ${paint.class ?? ""} ${props.found ? "found" : ""}`}
-      style={paint.style}
-      transform={`translate(${x} ${y})`}
-      role="option"
-      aria-label={box.module ?? node.name}
-      aria-selected={props.mark === "selected"}
-      data-mark={props.mark}
-      onClick={props.onClick}
-    >
-      <title>{box.module ? `Unfold ${box.module}` : `${node.name} = ${node.target}`}</title>
-      <rect
-        class="halo"
-        x={-3}
-        y={-3}
-        width={width + 6}
-        height={height + 6}
-        rx={kind === "port" ? 15 : 8}
-      />
-      <rect class="body" width={width} height={height} rx={kind === "port" ? 12 : 5} />
-      <text x={width / 2} y={box.module ? 14 : 12}>
-        {texts[0]}
-      </text>
-      {box.module && (
-        <text class="subtitle" x={width / 2} y={29}>
-          {texts[1]}
-        </text>
-      )}
-      {paint.tag && (
-        <g class="tag" transform={`translate(${Math.max(width / 2 + 6, width + 6 - tagWidth)} -8)`}>
-          <rect width={tagWidth} height={12} rx={6} />
-          <text x={tagWidth / 2} y={6}>
-            {paint.tag}
-          </text>
-        </g>
-      )}
-    </g>
   );
 }

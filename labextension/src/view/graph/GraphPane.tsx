@@ -9,7 +9,7 @@ import { Pane } from "../parts/Panes";
 import { Rows } from "../parts/Rows";
 import { useStore } from "../store";
 import { Diagram } from "./Diagram";
-import { fold, MOST_BOXES, nestingOf, openAtFirst, opening } from "./fold";
+import { Folding, MOST_BOXES } from "./Folding";
 import { type Colouring, type Painter, painter } from "./paint";
 
 type Form = "diagram" | "list" | "code";
@@ -20,23 +20,27 @@ interface Props {
   heading: ComponentChildren;
   graph: Graph;
   stageName: string;
+  /** At first. */
+  colouring: Colouring;
 }
 
 /** One stage of a graph, as a diagram, a list of nodes or FX's own code. */
-export function GraphPane({ label, heading, graph, stageName }: Props) {
+export function GraphPane({ label, heading, graph, stageName, ...props }: Props) {
   const store = useStore();
   const [report, relatives] = [store.report.value, store.relatives.value];
   const stage = stagesOf(graph).get(stageName) as Stage;
   const chosenForm = store.setting<Form | null>(`${label}.form`, null);
   const query = store.setting(`${label}.query`, "");
-  const colouring = store.setting<Colouring>(`${label}.colouring`, "plain");
+  const chosenColouring = store.setting(`${label}.colouring`, props.colouring);
+  const colouring = graph.kernels.length ? chosenColouring.value : "plain";
   const open = store.setting<ReadonlySet<string> | null>(`${graph.id} ${stageName}.open`, null);
-  const opened = open.value ?? openAtFirst(stage);
+  const folding = useMemo(() => new Folding(graph, stage), [stage]);
+  const opened = open.value ?? folding.openAtFirst;
 
-  const folded = useMemo(() => fold(stage, opened), [stage, opened]);
+  const folded = useMemo(() => folding.fold(opened), [stage, opened]);
   const paint = useMemo(
-    () => painter(report, graph, stageName, stage, colouring.value),
-    [stage, colouring.value],
+    () => painter(report, graph, stageName, stage, colouring),
+    [stage, colouring],
   );
   const found = useMemo(() => {
     const wanted = (node: Node) =>
@@ -47,12 +51,12 @@ export function GraphPane({ label, heading, graph, stageName }: Props) {
   const pick = ({ name }: Node) =>
     store.select({ kind: "node", graph: graph.id, stage: stageName, name });
   useLayoutEffect(() => {
-    const around = nestingOf(stage).get(relatives.selected as Node) ?? [];
-    if (around.some((path) => !opened.has(path))) open.value = opening(stage, opened, around);
+    const around = folding.nesting.get(relatives.selected as Node) ?? [];
+    if (around.some((path) => !opened.has(path))) open.value = folding.opening(opened, around);
   }, [store.selection.value]);
   const toggle = (module: string) => {
     const others = new Set([...opened].filter((path) => path !== module));
-    open.value = opened.has(module) ? others : opening(stage, opened, [module]);
+    open.value = opened.has(module) ? others : folding.opening(opened, [module]);
   };
 
   const drawable = folded.boxes.length > 0 && folded.boxes.length <= MOST_BOXES;
@@ -73,9 +77,9 @@ export function GraphPane({ label, heading, graph, stageName }: Props) {
       {form !== "code" && colourings.length > 1 && (
         <Select
           label="Colour"
-          value={colouring.value}
+          value={colouring}
           options={colourings}
-          onChange={(value) => (colouring.value = value)}
+          onChange={(value) => (chosenColouring.value = value)}
         />
       )}
     </>
@@ -97,7 +101,7 @@ export function GraphPane({ label, heading, graph, stageName }: Props) {
         />
       }
     >
-      {colouring.value === "time" && form !== "code" && !kernelTimes(report).size && (
+      {colouring === "time" && form !== "code" && !kernelTimes(report).size && (
         <p class="notice">No times yet. Run Profile in the Timing tab.</p>
       )}
       {form === "diagram" && drawable && (

@@ -12,9 +12,11 @@ interface Props {
   label: string;
   width: number;
   height: number;
-  /** Where to look. It scrolls there whenever `cue` changes, unless one of these is in view. */
+  /** Where to look. It scrolls there whenever `cue` changes, to show as many of these as fit. */
   targets: Rect[];
   cue: unknown[];
+  /** What is not marked fades. */
+  dimmed: boolean;
   onKeyDown(event: KeyboardEvent): void;
   tools: ComponentChildren;
   children: ComponentChildren;
@@ -55,9 +57,15 @@ export function Viewport({ width, height, targets, ...props }: Props) {
       x: image.x + (rect.x + rect.width / 2) * scale - (view.x + view.width / 2),
       y: image.y + (rect.y + rect.height / 2) * scale - (view.y + view.height / 2),
     }));
-    const seen = ({ x, y }: Point) =>
-      Math.abs(x) < view.width / 2 - 24 && Math.abs(y) < view.height / 2 - 16;
-    if (offsets[0] && !offsets.some(seen)) frame().scrollBy(offsets[0].x, offsets[0].y);
+    const [roomX, roomY] = [view.width / 2 - 48, view.height / 2 - 28];
+    const seen = ({ x, y }: Point) => Math.abs(x) < roomX && Math.abs(y) < roomY;
+    if (offsets.every(seen)) return;
+    const first = offsets.reduce((a, b) => (b.y < a.y ? b : a));
+    const near = offsets.filter(
+      ({ x, y }) => Math.abs(x - first.x) < roomX * 2 && y - first.y < roomY * 2,
+    );
+    const middle = (values: number[]) => (Math.min(...values) + Math.max(...values)) / 2;
+    frame().scrollBy(middle(near.map(({ x }) => x)), middle(near.map(({ y }) => y)));
   };
   useLayoutEffect(() => {
     resize();
@@ -109,7 +117,12 @@ export function Viewport({ width, height, targets, ...props }: Props) {
           zoomBy(Math.exp(-event.deltaY / 300), { x: event.clientX, y: event.clientY });
         }}
       >
-        <svg ref={svg} viewBox={`0 0 ${width} ${height}`} role="presentation">
+        <svg
+          ref={svg}
+          class={props.dimmed ? "dimmed" : undefined}
+          viewBox={`0 0 ${width} ${height}`}
+          role="presentation"
+        >
           {props.children}
         </svg>
       </div>

@@ -5,8 +5,8 @@ import type { Layout, LayoutRequest, Point, Rect } from "./layout";
 
 function place({ boxes, frames, arrows }: LayoutRequest): Layout {
   const graph = new Graph({ compound: frames.length > 0 });
-  const ranksep = frames.length ? 16 : 20;
-  graph.setGraph({ ranksep, nodesep: 14, edgesep: 10, marginx: 16, marginy: 16 });
+
+  graph.setGraph({ ranksep: 26, nodesep: 14, edgesep: 10, marginx: 16, marginy: 16 });
   for (const { id } of frames) graph.setNode(id, {});
   for (const { id, width, height } of boxes) graph.setNode(id, { width, height });
   for (const { id, parent } of [...frames, ...boxes]) if (parent) graph.setParent(id, parent);

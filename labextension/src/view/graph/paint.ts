@@ -54,8 +54,8 @@ function byRole(graph: Graph, stageName: string, stage: Stage): Painter {
   const outputs = new Set(stage.nodes.find((node) => node.op === "output")?.inputs);
   return ([node, ...others]) => {
     if (!node) return {};
-    if (others.length) return others.some((each) => each.recomputed) ? { tag: "recomputes" } : {};
-    if (node.recomputed) return { class: "recomputed", tag: "recomputed" };
+    if (others.length) return others.some((each) => each.recomputed) ? { tag: "↻" } : {};
+    if (node.recomputed) return { class: "recomputed", tag: "↻" };
     if (saved.has(node.name)) return { tag: "saved" };
     return outputs.has(node.name) ? { tag: "out" } : {};
   };

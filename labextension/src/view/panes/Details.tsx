@@ -18,7 +18,7 @@ import type { Graph, Guard, Hook, Kernel, Node, Stage } from "../../report/types
 import { Place } from "../parts/Place";
 import { Prose } from "../parts/Prose";
 import { useStore } from "../store";
-import { eagerLines } from "./SourcePane";
+import { breakLines, eagerLines } from "./listings";
 
 const MOST_LINKS = 6;
 
@@ -73,7 +73,7 @@ function LineDetails({ file, line }: { file: string; line: number }) {
   const key = lineKey({ file, line });
   const location = { file, line, cell: report.sources[file]?.cell ?? null, function: "" };
   const graphs = [...(graphsByLine(report).get(key) ?? [])];
-  const broke = report.breaks.find((each) => each.location && lineKey(each.location) === key);
+  const broke = breakLines(report).get(key);
   const eager = eagerLines(report).get(key);
   const nodes = Object.entries(graph?.stages ?? {}).flatMap(([name, stage]) => {
     const number = stage.nodes.filter((node) => relatives.mark(node)).length;
@@ -158,7 +158,6 @@ function KernelDetails({ kernel }: { kernel: Kernel }) {
 function GuardDetails({ guard }: { guard: Guard }) {
   return (
     <>
-      <b>{guard.source}</b>
       <span>
         <Prose text={guard.text} />
       </span>

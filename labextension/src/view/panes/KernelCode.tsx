@@ -18,6 +18,13 @@ const PROGRAM = "the program";
 
 export const languageName = (kernel: Kernel) => LANGUAGES[kernel.language][1];
 
+/** A kernel opens at its work, below the declarations. */
+function firstLoop(code: string): number {
+  return code.includes("@triton.jit")
+    ? code.split("\n").indexOf("@triton.jit")
+    : code.split("\n").findIndex((line) => /^\s*(for ?\(|#pragma omp)/.test(line));
+}
+
 export function KernelBadges({ kernel }: { kernel: Kernel }) {
   return (
     <>
@@ -57,6 +64,7 @@ export function KernelCode({ kernel }: { kernel: Kernel }) {
         <Code
           key={kernelKey(kernel) + form}
           label="Kernel code"
+          start={form ? 0 : firstLoop(code)}
           code={code}
           language={form ? "assembly" : LANGUAGES[kernel.language][0]}
         />

@@ -2,7 +2,7 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { shortName } from "../../report/format";
 import { kernelKey, kernelsOf } from "../../report/lookup";
 import type { Graph, Kernel } from "../../report/types";
-import { Empty, Select } from "../parts/controls";
+import { Empty, hue, Select } from "../parts/controls";
 import { Pane } from "../parts/Panes";
 import { useStore } from "../store";
 import { KernelCode } from "./KernelCode";
@@ -79,7 +79,8 @@ export function KernelPane({ graph, phase }: { graph: Graph; phase?: string }) {
                 <button
                   key={kernelKey(kernel)}
                   type="button"
-                  class={kernel.language === "library" ? "chip library" : "chip"}
+                  class="chip hued"
+                  style={hue(kernels.indexOf(kernel))}
                   title={kernel.name}
                   aria-pressed={kernel === shown}
                   data-mark={relatives.mark(kernel)}

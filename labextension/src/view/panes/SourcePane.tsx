@@ -1,113 +1,68 @@
-import type { ComponentChildren } from "preact";
-import { fileName } from "../../report/format";
-import { graphNumber, graphsByLine, lineKey, once } from "../../report/lookup";
-import type { Graph, Report } from "../../report/types";
-import { LINE_HEIGHT } from "../parts/Code";
-import { Empty, GraphChip } from "../parts/controls";
-import { highlighter, widthOf } from "../parts/highlight";
+import { useLayoutEffect } from "preact/hooks";
+import { graphNumber, graphsByLine, isOperation, linesOf } from "../../report/lookup";
+import type { Graph } from "../../report/types";
+import { LINE_HEIGHT, outdented } from "../parts/Code";
+import { Empty, GraphChip, Select } from "../parts/controls";
 import { Icon } from "../parts/Icon";
 import { Pane } from "../parts/Panes";
 import { Rows } from "../parts/Rows";
 import { useStore } from "../store";
-
-interface Line {
-  file: string;
-  line: number;
-  key: string;
-  text: string;
-  coloured(): ComponentChildren;
-}
-
-/** A file's name, or the lines left out between two functions. */
-interface Divider {
-  key?: undefined;
-  file: string;
-  text: string;
-}
-
-/** All of the report's source as one list: the user's own first, then libraries. */
-const listingOf = once((report: Report) => {
-  const sources = Object.entries(report.sources).filter(
-    ([, { lines }]) => Object.keys(lines).length,
-  );
-  const rows: (Line | Divider)[] = [];
-  for (const [file, source] of sources.sort(
-    ([, a], [, b]) => Number(a.library) - Number(b.library),
-  )) {
-    const name = fileName(file, source.cell) + (source.library ? " (library)" : "");
-    if (sources.length > 1) rows.push({ file, text: name });
-    const numbers = Object.keys(source.lines).map(Number);
-    const texts = Object.values(source.lines);
-    const coloured = highlighter(texts, "python");
-    for (const [index, line] of numbers.entries()) {
-      if (index && numbers[index - 1] !== line - 1) rows.push({ file, text: "" });
-      const [key, text] = [lineKey({ file, line }), texts[index] ?? ""];
-      rows.push({ file, line, key, text, coloured: () => coloured(index) });
-    }
-  }
-  const [file, only] = sources.length === 1 ? (sources[0] ?? []) : [];
-  const last = rows.reduce((most, row) => (row.key ? Math.max(most, row.line) : most), 10);
-  return {
-    rows,
-    name: file && only ? fileName(file, only.cell) : "",
-    digits: `${String(last).length}ch`,
-    width: widthOf(
-      rows.map((row) => row.text),
-      12,
-    ),
-  };
-});
-
-/** Why each line ran as plain Python, by `lineKey`. */
-export const eagerLines = once((report: Report) => {
-  const reasons = new Map<string, string>();
-  for (const { location, last_line, reason } of report.eager) {
-    for (let line = location.line; line <= last_line; line++) {
-      reasons.set(lineKey({ file: location.file, line }), reason);
-    }
-  }
-  return reasons;
-});
-
-const breakLines = once(
-  (report: Report) =>
-    new Map(
-      report.breaks.flatMap(({ location, reason }) =>
-        location ? [[lineKey(location), reason]] : [],
-      ),
-    ),
-);
+import { breakLines, type Divider, eagerLines, type Line, listingsOf } from "./listings";
 
 export function SourcePane() {
   const store = useStore();
   const [report, graph, relatives] = [store.report.value, store.graph.value, store.relatives.value];
-  const { rows, name, digits, width } = listingOf(report);
+  const listings = listingsOf(report);
+  const chosen = store.setting<string | null>("source.listing", null);
+  useLayoutEffect(() => {
+    const holder = listings.find(({ indexes }) => indexes.has(relatives.line ?? ""));
+    if (holder) chosen.value = holder.id;
+  }, [store.selection.value]);
+
   const inGraph = (row: Line | Divider) =>
     row.key &&
     graphsByLine(report)
       .get(row.key)
       ?.has(graph as Graph);
+  // Of a model from a library, the user's own code holds only the call.
+  const traced = listings.map(({ rows }) => rows.filter(inGraph).length);
+  const richest = (traced[0] ?? 0) > 1 ? 0 : traced.indexOf(Math.max(...traced));
+  const listing = listings.find(({ id }) => id === chosen.value) ?? listings[richest];
+  const start = graph?.stages.dynamo?.nodes
+    .filter(isOperation)
+    .flatMap((node) => linesOf(node).reverse())
+    .find((key) => listing?.indexes.has(key));
   return (
     <Pane
       label="Source"
       heading={
-        <h3>
-          Source <small>{name}</small>
-        </h3>
+        listing && listings.length > 1 ? (
+          <Select
+            label="Source file"
+            value={listing.id}
+            options={listings.map(({ id, name }) => [id, id ? `${name} (library)` : name])}
+            onChange={(id) => (chosen.value = id)}
+          />
+        ) : (
+          <h3>
+            Source <small>{listing?.name}</small>
+          </h3>
+        )
       }
     >
-      {rows.length === 0 ? (
+      {!listing ? (
         <Empty title="No source" text="This report does not hold the text of the compiled code." />
       ) : (
         <Rows
           label="Source lines"
           class="code source"
-          items={rows}
+          key={listing.id}
+          items={listing.rows}
           height={LINE_HEIGHT}
-          width={width}
+          width={listing.width}
           mark={(row) => (row.key ? relatives.mark(row.key) : undefined)}
-          focus={relatives.line ? rows.findIndex((row) => row.key === relatives.line) : -1}
-          start={rows.findIndex(inGraph)}
+          focus={listing.indexes.get(relatives.line ?? "")}
+          start={listing.indexes.get(start ?? "")}
           canPick={(row) => Boolean(row.key && row.text.trim())}
           onPick={(row) => store.selectLine(row as Line)}
           row={(row) =>
@@ -118,10 +73,10 @@ export function SourcePane() {
             ) : (
               <>
                 <span class="gutter">
-                  <span style={{ width: digits }}>{row.line}</span>
+                  <span style={{ width: listing.digits }}>{row.line}</span>
                   <span class="fate">{row.text.trim() && <Fate line={row.key} />}</span>
                 </span>
-                <span>{row.coloured()}</span>
+                <span style={outdented(row.text, 0.5)}>{row.coloured()}</span>
               </>
             )
           }
@@ -168,7 +123,7 @@ function Fate({ line }: { line: string }) {
         )
       )}
       {broke !== undefined && (
-        <span class="broke" title={`Graph break: ${broke}`}>
+        <span class="broke" title={`Graph break: ${broke.reason}`}>
           <Icon name="break" label="graph break" />
         </span>
       )}

@@ -4,6 +4,11 @@ import { Rows, type RowsProps } from "./Rows";
 
 export const LINE_HEIGHT = 19;
 
+/** Panes are narrow and code nests deeply, so indentation is drawn at a fraction of its width. */
+export function outdented(line: string, fraction: number) {
+  return { marginLeft: `${(fraction - 1) * Math.max(0, line.search(/[^ ]/))}ch` };
+}
+
 type Linking = Pick<RowsProps<string>, "label" | "mark" | "canPick" | "onPick" | "start">;
 
 /** Numbered, coloured lines. */
@@ -24,12 +29,12 @@ export function Code({
       items={lines}
       height={LINE_HEIGHT}
       width={width}
-      row={(_, index) => (
+      row={(line, index) => (
         <>
           <span class="gutter">
             <span style={digits}>{index + 1}</span>
           </span>
-          <span>{coloured(index)}</span>
+          <span style={outdented(line, 0.375)}>{coloured(index)}</span>
         </>
       )}
     />

@@ -20,7 +20,7 @@ export interface RowsProps<Item> {
   mark?(item: Item, index: number): Mark;
   /** The related row to scroll to, if not the first. */
   focus?: number;
-  /** The row to open at, while nothing is selected. */
+  /** The row to open at. */
   start?: number;
   canPick?(item: Item, index: number): boolean;
   onPick?(item: Item, index: number): void;
@@ -57,6 +57,17 @@ export function Rows<Item>(props: RowsProps<Item>) {
     measure();
   };
   useLayoutEffect(() => {
+    const start = props.start ?? -1;
+    if (
+      !box.current ||
+      start < 0 ||
+      (inView(start) && inView(Math.min(start + 8, items.length - 1)))
+    )
+      return;
+    box.current.scrollTop = (start - 1) * height;
+    measure();
+  }, [props.start]);
+  useLayoutEffect(() => {
     const marks = mark ? items.map(mark) : [];
     const selected = marks.indexOf("selected");
     if (selected >= 0) cursor.value = selected;
@@ -64,10 +75,7 @@ export function Rows<Item>(props: RowsProps<Item>) {
     if (wanted !== undefined) scrollTo(wanted);
     else if (!marks.some((each, index) => each && inView(index)))
       scrollTo(marks.indexOf("related"));
-  }, [selection, items.length]);
-  useLayoutEffect(() => {
-    if (!selection) scrollTo(props.start ?? -1);
-  }, [props.start]);
+  }, [selection, items.length, props.start]);
 
   const pick = (index: number) => {
     const item = items[index];

@@ -22,12 +22,24 @@ export function Backward() {
   return (
     <>
       <Panes name="backward" shares={[0.36, 0.38, 0.26]}>
-        <GraphPane label="Forward" heading={<h3>Forward</h3>} graph={graph} stageName="forward" />
+        <GraphPane
+          label="Forward"
+          heading={<h3>Forward</h3>}
+          graph={graph}
+          stageName="forward"
+          colouring="plain"
+        />
         <GraphPane
           label="Backward"
-          heading={<h3>Backward {recomputed > 0 && <small>{recomputed} recomputed</small>}</h3>}
+          heading={
+            <h3>
+              Backward{" "}
+              {recomputed > 0 && <span class="badge recomputed">↻ {recomputed} recomputed</span>}
+            </h3>
+          }
           graph={graph}
           stageName="backward"
+          colouring="plain"
         />
         <SavedTensors graph={graph} />
       </Panes>
@@ -46,6 +58,9 @@ function SavedTensors({ graph }: { graph: Graph }) {
   const most = Math.max(kept, eager ?? 0, 1);
   const nodeOf = ({ name }: Saved) =>
     graph.stages.forward && nodesOf(graph.stages.forward).get(name);
+  const where = (each: Saved) =>
+    nodeOf(each)?.module.split(".").slice(-4).join(".") ||
+    (each.location && `line ${each.location.line}`);
   return (
     <Pane
       label="Saved tensors"
@@ -92,8 +107,7 @@ function SavedTensors({ graph }: { graph: Graph }) {
               <Bar share={each.nbytes / largest}>{bytes(each.nbytes)}</Bar>
             )}
             <small>
-              <span class="mono">{tensorType(each)}</span>
-              {each.location && ` · line ${each.location.line}`}
+              <span class="mono">{tensorType(each)}</span> {where(each)}
             </small>
           </>
         )}

@@ -1,5 +1,6 @@
 import { amount, bytes, seconds, sum } from "../../report/format";
-import { graphNumber, kernelsOf, kernelTimes } from "../../report/lookup";
+import { isLibraryGraph } from "../../report/homes";
+import { graphById, graphNumber, kernelsOf, kernelTimes, nodesOf } from "../../report/lookup";
 import type { Kernel, Location, Report } from "../../report/types";
 import { KernelBadges, KernelCode, languageName } from "../panes/KernelCode";
 import { useShownKernel, whyNoKernels } from "../panes/KernelPane";
@@ -38,7 +39,18 @@ export function Kernels() {
 }
 
 export function lineNumbers(locations: Location[]): string {
-  return [...new Set(locations.map(({ line }) => line))].sort((a, b) => a - b).join(", ");
+  const lines = [...new Set(locations.map(({ line }) => line))].sort((a, b) => a - b);
+  return lines.length ? `${lines.length > 1 ? "lines" : "line"} ${lines.join(", ")}` : "";
+}
+
+/** Its lines. In a library's model all kernels share the line of the call, so there its module. */
+export function sourceOf(report: Report, kernel: Kernel): string {
+  const graph = graphById(report, kernel.graph);
+  const dynamo = graph?.stages.dynamo;
+  if (!dynamo || !isLibraryGraph(graph)) return lineNumbers(kernel.locations);
+  const modules = kernel.origins.flatMap((name) => nodesOf(dynamo).get(name)?.module || []);
+  const last = modules.at(-1)?.split(".").slice(-4).join(".");
+  return last ? last + (new Set(modules).size > 1 ? ", …" : "") : lineNumbers(kernel.locations);
 }
 
 function columnsFor(report: Report): Column<Kernel>[] {
@@ -68,7 +80,7 @@ function columnsFor(report: Report): Column<Kernel>[] {
     },
     { name: "Phase", width: "68px", value: (kernel) => kernel.phase },
     { name: "Kind", width: "76px", value: languageName },
-    { name: "Lines", width: "minmax(44px, 1fr)", value: (kernel) => lineNumbers(kernel.locations) },
+    { name: "From", width: "minmax(60px, 1.3fr)", value: (kernel) => sourceOf(report, kernel) },
     kernels.some((kernel) => kernel.nbytes !== null) && {
       name: "≈ Bytes",
       width: "64px",

@@ -64,7 +64,13 @@ export function Pipeline() {
       <Panes name="pipeline" shares={[0.31, 0.35, 0.34]}>
         <SourcePane />
         {name && !bytecode ? (
-          <GraphPane label="Graph" heading={heading} graph={graph} stageName={name} />
+          <GraphPane
+            label="Graph"
+            heading={heading}
+            graph={graph}
+            stageName={name}
+            colouring="kernel"
+          />
         ) : (
           <Pane label="Graph" heading={heading} tools={bytecode && <CopyButton text={bytecode} />}>
             {bytecode ? (

@@ -3,6 +3,7 @@ import { count, seconds } from "../../../report/format";
 import { graphNumber } from "../../../report/lookup";
 import type { Graph, Guard } from "../../../report/types";
 import { Empty, matches, Search } from "../../parts/controls";
+import { widthOf } from "../../parts/highlight";
 import { Icon } from "../../parts/Icon";
 import { Place } from "../../parts/Place";
 import { Prose } from "../../parts/Prose";
@@ -21,6 +22,12 @@ const GROUPS: Record<Group, string> = {
   torch: "torch's own state",
 };
 
+/** A guard's text without its subject, which has a column of its own. */
+function predicate({ source, text }: Guard): string {
+  const subject = `\`${source}\` `;
+  return text.startsWith(subject) ? text.slice(subject.length) : text;
+}
+
 export function GuardList({ graph }: { graph: Graph }) {
   const store = useStore();
   const [report, relatives] = [store.report.value, store.relatives.value];
@@ -35,6 +42,14 @@ export function GuardList({ graph }: { graph: Graph }) {
     if (group && closed.value.includes(group)) toggle(group);
   }, [store.selection.value]);
 
+  const sourceWidth = useMemo(
+    () =>
+      widthOf(
+        graph.guards.map(({ source }) => source),
+        1,
+      ),
+    [graph],
+  );
   const { rows, shown } = useMemo(() => {
     const wanted = graph.guards.filter((g) =>
       matches(query.value, g.source, g.text, g.kind, g.code),
@@ -85,11 +100,11 @@ export function GuardList({ graph }: { graph: Graph }) {
             </button>
           ) : (
             <>
-              <span class="mono tail" title={row.source}>
+              <span class="mono tail" style={{ width: sourceWidth }} title={row.source}>
                 <bdi>{row.source}</bdi>
               </span>
               <span title={row.text}>
-                <Prose text={row.text} />
+                <Prose text={predicate(row)} />
               </span>
               {failed.has(row) && (
                 <span class="badge warning">failed → graph {failed.get(row)}</span>

@@ -1,6 +1,6 @@
 import { batch } from "@preact/signals";
 import { count, seconds } from "../../../report/format";
-import { graphById, graphNumber } from "../../../report/lookup";
+import { graphById, graphNumber, isWithin } from "../../../report/lookup";
 import type { Graph, GuardFailure, LimitHit } from "../../../report/types";
 import { GraphChip } from "../../parts/controls";
 import { Icon } from "../../parts/Icon";
@@ -112,7 +112,12 @@ function FailedGuard({ failure }: { failure: GuardFailure }) {
   );
 }
 
-export function guardThatFailed(graph: Graph, failure: GuardFailure) {
-  const onSource = graph.guards.filter((guard) => guard.source === failure.source);
-  return onSource.find((guard) => guard.code.includes(failure.code)) ?? onSource[0];
+/** A failure may name a part of what is guarded: `x.shape[0]` of `x`, `len(items)` of `items`. */
+export function guardThatFailed({ guards }: Graph, { source, code }: GuardFailure) {
+  const whole = source.replace(/^len\((.*)\)$/, "$1");
+  const holders = guards.filter(
+    (guard) => guard.source === source || isWithin(whole, guard.source),
+  );
+  const sameCheck = code ? guards.find((guard) => guard.code === code) : undefined;
+  return sameCheck ?? holders.toSorted((a, b) => b.source.length - a.source.length)[0];
 }

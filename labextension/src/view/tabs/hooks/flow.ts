@@ -1,6 +1,6 @@
 /** The order in which modules and their hooks run, forward and backward. */
 
-import { isWithin, modulesOf, once } from "../../../report/lookup";
+import { dotted, isWithin, modulesOf, once } from "../../../report/lookup";
 import type { Hook, Report } from "../../../report/types";
 
 /** Modules with no hook are steps of the flow only in a model that has at most this many. */
@@ -37,7 +37,7 @@ export const treeOf = once((report: Report): Module => {
     byPath.set(path, module);
     parent.children.push(module);
   }
-  for (const hook of report.hooks) holder(hook.owner).hooks.push(hook);
+  for (const hook of report.hooks) holder(dotted(hook.owner)).hooks.push(hook);
 
   // Modules are declared in any order. The graphs tell in which one they ran.
   const firstUse = new Map<Module, number>();

@@ -7,7 +7,7 @@ import { Place } from "../../parts/Place";
 import { Prose } from "../../parts/Prose";
 import { Table } from "../../parts/Table";
 import { useStore } from "../../store";
-import { lineNumbers } from "../Kernels";
+import { lineNumbers, sourceOf } from "../Kernels";
 import { Charts } from "./Charts";
 
 const times = (ratio: number) => `${ratio.toFixed(2)}×`;
@@ -139,9 +139,12 @@ export function ProfileResult({ profile, index }: { profile: Profile; index: num
             { name: "Kind", width: "60px", value: (row) => row.kind },
             { name: "Phase", width: "68px", value: (row) => row.phase },
             {
-              name: "Lines",
-              width: "minmax(44px, 1fr)",
-              value: (row) => lineNumbers(row.locations),
+              name: "From",
+              width: "minmax(60px, 1.3fr)",
+              value: (row) => {
+                const kernel = kernels.get(kernelKey(row));
+                return kernel ? sourceOf(store.report.value, kernel) : lineNumbers(row.locations);
+              },
             },
             {
               name: "Time",

@@ -1,0 +1,58 @@
+/** Where in the model each node belongs, which is what a diagram folds by. */
+
+import { isOperation, isWithin, once, originOf, stagesOf } from "./lookup";
+import type { Graph, Location, Node } from "./types";
+
+const DECORATOR = /wrap|inner|decorat|^</;
+
+export const isTorchFile = ({ file }: Location) => /[\\/]torch[\\/]/.test(file);
+
+/** The helper that a module's `forward`, or the compiled function, called to make this node. */
+function helperOf({ stack }: Node): { name: string; call?: Location } | undefined {
+  const caller = Math.max(
+    0,
+    stack.findLastIndex((frame) => frame.function === "forward"),
+  );
+  const helper = stack
+    .slice(caller + 1)
+    .find((f) => !isTorchFile(f) && !DECORATOR.test(f.function));
+  return helper?.function ? { name: helper.function, call: stack[caller] } : undefined;
+}
+
+/** A dotted path for each node: its module's, and then any helper call's, as in "net.mask()". */
+export const homesOf = once((graph: Graph) => {
+  const helpers = new Map<string | null, string>();
+  const calls = new Map<string, number>();
+  let previous = "";
+  for (const node of graph.stages.dynamo?.nodes.filter(isOperation) ?? []) {
+    const helper = helperOf(node);
+    const path = helper ? `${node.module && `${node.module}.`}${helper.name}()` : "";
+    const call = `${path} ${helper?.call?.line}`;
+    if (call !== previous) calls.set(path, (calls.get(path) ?? 0) + 1);
+    previous = call;
+    if (helper)
+      helpers.set(node.name, calls.get(path) === 1 ? path : `${path} #${calls.get(path)}`);
+  }
+  const homes = new Map<Node, string>();
+  for (const [name, stage] of stagesOf(graph)) {
+    for (const node of stage.nodes)
+      homes.set(node, helpers.get(originOf(node, name)) ?? node.module);
+  }
+  return homes;
+});
+
+export function commonHome(paths: string[]): string {
+  let common = paths[0] ?? "";
+  while (common && !paths.every((path) => isWithin(path, common))) {
+    common = common.slice(0, Math.max(0, common.lastIndexOf(".")));
+  }
+  return common;
+}
+
+/** Whether all of a graph's code is a library's. Its nodes are then all located at the user's call. */
+export const isLibraryGraph = once((graph: Graph) => {
+  const operations = graph.stages.dynamo?.nodes.filter(isOperation) ?? [];
+  return operations.every(
+    ({ location, stack }) => stack.length && stack.every(({ file }) => file !== location?.file),
+  );
+});
