@@ -39,9 +39,8 @@ class MeasureMagics(Magics):
             %jit_check step(x)
             %jit_check --no-backward model(x, mask=mask)
         """
-        from jitlab.widgets.progress import Progress
-
         from jitlab.core.measure.check import check
+        from jitlab.widgets.progress import Progress
 
         options, text = _parse(self.jit_check, line)
         call = parse_call(self.shell, text)
@@ -76,9 +75,8 @@ class MeasureMagics(Magics):
             %jit_bench --backward --backend inductor,aot_eager --mode max-autotune model(x)
             %jit_bench --sweep n=10,1000,100000 step(torch.randn(n))
         """
-        from jitlab.widgets.progress import Progress
-
         from jitlab.core.measure.bench import BUDGET_S, Interrupted, bench, sweep
+        from jitlab.widgets.progress import Progress
 
         options, text = _parse(self.jit_bench, line)
         names = [name for given in options.backend + options.mode for name in given.split(",")]
@@ -124,9 +122,8 @@ class MeasureMagics(Magics):
             %jit_profile step(x)
             %jit_profile --backward --trace model.json model(x)
         """
-        from jitlab.widgets.progress import Progress
-
         from jitlab.core.measure.profile import BUDGET_S, profile
+        from jitlab.widgets.progress import Progress
 
         options, text = _parse(self.jit_profile, line)
         trace = Path(options.trace.strip("'\"")).expanduser() if options.trace else None

@@ -49,7 +49,7 @@ def wrong_last_element(x):
 
 
 def wrong_dtype(x):
-    return x.to(when_compiled(torch.float64, torch.float32))
+    return x.to(when_compiled(torch.float64, torch.float16))
 
 
 def wrong_index(x):
@@ -289,5 +289,5 @@ def test_plain_torch_compile_and_methods_can_be_checked():
 
 
 def test_a_call_that_runs_no_compiled_code_is_not_passed_in_silence():
-    result = jitlab.check(jit(torch.compiler.disable(lambda x: x + 1)), (torch.ones(2),))
+    result = jitlab.check(jit(lambda n: n + 1), (2,))
     assert "No compiled code ran" in result.caveats[0]

@@ -138,7 +138,9 @@ def decomposing_backend(see: Callable[[torch.fx.Node, Any, Any], None]) -> Calla
 
     def interpret(graph: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
         def run(inputs: list[Any]) -> Any:
-            return Watched(graph).boxed_run(inputs)
+            arguments = list(inputs)
+            inputs.clear()
+            return Watched(graph).run(*arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run

@@ -9,8 +9,18 @@ CUT_FIX = "If you need that gradient, split the function there, or hook the tens
 
 def rule(report: Report) -> Iterator[Finding]:
     # Checking again says the same again, and the latest saying stands.
-    findings = (finding for check in report.checks for finding in _findings(check))
+    findings = (finding for check in report.checks for finding in _troubles(check))
     yield from {(finding.code, finding.message): finding for finding in findings}.values()
+    passed: dict[tuple[str, ...], list[Check]] = {}
+    for check in report.checks:
+        if check.ok and check.calls:
+            passed.setdefault((check.target, *check.notes), []).append(check)
+    for (target, *notes), checks in passed.items():
+        calls = sum(check.calls for check in checks)
+        total = sum(check.calls for check in report.checks if check.target == target)
+        scope = f" in {calls:,} of {total:,} checked calls" if total > 1 else ""
+        message = " ".join([f"`{target}` matches eager{scope}.", *notes])
+        yield Finding("checked", "info", message, checks[-1].location, evidence=Evidence("timing"))
 
 
 def cut_message(check: Check) -> str:
@@ -22,17 +32,13 @@ def cut_message(check: Check) -> str:
     )
 
 
-def _findings(check: Check) -> Iterator[Finding]:
+def _troubles(check: Check) -> Iterator[Finding]:
     evidence = Evidence("timing")
     for caveat in check.caveats:
         message = f"`{check.target}` was not {'fully ' * bool(check.calls)}checked. {caveat}"
         yield Finding("not-measured", "warning", message, check.location, evidence=evidence)
     if not check.ok:
         yield _mismatch(check)
-    elif check.calls:
-        calls = f" in {check.calls:,} calls" if check.calls > 1 else ""
-        message = " ".join([f"`{check.target}` matches eager{calls}.", *check.notes])
-        yield Finding("checked", "info", message, check.location, evidence=evidence)
     if check.cut_outputs:
         message = cut_message(check)
         yield Finding("output-gradient", "info", message, check.location, CUT_FIX, evidence)

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import itertools
+import sys
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,8 +19,7 @@ from jitlab.core.errors import JitlabError
 from jitlab.core.measure.bench import BUDGET_S, Contest, Interrupted
 from jitlab.core.measure.check import Examination
 from jitlab.core.measure.judge import Judge
-from jitlab.core.measure.observe import flatten
-from jitlab.core.measure.reach import State
+from jitlab.core.measure.observe import differentiable
 from jitlab.core.measure.trial import Progress, Subject, Trial, no_progress, silence, under_way
 from jitlab.core.report import Location
 from jitlab.core.report.measurements import Bench, Check, Comparison, Culprit, Timing
@@ -57,8 +59,9 @@ class _LastCall:
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    location: Location | None
-    contexts: list[contextlib.AbstractContextManager[Any]]
+    caller: list[places.Frame]
+    grad_mode: Callable[[], contextlib.AbstractContextManager[Any]]
+    autocast: dict[str, torch.dtype]
     went_backward: list[object] = field(default_factory=list)
 
 
@@ -73,24 +76,23 @@ class _Watch:
         self._compiles_s: list[float] = []
 
     def around(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
         if under_way.get():
             return call(*args, **kwargs)
-        location = places.locate(places.current_stack())
+        caller, start = _caller(), time.perf_counter()
         with probes.CompileCounter() as compiles:
-            start = time.perf_counter()
-            cut = self._check(args, kwargs, location) if self._checking else []
+            cut = self._check(args, kwargs, places.locate(caller)) if self._checking else []
             result = call(*args, **kwargs)
         self._calls += 1
         if compiles.count:
             self._compiles_s.append(time.perf_counter() - start)
-        parts = flatten("result", result, State([])) if cut or self._benching else ()
-        outputs = {n: t for n, t in parts if isinstance(t, torch.Tensor) and t.grad_fn}
+        outputs = differentiable(result) if cut or self._benching else {}
         for name in outputs.keys() & cut:
-            self._await_gradient(name, outputs[name], location)
+            self._await_gradient(name, outputs[name], places.locate(caller))
         if self._benching:
-            self._last = last = _LastCall(self._entry(), args, kwargs, location, _contexts())
-            for output in outputs.values():
-                output.grad_fn.register_prehook(functools.partial(_tick, last.went_backward))
+            self._last = _LastCall(self._entry(), args, kwargs, caller, _grad_mode(), _autocast())
+            for node in filter(None, (output.grad_fn for output in outputs.values())):
+                node.register_prehook(functools.partial(_tick, self._last.went_backward))
         return result
 
     def _entry(self) -> Callable[..., Any]:
@@ -167,8 +169,9 @@ class _Watch:
             return
         with contextlib.ExitStack() as stack:
             subject = stack.enter_context(contextlib.closing(Subject(last.fn)))
-            for context in last.contexts:
-                stack.enter_context(context)
+            stack.enter_context(last.grad_mode())
+            for device, dtype in last.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype))
             try:
                 _reversible(subject, last.args, last.kwargs)
                 contest = Contest(subject, None, bool(last.went_backward), BUDGET_S, progress)
@@ -177,7 +180,7 @@ class _Watch:
                 result = Bench(subject.name, "", Timing("eager", "failed", error=str(error)), {})
         if result is None or result.interrupted:
             raise Interrupted(result)
-        result.location = last.location
+        result.location = places.locate(last.caller)
         if self._compiles_s:
             result.notes.append(
                 f"{len(self._compiles_s)} of the cell's {self._calls:,} calls compiled, taking "
@@ -195,16 +198,22 @@ def _reversible(subject: Subject, args: Any, kwargs: Any) -> Trial:
     return trial
 
 
-def _contexts() -> list[contextlib.AbstractContextManager[Any]]:
-    """What brings back the present grad mode and autocast."""
-    contexts: list[contextlib.AbstractContextManager[Any]] = [
-        torch.autocast(device, torch.get_autocast_dtype(device))
-        for device in ("cpu", "cuda")
-        if torch.is_autocast_enabled(device)
-    ]
+def _caller() -> list[places.Frame]:
+    """The user's innermost frame. The cell may be timing its own calls, so this is kept cheap."""
+    walk = traceback.walk_stack(sys._getframe(1))
+    own = (step for step in walk if not places.is_library(step[0].f_code.co_filename))
+    return places.frames_of(itertools.islice(own, 1))
+
+
+def _grad_mode() -> Callable[[], contextlib.AbstractContextManager[Any]]:
     if torch.is_inference_mode_enabled():
-        return [*contexts, torch.inference_mode()]
-    return [*contexts, torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()]
+        return torch.inference_mode
+    return torch.enable_grad if torch.is_grad_enabled() else torch.no_grad
+
+
+def _autocast() -> dict[str, torch.dtype]:
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return {device: torch.get_autocast_dtype(device) for device in devices}
 
 
 def _tick(ticks: list[object], _: object) -> None:

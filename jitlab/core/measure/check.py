@@ -67,7 +67,8 @@ class Examination:
         self._options = self._subject.options
         with probes.CompileCounter() as compiles, probes.cache_lookups() as hits:
             self.seen = judge.observe(side)
-        self._ran_compiled = bool(compiles.count or any(hits) or self.seen.error)
+        made_graphs = compiles.count and (side.target is None or side.graphs())
+        self._ran_compiled = bool(made_graphs or any(hits) or self.seen.error)
         with silence():
             self._verdicts = judge.verdicts(self.seen)
         self._notes: list[str] = []

@@ -4,7 +4,6 @@ import functools
 import mmap
 import platform
 import resource
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -57,7 +56,7 @@ def page_fault_s() -> float:
         with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
             memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
         costs.append((time.perf_counter() - start) / max(page_faults() - faults, 1))
-    return statistics.median(costs)
+    return min(costs)
 
 
 @functools.cache

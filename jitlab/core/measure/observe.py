@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,7 +54,7 @@ def observe(trial: Trial, side: Side, backward: bool, shadow: Shadow | None = No
                 result = trial.run(side)
             except Exception as error:
                 return Observation(error=error)
-            parts = list(flatten("result", result, state))
+            parts = list(flatten("result", result, state.objects))
             outputs = [(name, part) for name, part in parts if isinstance(part, torch.Tensor)]
             seen.streams = [stream.position() for stream in state.streams]
             seen.drew = any(stream.changed() for stream in state.streams)
@@ -79,17 +79,20 @@ def observe(trial: Trial, side: Side, backward: bool, shadow: Shadow | None = No
 
 
 def flatten(
-    name: str, value: Any, state: State, within: tuple[int, ...] = ()
+    name: str, value: Any, known: Mapping[int, tuple[str, Any]], within: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
-    """The tensors, arrays and floats in `value`, and a phrase for each other part of it."""
+    """The tensors, arrays and floats in `value`, and a phrase for each other part of it.
+
+    An object that is `known` from before the call is named, and not entered.
+    """
     kind = type(value).__name__
     parts: list[tuple[str, Any]] = []
     if isinstance(value, torch.Tensor | np.ndarray | np.number | float):
         yield name, value
     elif type(value) in members.ATOMS or isinstance(value, _SPELT_OUT):
         yield name, repr(value)
-    elif id(value) in state.objects and not isinstance(value, tuple):
-        yield name, f"`{state.objects[id(value)][0]}` itself"
+    elif id(value) in known and not isinstance(value, tuple):
+        yield name, f"`{known[id(value)][0]}` itself"
     elif id(value) in within:
         yield name, f"the {kind} that contains it"
     elif isinstance(value, dict):
@@ -105,7 +108,16 @@ def flatten(
             found = {slot: getattr(value, slot, None) for slot in members.slots(value)}
             parts += members.entries(name, found | getattr(value, "__dict__", {}), attributes=True)
     for part_name, part in parts:
-        yield from flatten(part_name, part, state, (*within, id(value)))
+        yield from flatten(part_name, part, known, (*within, id(value)))
+
+
+def differentiable(
+    result: Any, known: Mapping[int, tuple[str, Any]] | None = None
+) -> dict[str, torch.Tensor]:
+    """The tensors in a call's result that require grad, by name."""
+    plain = isinstance(result, torch.Tensor)
+    parts = [("result", result)] if plain else flatten("result", result, known or {})
+    return {name: t for name, t in parts if isinstance(t, torch.Tensor) and t.requires_grad}
 
 
 def feeders(outputs: Sequence[Named]) -> list[str]:
@@ -183,7 +195,7 @@ def _read(cell: cells.Cell, state: State, shadow: Shadow | None) -> dict[Key, An
     elif isinstance(cell, cells.Entries):
         held += members.entries(cell.name, cell.container, cell.attributes)
     values: dict[Key, Any] = {}
-    for name, part in (pair for entry in held for pair in flatten(*entry, state)):
+    for name, part in (pair for entry in held for pair in flatten(*entry, state.objects)):
         tensor = isinstance(part, torch.Tensor)
         if name.endswith(".grad"):
             if tensor:

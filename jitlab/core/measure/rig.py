@@ -10,7 +10,7 @@ import torch
 from jitlab.core.capture import probes
 from jitlab.core.measure import cells
 from jitlab.core.measure.machine import page_faults
-from jitlab.core.measure.observe import cotangent, flatten
+from jitlab.core.measure.observe import cotangent, differentiable
 from jitlab.core.measure.trial import Side, Trial
 
 
@@ -25,7 +25,7 @@ class Rig:
     def __init__(self, trial: Trial, backward: bool) -> None:
         self.trial, self.clock, self.backward = trial, trial.clock, backward
         self._inputs = [tensor for _, tensor in trial.inputs]
-        self._cotangents: dict[object, torch.Tensor] = {}
+        self._cotangents: dict[str, torch.Tensor] = {}
         self._state = trial.state
         self.dirty: list[cells.Cell] = []
         """What the call changes. It is put back, off the clock, before each call."""
@@ -94,18 +94,14 @@ class Rig:
         return sum(hits)
 
     def _differentiate(self, result: Any) -> tuple[torch.Tensor | None, ...]:
-        plain = isinstance(result, torch.Tensor)
-        parts = [("result", result)] if plain else flatten("result", result, self.trial.state)
-        roots, sent = [], []
-        for name, part in parts:
-            if isinstance(part, torch.Tensor) and part.requires_grad:
-                if (key := (name, part.shape)) not in self._cotangents:
-                    self._cotangents[key] = cotangent(name, part)
-                roots.append(part)
-                sent.append(self._cotangents[key])
+        roots = differentiable(result, self.trial.state.objects)
         if not (roots and self._inputs):
             return ()
-        return torch.autograd.grad(roots, self._inputs, sent, allow_unused=True)
+        for name, root in roots.items():
+            if name not in self._cotangents or self._cotangents[name].shape != root.shape:
+                self._cotangents[name] = cotangent(name, root)
+        sent = [self._cotangents[name] for name in roots]
+        return torch.autograd.grad([*roots.values()], self._inputs, sent, allow_unused=True)
 
 
 @contextlib.contextmanager

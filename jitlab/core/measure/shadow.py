@@ -7,7 +7,7 @@ the first, so its dtypes, branches and random numbers are those of an ordinary r
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,12 @@ from jitlab.core.capture import probes
 from jitlab.core.measure.cells import is_dense
 
 _WIDE = {torch.complex32: torch.complex128, torch.complex64: torch.complex128}
+
+
+class _Memory(NamedTuple):
+    wide: torch.Tensor
+    known: torch.Tensor
+    """The real values that `wide` stands for."""
 
 
 class Shadow(probes.TorchDispatchMode):
@@ -29,40 +35,43 @@ class Shadow(probes.TorchDispatchMode):
     def __init__(self, blur: int = 0) -> None:
         super().__init__()
         self._blur = blur
-        self._memory: weakref.WeakKeyDictionary[Any, tuple[torch.dtype, torch.Tensor]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._memory: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self.scalars: dict[float, float] = {}
         """The shadow of each Python float that was read from a tensor."""
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The shadow of `tensor`. Views of one storage have views of one shadow."""
-        if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
+        if not _is_plain(tensor):
             return tensor.detach().to(_wide(tensor.dtype), copy=True)
-        storage = tensor.untyped_storage()
-        dtype, wide = self._memory.get(storage, (None, None))
-        count = storage.nbytes() // tensor.element_size()
-        if wide is None or dtype != tensor.dtype or wide.numel() != count:
-            whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-            wide = whole.set_(storage, 0, (count,), (1,)).to(_wide(tensor.dtype), copy=True)
-            self._memory[storage] = (tensor.dtype, wide)
-        return wide.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        memory = self._memory_of(tensor)
+        if _unlike(_window(memory.known, tensor), tensor.detach()).any():
+            # It was written with no shadow: at random, or by a custom operator, Triton or NumPy.
+            real = _whole(tensor)
+            memory.wide.copy_(real.to(memory.wide).where(_unlike(memory.known, real), memory.wide))
+            memory.known.copy_(real)
+        return _window(memory.wide, tensor)
+
+    def _memory_of(self, tensor: torch.Tensor) -> _Memory:
+        memory, real = self._memory.get(tensor.untyped_storage()), _whole(tensor)
+        if memory is None or (memory.known.dtype, memory.known.shape) != (real.dtype, real.shape):
+            memory = _Memory(real.to(_wide(real.dtype), copy=True), real.clone())
+            self._memory[tensor.untyped_storage()] = memory
+        return memory
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not hasattr(op, "tags") or op.is_view or torch.Tag.inplace_view in op.tags:
+        # A custom operator may have side effects, and a random one must not draw twice.
+        if getattr(op, "namespace", "") != "aten" or _only_moves(op) or _draws(op, args, kwargs):
             return op(*args, **kwargs)
         written = probes.written_arguments(op, args, kwargs)
-        # A custom operator may have side effects, and a random one must not draw twice.
-        repeat = op.namespace == "aten" and not _draws(op, args, kwargs)
-        shadows = self._run(op, args, kwargs, written) if repeat else None
+        shadows = self._run(op, args, kwargs, written)
         result = op(*args, **kwargs)
         if shadows is None:
-            for tensor in written:
-                self.of(tensor).copy_(tensor)
             return result
+        for tensor in filter(_is_plain, written):
+            _window(self._memory_of(tensor).known, tensor).copy_(tensor)
         for real, wide in zip(probes.tree_leaves(result), shadows, strict=False):
             if isinstance(real, float):
                 self.scalars[real] = wide
@@ -92,6 +101,26 @@ class Shadow(probes.TorchDispatchMode):
         return bits - (self._blur // 2 if dtype.itemsize < 4 else self._blur + 2)
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _window(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return memory.as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+def _unlike(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a != b) & ~(a.isnan() & b.isnan())
+
+
+def _only_moves(op: Any) -> bool:
+    return bool(op.is_view or torch.Tag.inplace_view in op.tags or "empty" in op.__name__)
+
+
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype.is_floating_point else _WIDE.get(dtype, dtype)
 
@@ -113,4 +142,4 @@ def _draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 def _fits(real: Any, wide: Any) -> bool:
     tensors = isinstance(real, torch.Tensor) and isinstance(wide, torch.Tensor)
-    return tensors and is_dense(real) and real.shape == wide.shape
+    return tensors and _is_plain(real) and real.shape == wide.shape
