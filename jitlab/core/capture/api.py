@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+import jitlab.core.capture.hooks  # noqa: F401 (It listens to every target.)
 from jitlab.core.capture import raised, recordings
 from jitlab.core.capture.options import check_options
 from jitlab.core.capture.places import current_stack, locate
@@ -64,6 +65,8 @@ def make_target(subject: Any, name: str, options: dict[str, Any], location: Loca
 
 
 def is_compiled(subject: Any) -> bool:
+    if hasattr(subject, "jitlab_feed"):  # From `jitlab.aot`.
+        return True
     if isinstance(subject, torch.nn.Module):
         wrappers = torch._dynamo.OptimizedModule | torch.jit.ScriptModule
         return isinstance(subject, wrappers) or subject._compiled_call_impl is not None

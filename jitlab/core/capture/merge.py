@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def merge(parts: Sequence[Report], live: bool = True) -> Report:
-    """The first part gives the title. A `live` report may read this machine's files and versions."""
+    """The first part gives the title. A `live` report reads this machine's files and versions."""
     report = Report(title=parts[0].title)
     lists = [f.name for f in fields(Report) if isinstance(getattr(report, f.name), list)]
     for part in {id(part): part for part in parts}.values():
@@ -63,7 +63,8 @@ def _versions() -> dict[str, str]:
     torch = sys.modules["torch"]
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("jitlab", "triton"):
-        versions |= {name: found.version for found in importlib.metadata.distributions(name=name)}
+        for found in importlib.metadata.distributions(name=name):
+            versions[name] = found.version
     return versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
 
 
@@ -89,7 +90,7 @@ def _locations(report: Report) -> Iterator[Location]:
     traced = (
         node.location
         for graph in report.graphs
-        for node in graph.stages["dynamo"].nodes
         if "dynamo" in graph.stages
+        for node in graph.stages["dynamo"].nodes
     )
     yield from filter(None, {*(item.location for item in located), *calls, *traced})

@@ -49,7 +49,7 @@ class Stages:
                 node.location = location or (holder and holder.location) or self._call
                 path = re.sub(r"\['?(\w+)'?\]", r".\1", names.plain(facts.module))
                 node.module = path or own_module
-        _fill_from_neighbours(root, keep_origin=True)
+        fill_from_neighbours(root, keep_origin=True)
 
     def read(self, logged: LoggedGraph) -> PrintedGraph:
         """An ATen graph. Where its links are unknown, they are inferred from its comments."""
@@ -61,7 +61,7 @@ class Stages:
             if site := links.get(name):
                 self._relate(node, self._sites.get(site))
         self._relate_inputs(graph.stage)
-        _fill_from_neighbours(graph.stage)
+        fill_from_neighbours(graph.stage)
         return graph
 
     def adopt(self, stage: Stage) -> Stage:
@@ -69,7 +69,7 @@ class Stages:
         stage = copy.deepcopy(stage)
         for _, node in sites(stage):
             self._relate(node, self._sites.get(node.origin or ""))
-        _fill_from_neighbours(stage)
+        fill_from_neighbours(stage)
         return stage
 
     def node(self, site: str) -> Node | None:
@@ -91,7 +91,7 @@ class Stages:
                     node.label = inputs[index].label
 
     def _infer_links(self, graph: PrintedGraph) -> dict[str, str]:
-        """A cached graph's comments name the file that it was first compiled from, so go by text."""
+        """A cached graph's comments name the file that it first came from, so go by their text."""
         by_text: dict[str, list[str]] = {}
         for site, comment in self.dynamo.comments.items():
             by_text.setdefault(comment.code, []).append(site)
@@ -124,7 +124,7 @@ def _op(node: Node) -> str:
     return parts[1] if parts[0] in ("aten", "prims") and len(parts) > 1 else parts[-1]
 
 
-def _fill_from_neighbours(stage: Stage, keep_origin: bool = False) -> None:
+def fill_from_neighbours(stage: Stage, keep_origin: bool = False) -> None:
     """Inputs, and nodes that the compiler made up, belong with the nodes that they serve."""
     by_name = {node.name: node for node in stage.nodes}
 
