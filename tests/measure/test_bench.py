@@ -225,3 +225,23 @@ def test_an_interrupt_is_clean_and_keeps_the_rounds_so_far(rounds):
 def test_bad_options(options, message):
     with pytest.raises(UsageError, match=message):
         jitlab.bench(torch.relu, (torch.ones(2),), **options)
+
+
+def test_what_only_the_first_call_builds_is_not_timed():
+    tables = {}
+
+    def f(x):
+        if "scale" not in tables:
+            time.sleep(0.2)
+            tables["scale"] = torch.ones(2)
+        return x * tables["scale"]
+
+    result = bench(jit(f), (torch.ones(2),))
+    assert "A later one is timed" in result.notes[0] and result.baseline.calls > 100
+    assert tables == {}
+
+
+def test_a_call_that_empties_its_input_gets_it_back_each_time():
+    queue = {"next": torch.ones(2)}
+    result = bench(jit(lambda: queue.pop("next") + 1), ())
+    assert result.speedup() > 0 and list(queue) == ["next"]

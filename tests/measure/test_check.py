@@ -291,3 +291,17 @@ def test_plain_torch_compile_and_methods_can_be_checked():
 def test_a_call_that_runs_no_compiled_code_is_not_passed_in_silence():
     result = jitlab.check(jit(lambda n: n + 1), (2,))
     assert "No compiled code ran" in result.caveats[0]
+
+
+def test_a_call_that_sets_its_own_seed_is_no_false_alarm():
+    def noise(x):
+        torch.manual_seed(0)
+        return x + torch.rand(8)
+
+    assert jitlab.check(noise, (torch.ones(8),)).ok
+
+
+def test_other_strides_are_a_note():
+    target = jit(lambda x: when_compiled(x.t().contiguous().t(), x.clone()))
+    result = jitlab.check(target, (torch.ones(2, 3),))
+    assert result.ok and "strides [1, 2] compiled and [3, 1] in eager" in result.notes[0]

@@ -132,7 +132,7 @@ def test_the_gradient_of_a_returned_intermediate_is_a_mismatch_once_asked_for(sh
         """,
         "--check",
     )
-    assert codes(report)[0] == expected
+    assert expected in codes(report)
     assert [f.severity for f in report.findings].count("error") == (expected == "mismatch")
 
 
@@ -179,3 +179,16 @@ def test_bench_times_the_last_call_as_the_cell_made_it(shell, monkeypatch):
     assert (clip.backward, clip.location.line, net.backward) == (False, 8, True)
     assert "2 of the cell's 2 calls compiled" in clip.notes[-1] and len(report.graphs) == 3
     assert shell["x"].tolist() == [0.5] * 50 and shell["net"].bias.grad.tolist() == [1, 1]
+
+
+def test_check_reports_an_error_that_compiling_hides(shell):
+    report = shell.jit(
+        """
+        def f(x, index):
+            unused = x[index]
+            return x + 1
+        f(torch.ones(2), torch.tensor([5]))
+        """,
+        "--check",
+    )
+    assert codes(report) == ["mismatch"] and "IndexError" in report.findings[0].message

@@ -1,4 +1,4 @@
-"""Whole models under Inductor: no false alarms, and a fault in any kernel is laid on that kernel."""
+"""Whole models under Inductor: no false alarms, and any kernel's fault is laid on that kernel."""
 
 import pytest
 import torch

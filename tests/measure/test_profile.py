@@ -1,4 +1,5 @@
 import json
+import time
 
 import msgspec
 import pytest
@@ -60,12 +61,12 @@ def test_lines_have_eager_beside_compiled(profiled):
 
 
 def test_backward_time_goes_to_the_line_that_made_the_node():
+    # As in a library: a line of the user's own would be given the time itself.
+    dawdle = compile("lambda _, gradient: sleep(0.02) or gradient", "<library>", "eval")
+
     class Dawdle(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
-        # As in a library: a line of the user's own would be given the time itself.
-        backward = staticmethod(
-            eval(compile("lambda _, g: time.sleep(0.02) or g", "<lib>", "eval"))
-        )
+        backward = staticmethod(eval(dawdle, {"sleep": time.sleep}))
 
     def f(x):
         y = Dawdle.apply(x)

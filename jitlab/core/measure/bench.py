@@ -9,7 +9,7 @@ import torch
 
 from jitlab.core.capture import probes
 from jitlab.core.capture.options import backend_name
-from jitlab.core.errors import JitlabError, UsageError, unknown
+from jitlab.core.errors import UsageError, unknown
 from jitlab.core.measure import stats
 from jitlab.core.measure.race import Lane, block_length, race
 from jitlab.core.measure.reach import State
@@ -20,7 +20,6 @@ from jitlab.core.measure.trial import (
     Side,
     Subject,
     Trial,
-    first_line,
     no_progress,
     silence,
 )
@@ -144,7 +143,7 @@ class Contest:
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Bench | None:
         """After an interrupt, the result so far, or None."""
         lanes: list[Lane] = []
-        with Trial(self._subject, args, kwargs) as trial, silence():
+        with Trial(self._subject, args, kwargs) as trial, silence(), trial.blaming("when repeated"):
             try:
                 rig = Rig(trial, self._backward)
                 lanes = [Lane(rig, side) for side in (self._subject.eager, *self._sides())]
@@ -177,16 +176,18 @@ class Contest:
                 lane.warm_up(block_s)
             except Exception as error:  # One broken backend must not cost the others' results.
                 lane.error = error
-        if all(errors := [lane.error for lane in lanes[1:]]):
-            assert errors[0] is not None
-            raise JitlabError(
-                f"`{self._subject.name}` runs in eager mode, but raises with "
-                f"{lanes[1].side.name}: {first_line(errors[0])}"
-            ) from errors[0]
+        errors = [lane.error for lane in lanes if lane.error]
+        if len(errors) == len(lanes) - 1:
+            with lanes[1].rig.trial.blaming(f"with {lanes[1].side.name}"):
+                raise errors[0]
         lanes[0].warm_up(block_s)
 
     def _result(self, trial: Trial, lanes: list[Lane]) -> Bench:
         eager, notes = lanes[0], []
+        if eager.rig.skips_first_call:
+            notes.append(
+                "The first call sets up state that later ones reuse. A later one is timed."
+            )
         if eager.rig.dirty:
             names = list(dict.fromkeys(cell.name for cell in eager.rig.dirty))
             more = f" and {len(names) - 3} more" if names[3:] else ""

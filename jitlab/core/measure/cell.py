@@ -20,7 +20,15 @@ from jitlab.core.measure.bench import BUDGET_S, Contest, Interrupted
 from jitlab.core.measure.check import Examination
 from jitlab.core.measure.judge import Judge
 from jitlab.core.measure.observe import differentiable
-from jitlab.core.measure.trial import Progress, Subject, Trial, no_progress, silence, under_way
+from jitlab.core.measure.trial import (
+    Progress,
+    Subject,
+    Trial,
+    first_line,
+    no_progress,
+    silence,
+    under_way,
+)
 from jitlab.core.report import Location
 from jitlab.core.report.measurements import Bench, Check, Comparison, Culprit, Timing
 
@@ -72,6 +80,7 @@ class _Watch:
         self._checks: dict[object, Check] = {}
         self._cut: list[tuple[str, weakref.ref[torch.Tensor], Location | None]] = []
         self._last: _LastCall | None = None
+        self._eager_error = ""
         self._calls = 0
         self._compiles_s: list[float] = []
 
@@ -84,6 +93,11 @@ class _Watch:
             cut = self._check(args, kwargs, places.locate(caller)) if self._checking else []
             result = call(*args, **kwargs)
         self._calls += 1
+        if self._eager_error:
+            text = f"The call succeeds compiled, but in eager it raises {self._eager_error}"
+            self._differs(
+                places.locate(caller), Comparison("the call", "exception", "different", text)
+            )
         if compiles.count:
             self._compiles_s.append(time.perf_counter() - start)
         outputs = differentiable(result) if cut or self._benching else {}
@@ -103,6 +117,7 @@ class _Watch:
 
     def _check(self, args: Any, kwargs: Any, location: Location | None) -> list[str]:
         """Check a call that is about to be made. Returns its cut outputs."""
+        self._eager_error = ""
         subject = self._subject = self._subject or Subject(self._entry())
         try:
             trial = _reversible(subject, args, kwargs)
@@ -111,8 +126,9 @@ class _Watch:
             return []
         with trial, silence():
             judge = Judge(trial, backward=True)
-            if judge.eager.error:
-                return []  # The real call is about to raise it.
+            if error := judge.eager.error:
+                self._eager_error = first_line(error)
+                return []
             examination = Examination(judge, subject.compiled())
             if examination.seen.error:
                 return []
@@ -142,10 +158,16 @@ class _Watch:
             f"The gradient of `{name}` is asked for, but in eager other outputs are computed from "
             "it, and compiled, none of their gradient reaches it: its `.grad` is None or too small."
         )
-        difference = Comparison(f"{name}.grad", "gradient", "different", text)
         self._checks.pop((location,), None)
-        self._checks[location, name, "cut"] = self._result(
-            location, ok=False, calls=1, comparisons=[difference], culprit=_ONE_NODE
+        self._differs(
+            location, Comparison(f"{name}.grad", "gradient", "different", text), _ONE_NODE
+        )
+
+    def _differs(
+        self, location: Location | None, difference: Comparison, culprit: Culprit | None = None
+    ) -> None:
+        self._checks[location, difference.subject] = self._result(
+            location, ok=False, calls=1, comparisons=[difference], culprit=culprit
         )
 
     def _result(self, location: Location | None, **fields: Any) -> Check:

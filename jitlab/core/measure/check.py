@@ -80,9 +80,15 @@ class Examination:
     def conclude(self) -> Check:
         judge, eager, seen = self._judge, self._judge.eager, self.seen
         cut = [] if seen.error else [name for name in eager.feeders if name not in seen.feeders]
-        if self.differs and eager.drew and not (seen.error or seen.backward_error):
+        if self.differs and judge.random and not (seen.error or seen.backward_error):
             self._allow_for_chance()
         comparisons = list(self._verdicts.values())
+        for name, strides in eager.strides.items():
+            if not self.differs and seen.strides.get(name, strides) != strides:
+                self._notes.append(
+                    f"`{name}` has the strides {seen.strides[name]} compiled and {strides} in "
+                    "eager, so a `view` of it that works in one may fail in the other."
+                )
         caveats = list(judge.trial.state.caveats)
         if not self._ran_compiled:
             caveats.append("No compiled code ran in this call, so eager was compared with itself.")
@@ -110,7 +116,9 @@ class Examination:
 
     def _allow_for_chance(self) -> None:
         judge, subject = self._judge, self._subject
-        keys = differing(self._verdicts) & judge.depending_on_chance(self._side, self.seen)
+        keys = differing(self._verdicts)
+        # If the seed changes nothing, the call sets its own, and any value may be a random one.
+        keys &= judge.depending_on_chance(self._side, self.seen) or keys
         if not keys:
             return
         # Inductor has a generator of its own, so equal end states would prove nothing of it.

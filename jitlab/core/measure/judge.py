@@ -50,6 +50,11 @@ class Judge:
                 excuse(found[key], "two eager runs disagree on it")
         return found
 
+    @property
+    def random(self) -> bool:
+        """Whether the call draws random numbers, be it within `fork_rng`."""
+        return any(run.drew for run in (self.eager, *self._shadows.values()))
+
     def depending_on_chance(self, side: Side, seen: Observation) -> set[Key]:
         """What comes out otherwise, on either side, when the generators start elsewhere."""
         keys: set[Key] = set()

@@ -31,6 +31,8 @@ class Observation:
     streams: list[object] = field(default_factory=list)
     """Where the random number generators stood afterwards."""
     drew: bool = False
+    strides: dict[str, list[int]] = field(default_factory=dict)
+    """Of each output, in the dimensions where they matter."""
     feeders: list[str] = field(default_factory=list)
     """See `feeders`."""
     differentiable: bool = False
@@ -57,7 +59,7 @@ def observe(trial: Trial, side: Side, backward: bool, shadow: Shadow | None = No
             parts = list(flatten("result", result, state.objects))
             outputs = [(name, part) for name, part in parts if isinstance(part, torch.Tensor)]
             seen.streams = [stream.position() for stream in state.streams]
-            seen.drew = any(stream.changed() for stream in state.streams)
+            seen.drew = any(s.changed() for s in state.streams) or bool(shadow and shadow.drew)
             seen.feeders = feeders(outputs)
             seen.differentiable = torch.is_grad_enabled() and any(
                 output.requires_grad for _, output in outputs
@@ -71,6 +73,11 @@ def observe(trial: Trial, side: Side, backward: bool, shadow: Shadow | None = No
                     seen.backward_error = error
         seen.values = {("output", name): _copy(part, shadow) for name, part in parts}
         seen.values |= {("gradient", name): _copy(each, shadow) for name, each in gradients}
+        seen.strides = {
+            name: [step for step, size in zip(t.stride(), t.shape, strict=True) if size > 1]
+            for name, t in outputs
+            if cells.is_dense(t) and t.numel()
+        }
         seen.values |= _aliasing(outputs, state.tensors)
         seen.changes = {cell: _read(cell, state, shadow) for cell in state.changes()}
         return seen

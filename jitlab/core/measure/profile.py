@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from jitlab.core.errors import JitlabError
 from jitlab.core.measure.bench import require_budget
 from jitlab.core.measure.breakdown import Breakdown, break_down
 from jitlab.core.measure.lines import line_times
 from jitlab.core.measure.machine import roofs
 from jitlab.core.measure.race import Lane
 from jitlab.core.measure.rig import Rig
-from jitlab.core.measure.trial import Progress, Subject, Trial, first_line, no_progress, silence
+from jitlab.core.measure.trial import Progress, Subject, Trial, no_progress, silence
 from jitlab.core.report.measurements import Profile
 
 BUDGET_S = 1.0
@@ -45,16 +44,14 @@ def profile(
     with (
         contextlib.closing(Subject(fn)) as subject,
         Trial(subject, args, kwargs) as trial,
+        trial.blaming("when repeated"),
         silence(),
     ):
         rig = Rig(trial, backward)
         lane = Lane(rig, subject.variant({}) if subject.foreign else subject.compiled())
         progress("Warming up", None)
-        try:
+        with trial.blaming(f"with {lane.side.name}"):
             lane.warm_up(budget_s / 50)
-        except Exception as error:
-            message = f"`{subject.name}` runs in eager mode, but raises compiled"
-            raise JitlabError(f"{message}: {first_line(error)}") from error
         progress("Timing kernels", 0.1)
         parts = break_down(rig, lane.side, 0.6 * budget_s)
         progress("Timing eager", 0.6)

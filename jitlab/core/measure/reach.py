@@ -136,8 +136,11 @@ class State:
         if isinstance(value, torch.nn.Module):
             buffers = value.named_buffers(recurse=False)
             self.buffers.update(members.label(name, key, True) for key, _ in buffers)
-            for table in probes.MODULE_MEMBERS:
-                self._dict(name, vars(value)[table], attributes=True)
+            for table in (getattr(value, table) for table in probes.MODULE_MEMBERS):
+                if isinstance(table, dict):
+                    self._dict(name, table, attributes=True)
+                else:  # A TorchScript module's.
+                    self._follow(members.entries(name, table, attributes=True))
         if type(value).__dictoffset__:
             self._dict(name, vars(value), attributes=True)
         for slot in members.slots(value):

@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from jitlab.core.capture import probes
+from jitlab.core.errors import JitlabError
 from jitlab.core.measure import cells
 from jitlab.core.measure.machine import page_faults
 from jitlab.core.measure.observe import cotangent, differentiable
@@ -29,13 +31,33 @@ class Rig:
         self._state = trial.state
         self.dirty: list[cells.Cell] = []
         """What the call changes. It is put back, off the clock, before each call."""
-        unused = [o for _, o in trial.state.objects.values() if _is_unused_optimizer(o)]
         self._rehearse()
-        if any(optimizer.state for optimizer in unused):
-            # An optimizer's first step builds its state. Later steps are the ones worth timing.
-            self._state = trial.snapshot()
-            self._rehearse()
+        self.skips_first_call = self._settle()
         self.learn()
+
+    def _settle(self) -> bool:
+        """If the first call built something for good, such as a table or an optimizer's state,
+        have every later one start from there."""
+        lasting = torch.nn.Module | torch.optim.Optimizer
+        passing = {name for name, arg in self.trial.arguments.named if not isinstance(arg, lasting)}
+        built = {
+            cell.name
+            for cell in self._state.changes()
+            if isinstance(cell, cells.Variable | cells.Entries)
+            and re.split(r"[.\[]", cell.name)[0] not in passing
+        }
+        if not built:
+            return False
+        settled = self.trial.snapshot()
+        try:
+            self._rehearse()
+        except JitlabError:
+            return (
+                False  # It cannot be called twice in a row, so the first call is the one to time.
+            )
+        if built - {cell.name for cell in settled.changes()}:
+            self._state = settled
+        return self._state is settled
 
     def _rehearse(self) -> None:
         try:
@@ -114,7 +136,3 @@ def no_collections() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def _is_unused_optimizer(value: Any) -> bool:
-    return isinstance(value, torch.optim.Optimizer) and not value.state

@@ -36,6 +36,7 @@ class Shadow(probes.TorchDispatchMode):
         super().__init__()
         self._blur = blur
         self._memory: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
+        self.drew = False
         self.scalars: dict[float, float] = {}
         """The shadow of each Python float that was read from a tensor."""
 
@@ -63,7 +64,10 @@ class Shadow(probes.TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         # A custom operator may have side effects, and a random one must not draw twice.
-        if getattr(op, "namespace", "") != "aten" or _only_moves(op) or _draws(op, args, kwargs):
+        if getattr(op, "namespace", "") != "aten" or _only_moves(op):
+            return op(*args, **kwargs)
+        if _draws(op, args, kwargs):
+            self.drew = True
             return op(*args, **kwargs)
         written = probes.written_arguments(op, args, kwargs)
         shadows = self._run(op, args, kwargs, written)

@@ -126,8 +126,10 @@ class Trial:
         return State([*self.arguments.named, *self.arguments.leaves.values(), callee])
 
     def __enter__(self) -> "Trial":
+        file, line = (self.location.file, self.location.line) if self.location else ("jitlab", 0)
         for caveat in self.state.caveats:
-            warnings.warn(caveat, IrreversibleWarning, stacklevel=3)
+            # Unlike `warn`, this says it every time.
+            warnings.warn_explicit(caveat, IrreversibleWarning, file, line)
         self._token = under_way.set(True)
         return self
 
@@ -146,9 +148,21 @@ class Trial:
         """The error for a call that fails with no compiler involved."""
         where = places.locate(places.frames_of(traceback.walk_tb(error.__traceback__)))
         return JitlabError(
-            f"`{self.subject.name}` raises in eager mode too{f', at {where}' if where else ''}, "
+            f"`{self.subject.name}` raises in eager mode{f', at {where}' if where else ''}, "
             f"so there is nothing to measure: {type(error).__name__}: {error}"
         )
+
+    @contextlib.contextmanager
+    def blaming(self, what: str) -> Iterator[None]:
+        """For runs after the first eager one, which succeeded. `what` says how they differ."""
+        try:
+            yield
+        except JitlabError:
+            raise
+        except Exception as error:
+            name = self.subject.name
+            message = f"`{name}` runs once in eager mode, but raises {what}: {first_line(error)}"
+            raise JitlabError(message) from error
 
     def nothing_to_differentiate(self) -> UsageError:
         why = "no output requires grad. Call `requires_grad_()` on an input"
