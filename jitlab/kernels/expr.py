@@ -38,7 +38,7 @@ REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 MATHS = frozenset({
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tan", "asin",
     "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc",
-    "lgamma", "hypot", "fmod",
+    "hypot", "fmod",
 })
 # fmt: on
 """Functions that have the name and the meaning of C's."""

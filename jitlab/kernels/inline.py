@@ -80,7 +80,7 @@ def _inline_into(
     def definition(read: Expr) -> Expr:
         buffer = read.detail
         once = readers[buffer] == 1 and buffer not in stored
-        if (pieces := definitions.get(buffer)) and _worthwhile(buffer, pieces, nest, once):
+        if (pieces := definitions.get(buffer)) and _worthwhile(read, pieces, nest, once):
             with contextlib.suppress(Unsolvable):  # then it is read from memory
                 read = _evaluate(buffer, pieces, read.index)
                 nodes.extend(node for piece in pieces for node in piece.nodes)
@@ -90,21 +90,39 @@ def _inline_into(
         inlined = nest.rewrite(on_load=definition)
     except NeedsSplit as need:
         return _inline_into(nest.rewrite(nest.halves(need)), definitions, readers, stored)
-    return replace(inlined, nodes=tuple(dict.fromkeys([*nodes, *nest.nodes])))
+    inlined.nodes = tuple(dict.fromkeys([*nodes, *nest.nodes]))
+    if nodes and any(_is_sparse(read, inlined) for read in inlined.loads):
+        return _inline_into(inlined, definitions, readers, stored)
+    return inlined
 
 
-def _worthwhile(buffer: Buffer, pieces: list[Nest], reader: Nest, once: bool) -> bool:
+def _worthwhile(read: Expr, pieces: list[Nest], reader: Nest, once: bool) -> bool:
     exprs = [expr for piece in pieces for expr in piece.exprs]
     if len(exprs) > _LARGEST or len(pieces) > _MOST_PIECES:
         return False
-    numel = example(buffer.numel)
+    numel = example(read.detail.numel)
     if len(pieces) > 1:
         # Every piece is computed for every element, and all but one thrown away.
         return cost(exprs) <= 2 * _CHEAP and all(expr.op != "checked" for expr in exprs)
     if numel == 1 or (once and reader.iterations <= numel):
         return True
+    if _is_sparse(read, reader) or (_is_hoisted(read, reader) and cost(exprs) <= 5 * _CHEAP):
+        return True
     streams = sum(example(volume(read.axes)) >= numel for read in pieces[0].loads)
     return cost(exprs) <= _CHEAP and streams <= 1
+
+
+def _is_sparse(read: Expr, reader: Nest) -> bool:
+    """Whether it looks up a few of many elements, as a loss does among its classes."""
+    return bool(read.index.lookups) and 8 * reader.iterations <= example(read.detail.numel)
+
+
+def _is_hoisted(read: Expr, reader: Nest) -> bool:
+    """Whether it stays the same through a long innermost loop."""
+    rest = [axis for axis in reader.axes if axis not in read.axes]
+    full = [index for _, index in reader.accesses if len(index.axes) == len(reader.axes)]
+    along = all(any(index.stride(axis) == 1 for axis in rest) for index in full)
+    return along and example(volume(rest)) >= 32
 
 
 def _evaluate(buffer: Buffer, pieces: list[Nest], address: Index) -> Expr:

@@ -118,8 +118,8 @@ class _Lowering:
         source = node.all_input_nodes[0].meta["val"]
         if (window.dtype, window.device) != (base.buffer.dtype, base.buffer.device):
             raise Unsupported("it reinterprets memory as another dtype")
-        if internals.operator_name(node.target) == "as_strided":
-            raise Unsupported("it may reach any part of the storage")
+        if internals.operator_name(node.target) == "as_strided" and node.args[3:] not in [(), (None,)]:
+            raise Unsupported("it counts from the start of the storage")
         if fake.untyped_storage() is not source.untyped_storage() and _may_copy(node.target):
             raise Unsupported("it copies")
         moved = self.symbols.size(fake.storage_offset() - source.storage_offset())

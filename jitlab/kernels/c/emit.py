@@ -14,7 +14,7 @@ from jitlab.kernels.schedule import Schedule, Sweep
 from jitlab.kernels.sizes import Size, contiguous_strides, exact_quotient
 from jitlab.kernels.source import UNNAMED, CLauncher, Generated, Parameters
 
-_BLOCK = 32
+_BLOCK = 16
 """Terms that a lane adds up plainly. The sums of such blocks are added with compensation."""
 _WORK_PER_THREAD = 100_000
 """Elements times instructions. Below this, waking a thread takes longer than it saves."""

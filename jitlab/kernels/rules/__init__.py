@@ -36,9 +36,11 @@ _STATISTICS = """
     std_mean
 """
 _MOVEMENT = "roll select_backward slice_backward stack"
+_RESPELT = "_unsafe_view clamp_max clamp_min detach transpose"
+"""The partitioner knows that these are free to recompute only under their other names."""
 
 DECOMPOSED = frozenset(
-    " ".join([_ACTIVATIONS, _ARITHMETIC, _NORMS, _LOSSES, _STATISTICS, _MOVEMENT]).split()
+    " ".join([_ACTIVATIONS, _ARITHMETIC, _NORMS, _LOSSES, _STATISTICS, _MOVEMENT, _RESPELT]).split()
 )
 """Ops that torch's own decompositions turn into ones with rules. Others are left whole, since one
 ATen call beats a decomposition that does not fuse."""

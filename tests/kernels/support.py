@@ -1,0 +1,162 @@
+"""Comparison with eager mode, and random programs to compare."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from jitlab.kernels import internals
+from jitlab.kernels.rules import DECOMPOSED
+
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+
+
+def outcome(function, inputs):
+    """The results, the inputs afterwards, and the gradients. `inputs` are left untouched."""
+    copies = [_copy(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+    torch.manual_seed(0)
+    results = tree_leaves(function(*copies))
+    trained = [x for x in copies if getattr(x, "requires_grad", False)]
+    losses = [y for y in results if getattr(y, "requires_grad", False)]
+    gradients = []
+    if losses:
+        seeds = [torch.randn(y.shape).to(y) for y in losses]
+        gradients = torch.autograd.grad(losses, trained, seeds, materialize_grads=True)
+    return [*results, *copies, *gradients]
+
+
+def _copy(x):
+    size = x.untyped_storage().nbytes() // x.itemsize
+    storage = x.detach().as_strided((size,), (1,), 0).clone()
+    view = storage.as_strided(x.shape, x.stride(), x.storage_offset())
+    return view.detach().requires_grad_(x.requires_grad)
+
+
+def assert_same(actual, expected, tolerance=None):
+    """Errors are measured against a tensor's largest element, as sums that cancel require."""
+    assert len(actual) == len(expected)
+    for got, want in zip(actual, expected, strict=True):
+        if not isinstance(want, torch.Tensor) or not want.is_floating_point():
+            torch.testing.assert_close(got, want)
+            continue
+        error = max(tolerance or 0, TOLERANCE[want.dtype])
+        scale = want.detach().nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
+        atol = error * max(scale, 1)
+        torch.testing.assert_close(got, want, rtol=error, atol=atol, equal_nan=True)
+
+
+def agrees(function, *inputs, tolerance=None, **options):
+    compiled = torch.compile(function, backend="jitlab", fullgraph=True, **options)
+    assert_same(outcome(compiled, inputs), outcome(function, inputs), tolerance)
+    return compiled
+
+
+def aten_graph(function, *inputs, symbolic=False):
+    table = internals.decompositions(DECOMPOSED)
+    mode = "symbolic" if symbolic else "fake"
+    return make_fx(lambda *xs: tree_leaves(function(*xs)), table, mode)(*inputs)
+
+
+def trained(*shape, **options):
+    return torch.randn(shape, requires_grad=True, **options)
+
+
+_ANY = """
+    {x} + {y}; {x} - {y} * 2; {x} * {y}; torch.maximum({x}, {y}); -{x}; {x}.abs(); {x}.clamp(-1, 2)
+    torch.where({mask}, {x}, {y}); {x}.masked_fill({mask}, 1); {x}.clone(); {x}.relu()
+    {x}.transpose({d}, {e}); {x}.flatten(); {x}.reshape({shape}); {x}.unsqueeze({d}); {x}.flip({d})
+    {x}.transpose({d}, {e}).contiguous(); {x}.select({d}, -1); {x}[..., 1:]; {x}[::2]; {x}[..., 1::2]
+    {x}.narrow({d}, 1, {x}.shape[{d}] - 2); {x}.chunk(2, {d})[1]; {x}.expand(2, *{x}.shape)
+    {x}.unfold({d}, 2, 1); {x}.diagonal(0, {d}, {e}); {x}.roll(1, {d}); {x}.tril(); {x}.repeat(2, 1)
+    torch.cat([{x}, {y}], {d}); torch.stack([{x}, {y}], {d}); F.pad({x}, (2, 1), value=1)
+    F.pad({x}, (1, -1, 0, 2)); {x}.index_select({d}, places); {x}[..., places - 1]
+    {x}.sum({d}); {x}.sum({d}, keepdim=True); {x}.sum(); {x}.sum(({d}, {e})); {x}.cumsum({d})
+    {x} - {x}.amax({d}, keepdim=True); {x} + torch.arange({x}.shape[-1], device={x}.device); {x} * {x}.shape[0]
+"""
+_FLOATS = """
+    {x}.sigmoid(); {x}.tanh(); F.gelu({x}); F.silu({x}); {x}.tanh().exp(); ({x}.abs() + 1).log()
+    {x} / ({y}.abs() + 1); ({x} * {x} + 1).rsqrt(); {x}.tanh().sin(); {x}.softmax({d})
+    {x}.log_softmax({d}); {x}.mean({d}, keepdim=True); {x}.var({d}, correction=0); {x}.mean()
+    {x} - {x}.mean({d}, keepdim=True); F.layer_norm({x}, {x}.shape[-1:], eps=0.1); {x}.logsumexp({d})
+    {x}.double().cos().to({x}.dtype); {x} @ {x}.mT / 8
+"""
+_INTEGERS = """
+    {x} & {y}; {x} // 3; {x} % 5; ({x} > {y}).to({x}.dtype); {x}.argmax({d}); {x}.min({d}).values
+    {x}.to(torch.int8); {x}.bool().any({d}).to({x}.dtype); {x}.to(torch.uint8) + 200
+"""
+_SIZES = [1, 2, 3, 4, 6, 8, 9, 16, 17, 33, 40, 70]
+_DTYPES = [torch.float32] * 5 + [*TOLERANCE, torch.int64, torch.int32, torch.int16]
+
+
+def random_program(seed, dtypes=_DTYPES):
+    """A function, its inputs and its source. Steps that eager mode refuses are left out."""
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+    dtype = pick.choice(dtypes)
+    shape = [pick.choice(_SIZES) for _ in range(pick.choice([1, 2, 2, 3, 3, 4]))]
+    while torch.Size(shape).numel() > 20_000:
+        shape.pop()
+    train = dtype.is_floating_point and pick.random() < 0.6
+    partial = [size if pick.random() < 0.5 else 1 for size in shape]
+    inputs = {
+        "a": _random_tensor(pick, shape, dtype).requires_grad_(train),
+        "b": _random_tensor(pick, shape, dtype).requires_grad_(train),
+        "c": _random_tensor(pick, partial[pick.randrange(2) :], dtype).requires_grad_(train),
+        "mask": _random_tensor(pick, shape[-1:], torch.bool),
+        "places": torch.tensor([1, 0, 1]),
+    }
+    text = _ANY + (_FLOATS if dtype.is_floating_point else _INTEGERS)
+    forms = [form.strip() for form in text.replace("\n", ";").split(";") if form.strip()]
+    scope = {"torch": torch, "F": F, **inputs}
+    names, lines, length = ["c", "b", "a"], [], pick.randint(3, 12)
+    while len(lines) < length:
+        x = names[-1] if pick.random() < 0.7 else pick.choice(names)
+        rank, numel = max(scope[x].dim(), 1), scope[x].numel()
+        factor = pick.choice([n for n in range(1, 41) if numel % n == 0])
+        line = pick.choice(forms).format(
+            x=x,
+            y=pick.choice(names),
+            mask="mask",
+            d=pick.randrange(rank),
+            e=pick.randrange(rank),
+            shape=pick.choice([(factor, -1), (-1, factor)]),
+        )
+        try:
+            value = eval(line, scope)
+        except (RuntimeError, IndexError, ValueError):
+            continue
+        if 0 < value.numel() <= 100_000:
+            names.append(f"v{len(lines)}")
+            scope[names[-1]] = value
+            lines.append(f"{names[-1]} = {line}")
+    lines.append(f"return {names[-1]}, {pick.choice(names[3:])} + 1")
+    source = "\n    ".join([f"def program({', '.join(inputs)}):", *lines])
+    namespace = {"torch": torch, "F": F}
+    exec(source, namespace)
+    layouts = "; ".join(f"{x.dtype} {tuple(x.shape)} {x.stride()}" for x in inputs.values())
+    return namespace["program"], list(inputs.values()), f"{source}\n# {layouts}"
+
+
+def _random_tensor(pick, shape, dtype):
+    """Contiguous, permuted, or with gaps and an offset."""
+    order = list(range(len(shape)))
+    if pick.random() < 0.3:
+        pick.shuffle(order)
+    steps = [pick.choice([1, 1, 1, 1, 2]) for _ in shape]
+    skips = [pick.random() < 0.15 for _ in shape]
+    values = torch.randn([shape[d] * steps[d] + skips[d] for d in order])
+    values = values > 0 if dtype == torch.bool else values * (1 if dtype.is_floating_point else 9)
+    values = values.to(dtype).permute([order.index(d) for d in range(len(shape))])
+    return values[tuple(slice(int(k), None, s) for k, s in zip(skips, steps, strict=True))].detach()
+
+
+def check_random_program(seed, dtypes=_DTYPES, **options):
+    function, inputs, source = random_program(seed, dtypes)
+    torch.compiler.reset()
+    try:
+        agrees(function, *inputs, tolerance=TOLERANCE.get(inputs[0].dtype), **options)
+    except Exception as error:
+        error.add_note(source)
+        raise
