@@ -15,7 +15,7 @@ from IPython.utils.capture import capture_output
 import jitlab
 from jitlab.core.errors import UsageError
 from jitlab.core.feed import Feed, feed_of
-from jitlab.core.report import Report
+from jitlab.core.report import Evidence, Report
 from jitlab.widgets import snapshot
 
 _WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
@@ -49,10 +49,12 @@ class Inspector(anywidget.AnyWidget):
     """The packed report, when it is too large to be part of `output`."""
     live = traitlets.Bool().tag(sync=True)
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, opening: Evidence | None = None) -> None:
+        self._opening = opening
         self._feed: Callable[[], Feed | None] = lambda: None
         self._esm = snapshot.script("widget.js")
-        super().__init__(bundle=_bundle())
+        # A layout is a widget too, and one of its own would outlive `close`.
+        super().__init__(bundle=_bundle(), layout=_bundle().layout)
         self._show(report)
         self.on_msg(self._measure)
         if feed := feed_of(report):
@@ -61,6 +63,7 @@ class Inspector(anywidget.AnyWidget):
     def _follow(self, feed: Feed) -> None:
         self._feed = weakref.ref(feed)
         self.live = True
+        weakref.finalize(feed, setattr, self, "live", False).atexit = False
 
         # The function that unsubscribes refers to the feed, so only the feed may hold it.
         def update(report: Report) -> None:
@@ -74,7 +77,7 @@ class Inspector(anywidget.AnyWidget):
     def _show(self, report: Report) -> None:
         packed = snapshot.pack(report)
         with self.hold_sync():
-            self.output = snapshot.output(report, packed, self.model_id)
+            self.output = snapshot.output(report, packed, self.model_id, self._opening)
             self.overflow = packed if len(packed) > snapshot.STORED_LIMIT else ""
 
     def _measure(self, _widget: object, request: dict[str, str], _buffers: object) -> None:
@@ -127,9 +130,9 @@ _shown_by_cell: dict[str, tuple[str, list[Inspector]]] = {}
 """For each cell id, the request that last ran it and the inspectors that this displayed."""
 
 
-def output_for(report: Report) -> dict[str, Any]:
+def output_for(report: Report, opening: Evidence | None) -> dict[str, Any]:
     """A new inspector's output. It is closed when a later run of its cell displays another."""
-    inspector = Inspector(report)
+    inspector = Inspector(report, opening)
     request = get_ipython().kernel.get_parent()
     if cell_id := request.get("metadata", {}).get("cellId"):
         run = request["header"]["msg_id"]

@@ -3,13 +3,13 @@
 import sys
 from typing import Any
 
-from jitlab.core.report import Report
+from jitlab.core.report import Evidence, Report
 from jitlab.widgets.static import html, text
 
 __all__ = ["mimebundle", "text"]
 
 
-def mimebundle(report: Report) -> dict[str, Any]:
+def mimebundle(report: Report, opening: Evidence | None = None) -> dict[str, Any]:
     """The inspector in a Jupyter kernel; text and static HTML anywhere else."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if getattr(shell, "kernel", None) is None:
@@ -17,4 +17,4 @@ def mimebundle(report: Report) -> dict[str, Any]:
 
     from jitlab.widgets.inspector import output_for
 
-    return output_for(report)
+    return output_for(report, opening)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from jitlab.core.errors import JitlabError
-from jitlab.core.report import Bench, Finding, Profile, Report, TargetInfo
+from jitlab.core.report import Bench, Evidence, Finding, Profile, Report, TargetInfo
 from jitlab.core.report.base import Data
 from jitlab.widgets import static, summary
 from jitlab.widgets.units import nbytes
@@ -48,6 +48,8 @@ class Snapshot(Data):
     packed: str = ""
     """The `Content` as gzipped JSON in base64, unless that is above `STORED_LIMIT`."""
     note: str = ""
+    opening: Evidence | None = None
+    """What the inspector shows first, if not the pipeline."""
     widget: str = ""
     """The id of the widget that sends this output's updates while its kernel lives."""
 
@@ -71,7 +73,7 @@ def _figures(result: Bench | Profile) -> list[str]:
     return [figure.update_layout(template={}).to_json() for figure in charts.figures(result)]
 
 
-def output(report: Report, packed: str, widget: str) -> dict[str, Any]:
+def output(report: Report, packed: str, widget: str, opening: Evidence | None) -> dict[str, Any]:
     """The forms of `report` that a notebook stores, by MIME type."""
     snapshot = Snapshot(
         title=summary.title(report),
@@ -79,6 +81,7 @@ def output(report: Report, packed: str, widget: str) -> dict[str, Any]:
         targets=[msgspec.structs.replace(target, modules={}) for target in report.targets],
         findings=report.findings,
         cell_ids={file: text.cell_id for file, text in report.sources.items() if text.cell_id},
+        opening=opening,
         widget=widget,
     )
     for finding in report.findings:

@@ -78,7 +78,7 @@ export class WatchedNotebook {
     return this.goTo(notebook.widgets[index]);
   }
 
-  private scan() {
+  scan() {
     if (this.panel.isDisposed) return;
     const found: ReportOutput[] = [];
     for (const cell of this.panel.context.model.cells) {

@@ -35,6 +35,7 @@ function activate(
 
   /** The tab follows its cell through re-runs. */
   const openInTab = (notebook: WatchedNotebook, snapshot: Snapshot) => {
+    notebook.scan();
     const shown = notebook.reports.value.find((each) => each.snapshot.widget === snapshot.widget);
     const content = new InspectorWidget({ notebook, activate: () => reveal(notebook) });
     const tab = new MainAreaWidget({ content });
@@ -98,6 +99,7 @@ function activate(
       label: "Open the Inspector in Its Own Tab",
       isEnabled: () => nearestReport() !== undefined,
       execute() {
+        active.value?.scan();
         const report = nearestReport();
         if (active.value && report) openInTab(active.value, report.snapshot);
       },

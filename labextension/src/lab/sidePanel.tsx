@@ -67,7 +67,7 @@ function Entry({ notebook, output }: { notebook: WatchedNotebook; output: Report
           </button>
         ),
       )}
-      <p>{facts.join(" · ")}</p>
+      <p>{facts.map((fact) => fact.replaceAll(" ", "\u00a0")).join(" · ")}</p>
       {findings.map((finding, index) => (
         <button key={index} type="button" onClick={() => goTo(finding.location)}>
           <FindingText finding={{ ...finding, fix: "" }} />

@@ -40,6 +40,20 @@ export function opName(node: Node): string {
   return operator?.[1] ?? node.target.replace(/\.default$/, "").replace(/^.*\./, "");
 }
 
+/** A dotted path from its part `depth` on. An index keeps its list's name: "blocks[0].fc". */
+export function pathFrom(path: string, depth: number): string {
+  const parts = path.split(".").map((part) => (/^\d+$/.test(part) ? `[${part}]` : `.${part}`));
+  const from = parts.findLastIndex((part, index) => index <= depth && part.startsWith("."));
+  return parts.slice(Math.max(0, from)).join("").replace(/^\./, "");
+}
+
+/** The end of a module's path: from its first index, since that is what tells blocks apart. */
+export function shortPath(path: string): string {
+  const parts = path.split(".");
+  const index = parts.findIndex((part) => /^\d+$/.test(part));
+  return pathFrom(path, index < 0 ? parts.length - 1 : index);
+}
+
 export function shortName(kernel: Kernel): string {
   return kernel.name.replace(/^(\w+?_fused_+|extern_kernels\.|torch\.ops\.)(?=\D)/, "");
 }

@@ -39,10 +39,6 @@ export const usersOf = once((stage: Stage) => {
 export const isInput = (node: Node) => node.op === "placeholder" || node.op === "get_attr";
 export const isOperation = (node: Node) => !isInput(node) && node.op !== "output";
 
-export function originOf(node: Node, stageName: string): string | null {
-  return node.origin ?? (stageName === "dynamo" ? node.name : null);
-}
-
 export const lineKey = ({ file, line }: Pick<Location, "file" | "line">) => `${line} ${file}`;
 export const hookKey = (hook: Hook) => `${hook.kind} ${hook.owner} ${hook.name}`;
 
@@ -83,20 +79,27 @@ export function linesOf(node: Node): string[] {
   return (node.location ? [node.location, ...node.stack] : node.stack).map(lineKey);
 }
 
-/** The kernel that computes each node. Before the last stage, the first to do any of its work. */
+/**
+ * The kernel that computes each node. Kernels name the nodes of one stage. In the others, it is the
+ * kernel of a node with the same name and origin, or else the first to do any of the origin's work.
+ */
 export function kernelsByNode(graph: Graph, stageName: string): Map<Node, Kernel> {
   const stage = stagesOf(graph).get(stageName);
-  const exact = graph.kernels.filter((kernel) => kernel.stage === stageName);
-  const phase = stage?.phase === "backward" ? "backward" : "forward";
-  const byName = new Map<string | null, Kernel>();
-  for (const kernel of exact.length ? exact : graph.kernels.filter((k) => k.phase === phase)) {
-    for (const name of exact.length ? kernel.nodes : kernel.origins) {
-      if (!byName.has(name)) byName.set(name, kernel);
+  const phases = stage?.phase === "joint" ? ["forward", "backward"] : [stage?.phase];
+  const kernels = graph.kernels.filter((kernel) => phases.includes(kernel.phase)).reverse();
+  const byIdentity = new Map<string, Kernel>();
+  const byOrigin = new Map<string | null, Kernel>();
+  for (const kernel of kernels) {
+    const named = stagesOf(graph).get(kernel.stage);
+    for (const name of kernel.nodes) {
+      byIdentity.set(`${name} ${named && nodesOf(named).get(name)?.origin}`, kernel);
     }
+    if (kernel.stage !== stageName)
+      for (const origin of kernel.origins) byOrigin.set(origin, kernel);
   }
   const found = new Map<Node, Kernel>();
   for (const node of stage?.nodes.filter(isOperation) ?? []) {
-    const kernel = byName.get(exact.length ? node.name : originOf(node, stageName));
+    const kernel = byIdentity.get(`${node.name} ${node.origin}`) ?? byOrigin.get(node.origin);
     if (kernel) found.set(node, kernel);
   }
   return found;

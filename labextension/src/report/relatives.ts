@@ -9,7 +9,6 @@ import {
   kernelsOf,
   lineKey,
   linesOf,
-  originOf,
   stagesOf,
 } from "./lookup";
 import type { Graph, Guard, Hook, Kernel, Location, Node, Report } from "./types";
@@ -105,7 +104,7 @@ export class Relatives {
     this.addLines(graph, origins, kernel.locations);
     if (!graph) return;
     this.pick(graph, (node, stage) =>
-      stage === kernel.stage ? computed.has(node.name) : origins.has(originOf(node, stage) ?? ""),
+      stage === kernel.stage ? computed.has(node.name) : origins.has(node.origin ?? ""),
     );
   }
 
@@ -145,8 +144,7 @@ export class Relatives {
       for (const node of stage.nodes) {
         if (node.op === "output" || !test(node, name)) continue;
         this.related.add(node);
-        const origin = originOf(node, name);
-        if (origin) origins.add(origin);
+        if (node.origin) origins.add(node.origin);
       }
     }
     return origins;
@@ -154,7 +152,7 @@ export class Relatives {
 
   /** Relate all that comes from `origins`. Kernels that name nodes of `exact.stage` must name these. */
   private spread(graph: Graph, origins: Set<string>, exact?: { stage: string; nodes: string[] }) {
-    this.pick(graph, (node, stage) => origins.has(originOf(node, stage) ?? ""));
+    this.pick(graph, (node) => origins.has(node.origin ?? ""));
     for (const kernel of kernelsOf(this.report)) {
       if (kernel.graph !== graph.id) continue;
       const works =

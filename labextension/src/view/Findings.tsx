@@ -20,7 +20,7 @@ export function Findings() {
           <button
             type="button"
             title="Show the evidence"
-            onClick={() => store.showEvidence(finding)}
+            onClick={() => store.showEvidence(finding.evidence, finding.location)}
           >
             <Prose text={finding.message} />
             {finding.fix && (

@@ -3,7 +3,7 @@
 import { batch } from "@preact/signals";
 import { render } from "preact";
 import { readReport, readSnapshot, unpack } from "../report/read";
-import type { Content } from "../report/types";
+import type { Content, Evidence } from "../report/types";
 import { Inspector } from "./Inspector";
 import { type Host, Store, StoreContext } from "./store";
 import styles from "./styles/index.css?inline";
@@ -36,18 +36,21 @@ export class View {
 
   /** Show a notebook output's snapshot. `overflow` is the report, if that was too large for it. */
   async showSnapshot(json: unknown, overflow: string) {
-    const { packed, title, facts, findings, targets, note } = readSnapshot(json);
-    if (packed || overflow) return this.showPacked(packed || overflow);
+    const { packed, title, facts, findings, targets, note, opening } = readSnapshot(json);
+    if (packed || overflow) return this.showPacked(packed || overflow, opening);
     this.packed = "";
     const report = { ...readReport({}), title, findings, targets };
     this.show({ report, charts: [] }, { facts, note });
   }
 
-  async showPacked(packed: string) {
+  async showPacked(packed: string, opening: Evidence | null = null) {
     if (packed === this.packed) return;
     this.packed = packed;
     const content = await unpack(packed);
-    if (packed === this.packed) this.show(content);
+    if (packed !== this.packed) return;
+    const first = !this.root.hasChildNodes();
+    this.show(content);
+    if (first && opening) this.store.showEvidence(opening);
   }
 
   showSaved(json: unknown) {

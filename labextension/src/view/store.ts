@@ -7,7 +7,7 @@ import { graphById, graphsByLine, hookKey, kernelKey, kernelsOf, lineKey } from 
 import type { MeasureReply, MeasureRequest } from "../report/output";
 import { readReport } from "../report/read";
 import { Relatives, type Selection } from "../report/relatives";
-import type { Content, Evidence, Finding, Kernel, Location } from "../report/types";
+import type { Content, Evidence, Kernel, Location } from "../report/types";
 
 export type Tab = Evidence["tab"];
 
@@ -63,7 +63,7 @@ export class Store {
     this.select({ kind: "kernel", key: kernelKey(kernel) });
   }
 
-  showEvidence({ evidence, location }: Finding) {
+  showEvidence(evidence: Evidence | null, location: Location | null = null) {
     batch(() => {
       this.tab.value = evidence?.tab ?? "pipeline";
       if (location) this.selectLine(location);

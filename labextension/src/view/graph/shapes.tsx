@@ -1,6 +1,6 @@
 /** How a diagram's boxes and arrows look, and how much room they need. */
 
-import { count, opName } from "../../report/format";
+import { count, opName, pathFrom } from "../../report/format";
 import { commonHome } from "../../report/homes";
 import { dotted, isOperation } from "../../report/lookup";
 import type { Mark } from "../../report/relatives";
@@ -25,13 +25,10 @@ export interface Face {
 
 export const smallTextWidth = (text: string) => text.length * SMALL_CHARACTER;
 
-/** A path as seen from inside the module `around`. An index keeps its list's name: "blocks.0". */
+/** A path as seen from inside the module `around`. */
 export function relative(path: string, around: string): string {
-  const parts = dotted(path).split(".");
-  const shared = commonHome([around, parts.slice(0, -1).join(".")]);
-  const depth = shared ? shared.split(".").length : 0;
-  const from = /^\d+$/.test(parts[depth] ?? "") ? depth - 1 : depth;
-  const name = depth ? parts.slice(from).join(".") : path;
+  const shared = commonHome([around, dotted(path).replace(/\.?[^.]*$/, "")]);
+  const name = shared ? pathFrom(dotted(path), shared.split(".").length) : path;
   return name.length > LONGEST_NAME ? `…${name.slice(1 - LONGEST_NAME)}` : name;
 }
 

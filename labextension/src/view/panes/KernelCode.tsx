@@ -1,6 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { bytes } from "../../report/format";
-import { graphById, kernelKey } from "../../report/lookup";
+import { graphById, kernelKey, kernelsOf } from "../../report/lookup";
 import type { Kernel, Report } from "../../report/types";
 import { Code } from "../parts/Code";
 import { CopyButton, Select } from "../parts/controls";
@@ -47,7 +47,7 @@ export function KernelCode({ kernel }: { kernel: Kernel }) {
   const form = forms.some(([name]) => name === chosen.value) ? chosen.value : "";
   const code = form === PROGRAM ? (program ?? "") : (kernel.artifacts[form] ?? kernel.code);
   const launch = Object.entries(kernel.launch).map(([name, value]) =>
-    name.includes("shared") ? `shared memory ${bytes(value)}` : `${name} ${value}`,
+    name === "shared_bytes" ? `shared memory ${bytes(value)}` : `${name} ${value}`,
   );
   const remarks = [
     kernel.preview && `A preview for ${kernel.preview}: not autotuned, and never run on a GPU.`,
@@ -119,8 +119,9 @@ function Program({ code, kernel }: { code: string; kernel: Kernel }) {
 function editingCell(report: Report, kernel: Kernel): string | null {
   const target = graphById(report, kernel.graph)?.target;
   if (!target || kernel.language === "library") return null;
-  const graphs = report.graphs.filter((graph) => graph.target === target);
-  const namesakes = graphs.flatMap((g) => g.kernels).filter(({ name }) => name === kernel.name);
+  const namesakes = kernelsOf(report).filter(
+    ({ name, graph }) => name === kernel.name && graphById(report, graph)?.target === target,
+  );
   const which = namesakes.length > 1 ? ` --graph ${kernel.graph} --phase ${kernel.phase}` : "";
   return `%%jit_kernel ${target} ${kernel.name}${which}\n${kernel.code}`;
 }

@@ -2,17 +2,10 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { shortName } from "../../report/format";
 import { kernelKey, kernelsOf } from "../../report/lookup";
 import type { Graph, Kernel } from "../../report/types";
-import { Empty, hue, Select } from "../parts/controls";
+import { hue, Select } from "../parts/controls";
 import { Pane } from "../parts/Panes";
 import { useStore } from "../store";
 import { KernelCode } from "./KernelCode";
-
-export function whyNoKernels(graph: Graph): string {
-  return (
-    `The \`${graph.backend}\` backend reported none for this graph. ` +
-    "`%%jit --backend inductor` generates them, and `%jit_triton` previews a GPU's."
-  );
-}
 
 /** The kernel to read among `kernels`: the selected one, or a relative, generated code first. */
 export function useShownKernel(kernels: Kernel[], phase?: string): Kernel | undefined {
@@ -43,13 +36,7 @@ export function KernelPane({ graph, phase }: { graph: Graph; phase?: string }) {
     const room = strip.current?.clientHeight ?? 0;
     if (chip) strip.current?.scrollTo(0, chip.offsetTop + chip.offsetHeight + 5 - room);
   }, [shown, store.selection.value]);
-  if (!shown) {
-    return (
-      <Pane label="Kernel">
-        <Empty title="No kernels" text={whyNoKernels(graph)} />
-      </Pane>
-    );
-  }
+  if (!shown) return null;
 
   const name = (kernel: Kernel) => `k${kernels.indexOf(kernel) + 1}`;
   const related = kernels.filter((kernel) => relatives.mark(kernel) === "related");

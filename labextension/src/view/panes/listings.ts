@@ -76,7 +76,9 @@ export const listingsOf = once((report: Report) => {
   const own = listing(
     report,
     "",
-    sources.filter(([, source]) => !source.library),
+    sources
+      .filter(([, source]) => !source.library)
+      .sort(([, a], [, b]) => (a.cell ?? 0) - (b.cell ?? 0)),
   );
   return own.rows.length ? [own, ...libraries] : libraries;
 });

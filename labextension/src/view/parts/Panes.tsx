@@ -8,7 +8,7 @@ const Slot = createContext<{ index: number; alone: Signal<number | null> } | nul
 const NARROWEST = 0.12;
 
 /** Panes side by side, in the proportions `shares`. `name` is also their class in the style sheet. */
-export function Panes(props: { name: string; shares: number[]; children: VNode[] }) {
+export function Panes(props: { name: string; shares: number[]; children: (VNode | false)[] }) {
   const store = useStore();
   const shares = store.setting(`${props.name}.shares`, props.shares);
   const alone = store.setting<number | null>(`${props.name}.alone`, null);
@@ -27,7 +27,7 @@ export function Panes(props: { name: string; shares: number[]; children: VNode[]
       class={alone.value === null ? `panes ${props.name}` : "panes alone"}
       style={{ "--columns": columns }}
     >
-      {props.children.map((pane, index) => (
+      {props.children.filter(Boolean).map((pane, index) => (
         <Fragment key={index}>
           {index > 0 && alone.value === null && (
             <Divider share={shares.value[index - 1] ?? 0} onMove={(by) => move(index, by)} />

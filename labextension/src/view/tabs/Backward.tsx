@@ -1,6 +1,6 @@
-import { bytes, count, sum, tensorType } from "../../report/format";
+import { bytes, count, shortPath, sum, tensorType } from "../../report/format";
 import { nodesOf } from "../../report/lookup";
-import type { Graph, Saved } from "../../report/types";
+import type { Graph, Saved, Stage } from "../../report/types";
 import { GraphPane } from "../graph/GraphPane";
 import { Details } from "../panes/Details";
 import { Bar, Empty } from "../parts/controls";
@@ -18,7 +18,6 @@ export function Backward() {
       : `The \`${graph.backend}\` backend does not go through AOTAutograd. Try \`%%jit --backend aot_eager\`.`;
     return <Empty title="No backward graph" text={text} />;
   }
-  const recomputed = graph.stages.backward.nodes.filter((node) => node.recomputed).length;
   return (
     <>
       <Panes name="backward" shares={[0.36, 0.38, 0.26]}>
@@ -31,12 +30,7 @@ export function Backward() {
         />
         <GraphPane
           label="Backward"
-          heading={
-            <h3>
-              Backward{" "}
-              {recomputed > 0 && <span class="badge recomputed">↻ {recomputed} recomputed</span>}
-            </h3>
-          }
+          heading={<h3>Backward</h3>}
           graph={graph}
           stageName="backward"
           colouring="plain"
@@ -46,6 +40,13 @@ export function Backward() {
       <Details hint="Select a forward node to see its gradient's nodes, or a saved tensor to see where it is made and used." />
     </>
   );
+}
+
+/** Autograd saves a result through `detach`, whose own name says nothing. */
+function valueName(stage: Stage | undefined, name: string): string {
+  const node = stage && nodesOf(stage).get(name);
+  const [input] = node?.target.includes("detach") ? node.inputs : [];
+  return input ? valueName(stage, input) : node?.label || name;
 }
 
 function SavedTensors({ graph }: { graph: Graph }) {
@@ -58,9 +59,9 @@ function SavedTensors({ graph }: { graph: Graph }) {
   const most = Math.max(kept, eager ?? 0, 1);
   const nodeOf = ({ name }: Saved) =>
     graph.stages.forward && nodesOf(graph.stages.forward).get(name);
+  const recomputed = graph.stages.backward?.nodes.filter((node) => node.recomputed).length ?? 0;
   const where = (each: Saved) =>
-    nodeOf(each)?.module.split(".").slice(-4).join(".") ||
-    (each.location && `line ${each.location.line}`);
+    shortPath(nodeOf(each)?.module ?? "") || (each.location && `line ${each.location.line}`);
   return (
     <Pane
       label="Saved tensors"
@@ -83,6 +84,14 @@ function SavedTensors({ graph }: { graph: Graph }) {
             </dd>
           </>
         )}
+        {recomputed > 0 && (
+          <>
+            <dt>Recomputes</dt>
+            <dd class="numeric">
+              <span class="badge recomputed">↻ {count(recomputed, "node")}</span>
+            </dd>
+          </>
+        )}
       </dl>
       <Rows
         label="Saved tensors"
@@ -95,7 +104,7 @@ function SavedTensors({ graph }: { graph: Graph }) {
         }
         row={(each) => (
           <>
-            <span class="mono">{nodeOf(each)?.label || each.name}</span>
+            <span class="mono">{valueName(graph.stages.forward, each.name)}</span>
             {each.is_input ? (
               <span
                 class="muted numeric"

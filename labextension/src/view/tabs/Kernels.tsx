@@ -1,9 +1,9 @@
-import { amount, bytes, seconds, sum } from "../../report/format";
+import { amount, bytes, seconds, shortPath, sum } from "../../report/format";
 import { isLibraryGraph } from "../../report/homes";
 import { graphById, graphNumber, kernelsOf, kernelTimes, nodesOf } from "../../report/lookup";
-import type { Kernel, Location, Report } from "../../report/types";
+import type { Graph, Kernel, Location, Report } from "../../report/types";
 import { KernelBadges, KernelCode, languageName } from "../panes/KernelCode";
-import { useShownKernel, whyNoKernels } from "../panes/KernelPane";
+import { useShownKernel } from "../panes/KernelPane";
 import { SourcePane } from "../panes/SourcePane";
 import { Bar, Empty, GraphChip } from "../parts/controls";
 import { Pane, Panes } from "../parts/Panes";
@@ -38,6 +38,14 @@ export function Kernels() {
   );
 }
 
+function whyNoKernels(graph: Graph): string {
+  if (graph.failed) return "The backend failed on this graph. The findings say why.";
+  return (
+    `The \`${graph.backend}\` backend reported none for this graph. ` +
+    "`%%jit --backend inductor` generates them, and `%jit_triton` previews a GPU's."
+  );
+}
+
 export function lineNumbers(locations: Location[]): string {
   const lines = [...new Set(locations.map(({ line }) => line))].sort((a, b) => a - b);
   return lines.length ? `${lines.length > 1 ? "lines" : "line"} ${lines.join(", ")}` : "";
@@ -49,7 +57,7 @@ export function sourceOf(report: Report, kernel: Kernel): string {
   const dynamo = graph?.stages.dynamo;
   if (!dynamo || !isLibraryGraph(graph)) return lineNumbers(kernel.locations);
   const modules = kernel.origins.flatMap((name) => nodesOf(dynamo).get(name)?.module || []);
-  const last = modules.at(-1)?.split(".").slice(-4).join(".");
+  const last = shortPath(modules.at(-1) ?? "");
   return last ? last + (new Set(modules).size > 1 ? ", …" : "") : lineNumbers(kernel.locations);
 }
 

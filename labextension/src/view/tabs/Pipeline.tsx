@@ -1,4 +1,4 @@
-import { INSIDE, stagesOf } from "../../report/lookup";
+import { INSIDE, kernelsOf, stagesOf } from "../../report/lookup";
 import type { Graph } from "../../report/types";
 import { GraphPane } from "../graph/GraphPane";
 import { Details } from "../panes/Details";
@@ -16,7 +16,7 @@ const STAGE_TITLES: Record<string, string> = {
   forward: "ATen forward",
   backward: "ATen backward",
 };
-const HINT = "Select a line, a node or a kernel to see its relatives in the other panes.";
+const HINT = "Select a line, a node or a kernel to see its relatives in every pane.";
 
 export function stageTitle(name: string): string {
   const [stage = "", ...inside] = name.split(INSIDE);
@@ -33,7 +33,7 @@ export function Pipeline() {
       return <NoGraph />;
     return (
       <>
-        <Panes name="source-only" shares={[0.5, 0.5]}>
+        <Panes name="two-panes" shares={[0.5, 0.5]}>
           <SourcePane />
           <Pane label="Graph">
             <NoGraph />
@@ -58,10 +58,14 @@ export function Pipeline() {
       onChange={(value) => (chosen.value = value)}
     />
   );
+  const hasKernels = kernelsOf(report).some((kernel) => kernel.graph === graph.id);
   const bytecode = bytecodes.get(name ?? "");
   return (
     <>
-      <Panes name="pipeline" shares={[0.31, 0.35, 0.34]}>
+      <Panes
+        name={hasKernels ? "pipeline" : "two-panes"}
+        shares={hasKernels ? [0.32, 0.34, 0.34] : [0.5, 0.5]}
+      >
         <SourcePane />
         {name && !bytecode ? (
           <GraphPane
@@ -80,7 +84,7 @@ export function Pipeline() {
             )}
           </Pane>
         )}
-        <KernelPane graph={graph} phase={stages.get(name ?? "")?.phase} />
+        {hasKernels && <KernelPane graph={graph} phase={stages.get(name ?? "")?.phase} />}
       </Panes>
       <Details hint={HINT} />
     </>

@@ -1,4 +1,4 @@
-import { structuredPatch } from "diff";
+import { diffWordsWithSpace, structuredPatch } from "diff";
 import { useMemo } from "preact/hooks";
 import { graphById, graphNumber, stagesOf } from "../../../report/lookup";
 import type { Graph } from "../../../report/types";
@@ -14,7 +14,7 @@ const PATIENCE_MS = 500;
 const CHANGES: Record<string, string> = { "+": "added", "-": "removed" };
 
 function linesOf(graph: Graph, part: string): string[] {
-  if (part === GUARDS) return graph.guards.map(({ source, text }) => `${source}: ${text}`).sort();
+  if (part === GUARDS) return graph.guards.map(({ text }) => text.replaceAll("`", "")).sort();
   return stagesOf(graph).get(part)?.code.trimEnd().split("\n") ?? [];
 }
 
@@ -25,6 +25,28 @@ function difference(before: string[], after: string[]): string[] {
   // It runs out of time only when most lines of two long texts differ.
   if (!patch) return [...before.map((line) => `-${line}`), ...after.map((line) => `+${line}`)];
   return patch.hunks.flatMap((hunk, index) => (index ? ["@", ...hunk.lines] : hunk.lines));
+}
+
+/** For each line of a run that replaces as many lines, the one that it replaces or is replaced by. */
+function counterparts(lines: string[]): Map<number, number> {
+  const pairs = new Map<number, number>();
+  const signs = lines.map((line) => line.charAt(0)).join("");
+  for (const { index, 1: removed = "", 2: added = "" } of signs.matchAll(/(-+)(\++)/g)) {
+    if (removed.length !== added.length) continue;
+    for (let old = index; old < index + removed.length; old++) {
+      pairs.set(old, old + removed.length).set(old + removed.length, old);
+    }
+  }
+  return pairs;
+}
+
+/** `line`, with the words that `other` lacks marked. */
+function changedWords(line: string, other: string) {
+  const parts = diffWordsWithSpace(other.slice(1), line.slice(1), { maxEditLength: 200 });
+  return parts?.map(
+    ({ value, added, removed }, index) =>
+      !removed && (added ? <mark key={index}>{value}</mark> : value),
+  );
 }
 
 /** What changed between two versions of one function. */
@@ -42,10 +64,14 @@ export function Difference({ graph }: { graph: Graph }) {
   const part = stagesOf(graph).has(chosenPart.value) ? chosenPart.value : GUARDS;
   const [older, newer] = versions.filter((each) => each === base || each === graph);
 
-  const { lines, coloured } = useMemo(() => {
+  const { lines, pairs, coloured } = useMemo(() => {
     const lines = older && newer ? difference(linesOf(older, part), linesOf(newer, part)) : [];
     const texts = lines.map((line) => line.slice(1));
-    return { lines, coloured: highlighter(texts, part === GUARDS ? "plain" : "python") };
+    return {
+      lines,
+      pairs: counterparts(lines),
+      coloured: highlighter(texts, part === GUARDS ? "plain" : "python"),
+    };
   }, [older, newer, part]);
   if (!base || !older || !newer) {
     const text = `\`${graph.function}\` was compiled once. When a call fails a guard and recompiles it, the two versions can be compared here.`;
@@ -63,7 +89,9 @@ export function Difference({ graph }: { graph: Graph }) {
           row={(line, index) => (
             <span class={CHANGES[line.charAt(0)]}>
               <b>{line === "@" ? "⋯" : line.charAt(0).replace("-", "−")}</b>
-              {coloured(index)}
+              {(pairs.has(index) &&
+                changedWords(line, lines[pairs.get(index) as number] as string)) ||
+                coloured(index)}
             </span>
           )}
         />

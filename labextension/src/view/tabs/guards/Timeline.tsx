@@ -51,6 +51,11 @@ function Compile({ graph }: { graph: Graph }) {
         <small title="torch's compile id">{graph.id}</small>
         <small class="numeric">{graph.compile_s > 0 && seconds(graph.compile_s)}</small>
       </button>
+      {graph.failed && (
+        <p>
+          <span class="badge error">the backend failed</span>
+        </p>
+      )}
       {recompile ? (
         <p>
           <span class="badge warning">recompile</span>{" "}

@@ -36,6 +36,7 @@ function themed(layout: Partial<Layout>, element: HTMLElement): Partial<Layout> 
         paper_bgcolor: "transparent",
         plot_bgcolor: "transparent",
         hoverlabel: { bgcolor: page, bordercolor: line, font: { color, family } },
+        legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
         xaxis: axis,
         yaxis: axis,
       },

@@ -1,0 +1,202 @@
+"""A real browser, and a real JupyterLab with its own settings and folders."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+
+playwright = pytest.importorskip("playwright.sync_api")
+nbformat = pytest.importorskip("nbformat")
+
+PATIENCE_MS = 12_000
+playwright.expect.set_options(timeout=PATIENCE_MS)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.browser)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # Playwright runs an event loop in this thread, so it must not outlive these tests.
+    with playwright.sync_playwright() as driver:
+        chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@contextlib.contextmanager
+def watched_page(browser, **options):
+    """A page whose console must stay free of errors, and which must ask no other host."""
+    context = browser.new_context(**{"viewport": {"width": 1400, "height": 1100}, **options})
+    context.set_default_timeout(PATIENCE_MS)
+    page = context.new_page()
+    page.problems = []
+
+    def log(message):
+        if message.type == "error":
+            page.problems.append(f"{message.text} at {message.location['url']}")
+
+    def request(request):
+        if not request.url.startswith(("http://127.0.0.1:", "blob:", "data:", "file:")):
+            page.problems.append(f"asked for {request.url}")
+
+    page.on("console", log)
+    page.on("pageerror", lambda error: page.problems.append(error.stack or str(error)))
+    page.on("request", request)
+    yield page
+    problems = list(page.problems)
+    context.close()
+    assert problems == []
+
+
+@pytest.fixture
+def export(browser, tmp_path):
+    """Opens a report's HTML export with the network off."""
+    with contextlib.ExitStack() as pages:
+
+        def open_export(report, **options):
+            path = tmp_path / "run é.html"
+            report.save(path)
+            page = pages.enter_context(watched_page(browser, offline=True, **options))
+            page.goto(path.as_uri())
+            return page
+
+        yield open_export
+
+
+class Server:
+    def __init__(self, home, app, disabled):
+        self.root = home / "work"
+        self.root.mkdir()
+        self.app, self.token = app, secrets.token_hex(16)
+        config = home / "config"
+        (config / "labconfig").mkdir(parents=True)
+        off = dict.fromkeys(["@jupyterlab/apputils-extension:announcements", *disabled], True)
+        (config / "labconfig/page_config.json").write_text(json.dumps({"disabledExtensions": off}))
+        folders = {
+            "JUPYTER_CONFIG_DIR": config,
+            "JUPYTER_DATA_DIR": home / "data",
+            "JUPYTER_RUNTIME_DIR": home / "runtime",
+            "IPYTHONDIR": home / "ipython",
+        }
+        options = [
+            "--no-browser",
+            "--allow-root",
+            "--expose-app-in-browser",
+            "--ip=127.0.0.1",
+            "--port=0",
+            f"--IdentityProvider.token={self.token}",
+            f"--ServerApp.root_dir={self.root}",
+            "--LabApp.extension_manager=readonly",
+        ]
+        log = home / "server.log"
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", app, *options],
+                env=os.environ | {name: str(path) for name, path in folders.items()},
+                stdout=output,
+                stderr=output,
+            )
+        while "is running at" not in log.read_text():
+            assert self.process.poll() is None, log.read_text()
+            time.sleep(0.2)
+        [info] = (home / "runtime").glob("jpserver-*.json")
+        self.url = json.loads(info.read_text())["url"]
+
+
+class Lab:
+    """One browser tab of JupyterLab or Notebook 7."""
+
+    def __init__(self, server, page):
+        self.server, self.page = server, page
+
+    def write(self, *cells):
+        sources = (textwrap.dedent(cell).strip("\n") for cell in cells)
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        path = self.server.root / f"{uuid.uuid4().hex[:8]}.ipynb"
+        nbformat.write(notebook, path)
+        return path
+
+    def visit(self, path=""):
+        fresh = f"lab/workspaces/{uuid.uuid4().hex[:8]}/tree"
+        route = fresh if self.server.app == "jupyterlab" else "notebooks"
+        self.page.goto(f"{self.server.url}{route}/{path}?token={self.server.token}")
+        self.page.wait_for_function("window.jupyterapp")
+        self.page.evaluate("jupyterapp.restored.then(() => {})")
+
+    def open(self, path):
+        self.path = path
+        self.visit(path.name)
+        self.wait_for_kernel()
+
+    def wait_for_kernel(self):
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(f"{kernel}?.status === 'idle'")
+        self.page.evaluate("void (window.panel = jupyterapp.shell.currentWidget)")
+
+    def command(self, name, **arguments):
+        script = "async ([name, args]) => void await jupyterapp.commands.execute(name, args)"
+        self.page.evaluate(script, [name, arguments])
+
+    def select(self, index):
+        self.page.evaluate("jupyterapp.shell.activateById(panel.id)")
+        self.page.evaluate("index => { panel.content.activeCellIndex = index }", index)
+
+    def run(self, *indexes):
+        for index in indexes:
+            self.select(index)
+            self.command("notebook:run-cell")
+            errors = [each for each in self.cells()[index]["outputs"] if "traceback" in each]
+            assert errors == []
+
+    def add(self, source):
+        """Append a cell, and return its index."""
+        cell = {"cell_type": "code", "source": textwrap.dedent(source).strip("\n")}
+        self.page.evaluate("cell => void panel.model.sharedModel.addCell(cell)", cell)
+        return len(self.cells()) - 1
+
+    def execute(self, source):
+        """Run code in a new cell, and return that cell's index."""
+        index = self.add(source)
+        self.run(index)
+        return index
+
+    def cells(self):
+        return self.page.evaluate("panel.model.toJSON().cells")
+
+    def cell(self, index):
+        """A cell, scrolled to: JupyterLab draws only those in view."""
+        self.page.evaluate("index => panel.content.scrollToItem(index)", index)
+        return self.page.locator(f".jp-Notebook:visible [data-windowed-list-index='{index}']")
+
+    def inspector(self, index):
+        return self.cell(index).locator("jitlab-inspector")
+
+    def save(self):
+        self.page.evaluate("panel.context.save()")
+        return nbformat.read(self.path, as_version=4)
+
+
+@pytest.fixture(scope="module")
+def start_lab(browser, tmp_path_factory):
+    with contextlib.ExitStack() as started:
+
+        def start(app="jupyterlab", disabled=()):
+            server = Server(tmp_path_factory.mktemp("jupyter"), app, disabled)
+            started.callback(server.process.wait)
+            started.callback(server.process.terminate)
+            return Lab(server, started.enter_context(watched_page(browser)))
+
+        yield start

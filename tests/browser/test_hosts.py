@@ -1,0 +1,47 @@
+"""The inspector where the extension is absent, and in Notebook 7."""
+
+from playwright.sync_api import expect
+
+SET_UP = "%load_ext jitlab\nimport torch, jitlab\nx = torch.randn(4, 8)"
+CELL = """
+    %%jit --backend aot_eager
+    def f(x):
+        h = x.sin()
+        return h.cos() if h.sum() > 100 else h
+
+    f(x);
+"""
+
+
+def test_the_widget_works_with_the_extension_disabled(start_lab):
+    lab = start_lab(disabled=["jitlab"])
+    lab.open(lab.write(SET_UP, CELL, "f(x.double());", "jitlab.inspect(f)"))
+    lab.run(0, 1)
+    inspector = lab.inspector(1)
+    line = inspector.get_by_role("option", name="x.sin()")
+    line.click()
+    expect(inspector.locator(".box[aria-label=sin]")).to_have_attribute("data-mark", "related")
+    expect(lab.page.locator(".jitlab-view, #jitlab-panel")).to_have_count(0)
+
+    lab.run(2)
+    expect(lab.inspector(1).locator(".facts")).to_contain_text("recompile")
+    expect(line).to_have_attribute("data-mark", "selected")
+
+    inspector.get_by_role("tab", name="Timing").click()
+    inspector.get_by_label("Call to measure").fill("f(x)")
+    inspector.get_by_role("button", name="Check").click()
+    expect(inspector.get_by_role("region", name="Check")).to_contain_text("agrees with eager")
+
+    lab.run(3)
+    expect(lab.inspector(3).locator(".facts")).to_contain_text("recompile")
+    assert lab.page.evaluate("Object.keys(jitlabViews).length") == 1
+
+
+def test_notebook_7(start_lab):
+    notebook = start_lab("notebook")
+    notebook.open(notebook.write(SET_UP, CELL))
+    notebook.run(0, 1)
+    expect(notebook.cell(1).locator(".jitlab-view .box[aria-label=sin]")).to_be_visible()
+    expect(notebook.cell(1).locator(".jitlab-marker")).to_contain_text("h.sum() > 100")
+    notebook.command("jitlab:open-inspector")
+    expect(notebook.page.locator("#jp-right-stack jitlab-inspector h2")).to_have_text("f")

@@ -1,0 +1,290 @@
+"""The extension in a real JupyterLab. One server and one kernel serve all of these."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+MIME_TYPE = "application/vnd.jitlab.report+json"
+SET_UP = "%load_ext jitlab\nimport torch, jitlab\nfrom torch import nn\nx = torch.randn(4, 8)"
+BREAKS = """
+    %%jit --backend aot_eager
+    def {name}(x):
+        h = x.sin()
+        if h.sum() > 100:
+            h = h * 2
+        return h.cos()
+
+    {name}(x);
+"""
+STEP = """
+    %%jit
+    def step(x, w):
+        h = torch.tanh(x @ w)
+        return h.square().sum()
+
+    w = torch.randn(8, 8, requires_grad=True)
+    loss = step(x, w)
+"""
+
+
+@pytest.fixture(scope="module")
+def running(start_lab):
+    lab = start_lab()
+    lab.open(lab.write(SET_UP))
+    lab.run(0)
+    return lab
+
+
+@pytest.fixture
+def lab(running):
+    yield running
+    problems = list(running.page.problems)
+    running.page.problems.clear()
+    assert problems == []
+
+
+def source_line(inspector, text):
+    return inspector.get_by_role("listbox", name="Source lines").get_by_role("option", name=text)
+
+
+def show_tab(inspector, name):
+    inspector.get_by_role("tab", name=name).click()
+    return inspector.get_by_role("tabpanel")
+
+
+def test_backward_and_a_recompile_update_it_in_place_and_keep_the_selection(lab):
+    index = lab.execute(STEP)
+    inspector = lab.inspector(index)
+    source_line(inspector, "torch.tanh").click()
+    expect(inspector.locator(".box[aria-label=tanh]")).to_have_attribute("data-mark", "related")
+    expect(inspector.get_by_label("Kernel code")).to_contain_text("tanh")
+    expect(inspector).to_contain_text("generated at the first .backward()")
+
+    lab.execute("loss.backward()")
+    inspector = lab.inspector(index)
+    expect(inspector.locator(".chip[data-mark]", has_text="tanh_backward")).to_have_count(1)
+
+    lab.execute("with torch.no_grad():\n    step(x, w)")
+    inspector = lab.inspector(index)
+    expect(inspector.locator(".facts")).to_contain_text("1 recompile")
+    expect(source_line(inspector, "torch.tanh")).to_have_attribute("data-mark", "selected")
+    output = lab.save().cells[index].outputs[-1]
+    assert "1 recompile" in output.data[MIME_TYPE]["facts"]
+    assert "1 recompile" in output.data["text/html"]
+
+
+def test_each_tab_and_the_buttons_that_need_a_kernel(lab):
+    index = lab.execute(STEP)
+    inspector = lab.inspector(index)
+    expect(show_tab(inspector, "Guards")).to_contain_text("float32 tensor of shape [4, 8]")
+    expect(show_tab(inspector, "Hooks")).to_contain_text("register_forward_hook")
+    expect(show_tab(inspector, "Backward").locator(".saved")).to_contain_text("f32[4, 8]")
+
+    timing = show_tab(inspector, "Timing")
+    timing.get_by_label("Call to measure").fill("step(missing, w)")
+    timing.get_by_role("button", name="Profile").click()
+    expect(timing.get_by_role("alert")).to_contain_text("name 'missing' is not defined")
+    timing.get_by_label("Call to measure").fill("step(x, w)")
+    for button in ("Profile", "Benchmark"):
+        timing.get_by_role("button", name=button).click()
+        result = timing.get_by_role("region", name=button)
+        expect(result.locator(".chart .trace").first).to_be_attached()
+    expect(timing.get_by_role("alert")).to_have_count(0)
+
+    kernels = show_tab(inspector, "Kernels")
+    row = kernels.get_by_role("option", name=re.compile("cpp_fused")).first
+    expect(row).to_contain_text(re.compile(r"\d [nµm]s"))
+    row.click()
+    name = row.locator(".mono").inner_text()
+    kernels.get_by_role("button", name="Edit").click()
+    expect(lab.cell(index + 1)).to_contain_text("%%jit_kernel")
+    first, code = lab.cells()[index + 1]["source"].split("\n", 1)
+    assert first == f"%%jit_kernel step {name}"
+    assert 'extern "C"' in code
+
+
+def test_a_waiting_inspector_fills_in(lab):
+    index = lab.execute("%%jit --backend aot_eager\ndef later(x):\n    return x.exp()")
+    expect(lab.inspector(index)).to_contain_text("Waiting for a call")
+    lab.execute("later(x);")
+    expect(lab.inspector(index).locator(".box[aria-label=exp]")).to_be_visible()
+
+
+def test_a_finding_is_marked_in_the_editor_until_the_cell_is_edited(lab):
+    index = lab.execute(BREAKS.format(name="marked"))
+    cell = lab.cell(index)
+    marker = cell.locator(".jitlab-marker")
+    expect(marker).to_have_text("    if h.sum() > 100:")
+    marker.get_by_text("100").hover()
+    expect(lab.page.locator(".jitlab-tooltip")).to_contain_text("Fix")
+
+    cell.locator(".finding .place").click()
+    cursor = "panel.content.activeCell.editor.getCursorPosition()"
+    lab.page.wait_for_function(f"{cursor}.line === 3 && panel.content.activeCell.editor.hasFocus()")
+    lab.page.keyboard.press("Control+End")
+    lab.page.keyboard.type(" # edited")
+    expect(marker).to_have_count(0)
+    lab.execute("marked(x.double());")
+    expect(lab.inspector(index).locator(".facts")).to_contain_text("recompile")
+    expect(marker).to_have_count(0)
+    lab.run(index)
+    expect(lab.cell(index).locator(".jitlab-marker")).to_have_count(1)
+
+
+def test_keys_in_the_inspector_are_not_notebook_commands(lab):
+    index = lab.execute(BREAKS.format(name="typed"))
+    inspector = lab.inspector(index)
+    source_line(inspector, "x.sin()").click()
+    lab.page.keyboard.type("ddx")
+    lab.page.keyboard.press("ArrowDown")
+    expect(source_line(inspector, "h.sum()")).to_have_attribute("data-mark", "selected")
+    inspector.get_by_label("Find a node").click()
+    lab.page.keyboard.type("add")
+    expect(inspector.get_by_label("Find a node")).to_have_value("add")
+    assert len(lab.cells()) == index + 1
+
+
+def test_the_side_panel_lists_targets_and_leads_to_findings(lab):
+    index = lab.execute(BREAKS.format(name="listed"))
+    lab.select(0)
+    lab.page.evaluate("jupyterapp.shell.activateById('jitlab-panel')")
+    entry = lab.page.locator("#jitlab-panel").get_by_role("region", name="listed")
+    expect(entry).to_contain_text("compiled")
+    entry.get_by_role("button", name="graph-break").click()
+    lab.page.wait_for_function(f"panel.content.activeCellIndex === {index}")
+    lab.page.wait_for_function("panel.content.activeCell.editor.getCursorPosition().line === 3")
+    lab.page.evaluate("jupyterapp.shell.collapseRight()")
+
+
+def test_palette_commands(lab):
+    source = "def toggled(x):\n    return x + 1"
+    index = lab.add(source)
+    lab.select(index)
+    lab.command("apputils:activate-command-palette")
+    lab.page.locator(".lm-CommandPalette-input").fill("toggle %%jit")
+    lab.page.locator(".lm-CommandPalette-item", has_text="Toggle %%jit").click()
+    assert lab.cells()[index]["source"] == f"%%jit\n{source}"
+    lab.run(index)
+
+    lab.command("jitlab:open-inspector")
+    tab = lab.page.locator(".jp-MainAreaWidget > .jitlab-view jitlab-inspector")
+    expect(tab.locator("h2")).to_have_text("toggled")
+    expect(tab.locator(".live")).to_be_visible()
+    lab.command("application:close")
+
+    lab.select(index)
+    lab.command("jitlab:toggle-jit")
+    assert lab.cells()[index]["source"] == source
+
+
+def test_a_jit_cell_keeps_pythons_colours_and_completion(lab):
+    source = "def coloured(x):\n    return torch.logsume"
+    plain, jit = lab.add(source), lab.add(f"%%jit --backend aot_eager\n{source}")
+    lines = [
+        lab.cell(index).locator(".cm-line").filter(has_not_text="%%") for index in (plain, jit)
+    ]
+    expect(lines[1].locator("span", has_text="def")).to_be_visible()
+    assert [line.inner_html() for line in lines[1].all()] == [
+        line.inner_html() for line in lines[0].all()
+    ]
+    lines[1].last.click()
+    lab.page.keyboard.press("End")
+    lab.page.keyboard.press("Tab")
+    expect(
+        lab.page.locator(".jp-Completer").or_(lines[1].last).filter(has_text="logsumexp").first
+    ).to_be_visible()
+    lab.page.keyboard.press("Escape")
+
+
+def test_markup_in_a_string_stays_text(lab):
+    markup = "<img src=x onerror=window.injected=1>"
+    index = lab.execute(f"""
+        %%jit --backend aot_eager
+        def named(x, name):
+            return x + 1 if name == "{markup}" else x - 1
+
+        named(x, "{markup}"), named(x, "</script><b>$a$");
+    """)
+    inspector = lab.inspector(index)
+    expect(source_line(inspector, "return")).to_contain_text(markup)
+    expect(show_tab(inspector, "Guards").get_by_role("listbox")).to_contain_text(markup)
+    expect(inspector.locator(".timeline")).to_contain_text("</script><b>$a$")
+    expect(lab.page.locator("img[src=x]")).to_have_count(0)
+    assert lab.page.evaluate("window.injected") is None
+
+
+def test_it_follows_the_theme(lab):
+    inspector = lab.inspector(lab.execute(BREAKS.format(name="themed"))).locator(".inspector")
+    for theme in ("Dark", "Light"):
+        lab.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(inspector).to_have_attribute("data-theme", theme.lower())
+        expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+
+def test_the_file_browser_opens_a_saved_report(lab):
+    lab.execute(BREAKS.format(name="saved"))
+    lab.execute("jitlab.report(saved).save('run.json')")
+    root = lab.server.root
+    newer = json.loads((root / "run.json").read_text()) | {"version": 99}
+    (root / "newer.json").write_text(json.dumps(newer))
+    (root / "other.json").write_text('{"about": "jitlab-report"}')
+    lab.command("filebrowser:refresh")
+    shown = {
+        "run.json": ".box[aria-label=sin]",
+        "newer.json": "text=format version 99",
+        "other.json": ".jp-RenderedJSON",
+    }
+    for name, selector in shown.items():
+        lab.page.locator(".jp-DirListing-item", has_text=name).dblclick()
+        expect(
+            lab.page.locator(".jp-Document:not(.jp-NotebookPanel)").locator(selector)
+        ).to_be_visible()
+        tab = lab.page.locator(".lm-DockPanel .lm-TabBar-tab", has_text=name)
+        expect(tab).to_have_count(1)
+        tab.locator(".lm-TabBar-tabCloseIcon").click()
+
+
+def test_after_a_page_reload_it_is_live_and_has_what_it_missed(lab):
+    index = lab.execute(BREAKS.format(name="reloaded"))
+    lab.save()
+    # Past the notebook, so that the saved file does not have this update.
+    call = "panel.sessionContext.session.kernel.requestExecute({code: 'reloaded(x.double())'})"
+    lab.page.evaluate(f"{call}.done.then(() => {{}})")
+    lab.page.on("dialog", lambda dialog: dialog.accept())
+    lab.page.reload()
+    lab.wait_for_kernel()
+    expect(lab.inspector(index).locator(".live")).to_be_visible()
+    expect(lab.inspector(index).locator(".facts")).to_contain_text("2 recompiles")
+    lab.execute("reloaded(x[0]);")
+    expect(lab.inspector(index).locator(".facts")).to_contain_text("4 recompiles")
+
+
+def test_a_saved_notebook_reopens_with_no_kernel(lab):
+    small = lab.execute(BREAKS.format(name="kept"))
+    lab.execute("import jitlab.widgets.snapshot as snapshot\nsnapshot.STORED_LIMIT = 100")
+    large = lab.execute(BREAKS.format(name="summarised"))
+    expect(lab.inspector(large).locator(".box[aria-label=sin]")).to_be_visible()
+    lab.execute("snapshot.STORED_LIMIT = 1_000_000")
+    lab.save()
+    # A copy is not trusted, as a notebook from someone else would not be.
+    copy = lab.path.with_name("copy.ipynb")
+    copy.write_text(lab.path.read_text().replace("import torch", "import  torch"))
+    no_kernel = {"shouldStart": False, "shouldReuse": False}
+    lab.command("docmanager:open", path=copy.name, kernelPreference=no_kernel)
+    lab.page.wait_for_function("jupyterapp.shell.currentWidget.context?.path === 'copy.ipynb'")
+    lab.page.evaluate("window.original = panel; (panel = jupyterapp.shell.currentWidget).revealed")
+    assert lab.page.evaluate("panel.sessionContext.session") is None
+
+    inspector = lab.inspector(small)
+    source_line(inspector, "x.sin()").click()
+    expect(inspector.locator(".box[aria-label=sin]")).to_have_attribute("data-mark", "related")
+    expect(lab.cell(small).locator(".jitlab-marker")).to_have_count(1)
+    expect(show_tab(inspector, "Timing").get_by_label("Call to measure")).to_be_disabled()
+    expect(inspector.locator(".live")).to_have_count(0)
+
+    summary = lab.inspector(large)
+    expect(summary).to_contain_text("stores only a summary")
+    expect(summary).to_contain_text("graph-break")
+    lab.page.evaluate("void (panel = original)")
