@@ -10,6 +10,12 @@ import pytest
 os.environ["JITLAB_WARM_UP"] = "0"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Keep jitlab's own kernels out of the developer's cache."""
+    os.environ.setdefault("JITLAB_CACHE_DIR", str(tmp_path_factory.mktemp("jitlab-cache")))
+
+
 def pytest_collection_modifyitems(items):
     needing_gpu = [item for item in items if item.get_closest_marker("cuda")]
     if needing_gpu:

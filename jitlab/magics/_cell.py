@@ -22,7 +22,7 @@ from jitlab.core.capture.records import Record
 from jitlab.core.errors import UsageError
 from jitlab.core.feed import Feed
 from jitlab.core.report import LeftAlone, Location, Report
-from jitlab.magics import _session
+from jitlab.magics import _reruns, _session
 from jitlab.magics._bindings import CALLBACK, announce_bindings
 from jitlab.magics._selection import Selection
 from jitlab.widgets.progress import Progress
@@ -74,7 +74,7 @@ class CellRun:
             source, self.number, raw_code=header + body.rstrip("\n")
         )
         places.cells[self.file] = places.Cell(self.number, header + body, _session.running.id)
-        with _as_cell_error():
+        with _as_cell_error(self.shell):
             tree: ast.Module = self.shell.transform_ast(
                 self.shell.compile.ast_parse(source, self.file)
             )
@@ -94,7 +94,7 @@ class CellRun:
                 unit, mode = ast.Interactive([statement]), "single"
             else:
                 unit, mode = ast.Module([statement], []), "exec"
-            with _as_cell_error(), self.shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+            with _as_cell_error(self.shell), self.shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
                 codes.append(self.shell.compile(unit, self.file, mode))
             if codes[-1].co_flags & inspect.CO_COROUTINE:
                 raise UsageError("A cell magic cannot `await`. Move that line to another cell.")
@@ -113,8 +113,9 @@ class CellRun:
         self.shell.user_ns[CALLBACK] = self.selection.bound
         try:
             with contextlib.ExitStack() as stack:
+                progress = Progress()
                 if not self.arguments.quiet:
-                    stack.enter_context(_showing_progress())
+                    stack.enter_context(_showing_compiles(progress))
                 if self.arguments.compiled_autograd:
                     from jitlab.core.capture.autograd import compiling_backward
 
@@ -122,7 +123,7 @@ class CellRun:
                 if self.arguments.check or self.arguments.bench:
                     from jitlab.core.measure.cell import watching
 
-                    watch = watching(bool(self.arguments.check), bool(self.arguments.bench))
+                    watch = watching(bool(self.arguments.check), bool(self.arguments.bench), progress.show)
                     self.selection.on_target.append(stack.enter_context(watch))
                 self.selection.start()
                 for code in self.codes:
@@ -136,7 +137,9 @@ class CellRun:
             self.shell.user_ns.pop(CALLBACK, None)
             _session.running.shown += self.journals
             if self.journals and not self.arguments.quiet:
-                display(feed.report())
+                report = feed.report()
+                _reruns.show_change(self.shell, report, _session.running.id)
+                display(report)
 
 
 def _feed(journals: list[Journal], left_alone: dict[str, LeftAlone]) -> Feed:
@@ -152,16 +155,22 @@ def _no_target_message(left_alone: dict[str, LeftAlone]) -> str:
 
 
 @contextlib.contextmanager
-def _as_cell_error() -> Iterator[None]:
-    """A syntax error is the cell's own, and needs none of jitlab's frames."""
+def _as_cell_error(shell: Any) -> Iterator[None]:
+    """IPython lists the frames above a syntax error that a magic raises. This one is the cell's."""
+
+    def show_without_frames(filename: str | None = None, *_: object, **__: object) -> None:
+        del shell.showsyntaxerror
+        shell.showsyntaxerror(filename)
+
     try:
         yield
-    except SyntaxError as error:
-        raise error.with_traceback(None) from None
+    except SyntaxError:
+        shell.showsyntaxerror = show_without_frames
+        raise
 
 
 @contextlib.contextmanager
-def _showing_progress() -> Iterator[None]:
+def _showing_compiles(progress: Progress) -> Iterator[None]:
     def follow(compiled: Compile, record: Record) -> None:
         if record.kind.endswith("compilation_metrics") or (
             compiled.metrics and not compiled.phases.busy
@@ -170,7 +179,7 @@ def _showing_progress() -> Iterator[None]:
         elif record.kind in ("chromium_event", "dynamo_start"):
             progress.show(f"Compiling `{function_name(compiled)}`: {compiled.phases.current}")
 
-    with Progress() as progress:
+    with progress:
         listener.observers.append(follow)
         try:
             yield

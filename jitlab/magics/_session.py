@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # Results are silently wrong: say so in every cell that makes such a call.
 _ALWAYS = ("hook-skipped", "hook-frozen", "stale-code")
-_ONCE = ("recompile-limit",)
+_ONCE = ("recompile-limit", "edit-dropped")
 
 
 @dataclass

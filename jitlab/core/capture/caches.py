@@ -16,6 +16,8 @@ from torch._dynamo.resume_execution import ContinueExecutionCache
 
 from jitlab.core.capture import compat
 from jitlab.core.capture.compiles import Compile
+from jitlab.core.capture.live import stack
+from jitlab.core.capture.records import Record
 
 
 class Share:
@@ -41,6 +43,18 @@ def _equal_only_to_itself(backend_class: type) -> type:
     return type(backend_class.__name__, (backend_class,), members)
 
 
+def forgive_cleared_globals(compiled: Compile, record: Record) -> None:
+    """Dynamo deletes its globals when a graph is freed, and complains if `%reset` got there first."""
+    if record.kind == "dynamo_cpp_guards_str" and compiled.target:
+        cleanups = stack.locals_of("_compile_inner", "convert_frame.py")["output"].cleanups
+        cleanups[:] = [functools.partial(_clean_up, cleanup) for cleanup in cleanups]
+
+
+def _clean_up(cleanup: Any) -> None:
+    if cleanup.name in cleanup.scope:
+        cleanup()
+
+
 def live_entries(code: CodeType) -> list[Any]:
     entries = _debug_get_cache_entry_list(code)
     return [e for e in entries if not isinstance(e.guard_manager, DeletedGuardManagerWrapper)]
@@ -60,14 +74,12 @@ def evict(compiles: list[Compile], backend: Any) -> None:
     with compile_lock:
         for code in filter(None, {c.code() for c in compiles if c.code is not None}):
             own = [e for e, _ in entries_of(code, compiles) if _is_from(e, backend)]
-            if len(own) == len(live_entries(code)):
-                del own  # Resetting the code frees its entries.
-                start_afresh(code)
-                continue
             for entry in own:
                 gone = DeletedGuardManagerWrapper("its jitlab target is gone")
                 entry.guard_manager.extra_state.invalidate(entry, gone)
+            start_afresh(code)
     for compiled in compiles:
+        compiled.portable = None
         for program in compiled.programs:
             program.namespace = None
 
@@ -78,10 +90,9 @@ def _is_from(entry: Any, backend: Any) -> bool:
 
 
 def start_afresh(code: CodeType) -> None:
-    """Unless `code` is in use, drop Dynamo's verdicts on it and the sizes that it has seen."""
-    if live_entries(code):
-        return
-    reset_code(code)
+    """Drop the sizes that Dynamo has seen for `code` and, unless it is in use, all else."""
+    if not live_entries(code):
+        reset_code(code)
     for resume in ContinueExecutionCache.cache.get(code, {}).values():
         start_afresh(resume)
     # Sizes are filed by the text of the source file, so an unchanged cell would inherit them.

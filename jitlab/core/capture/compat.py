@@ -30,16 +30,18 @@ def entry_backend(entry: Any, default: Any) -> Any:
     return getattr(entry, "backend", default)
 
 
-def compile_id_of(function: Any, depth: int = 3) -> str:
-    """The compile behind one of AOTAutograd's `autograd.Function`s.
+def compile_id_of(function: Any, depth: int = 4) -> str | None:
+    """The compile behind one of AOTAutograd's `autograd.Function`s; None if torch does not say.
 
     The one for a double backward reaches the first through closures, by a path that varies.
     """
-    if hasattr(function, "metadata"):
-        return str(getattr(function.metadata, "compile_id_str", ""))
-    code = getattr(function, "forward", function)
-    if hasattr(function, "_forward_cls"):
-        inner = [function._forward_cls]
+    if isinstance(function, type) and hasattr(function, "metadata"):
+        return getattr(function.metadata, "compile_id_str", None)
+    if isinstance(function, functools.partial):
+        inner = list(function.args)
+    elif isinstance(function, torch.autograd.function.BackwardCFunction):
+        inner = [function._forward_cls]  # type: ignore[attr-defined]
     else:
-        inner = [cell.cell_contents for cell in getattr(code, "__closure__", None) or ()]
-    return next(filter(None, (compile_id_of(each, depth - 1) for each in inner if depth)), "")
+        closure = getattr(getattr(function, "forward", function), "__closure__", None)
+        inner = [cell.cell_contents for cell in closure or ()]
+    return next(filter(None, (compile_id_of(each, depth - 1) for each in inner if depth)), None)

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitlab.core.capture.places import Frame
 from jitlab.core.capture.records import Record
@@ -13,6 +13,9 @@ from jitlab.core.capture.text.misses import Miss, read_misses
 from jitlab.core.capture.text.names import Names
 from jitlab.core.capture.text.timing import PhaseStack
 from jitlab.core.report import Kernel, Phase, Report, Stage
+
+if TYPE_CHECKING:
+    from jitlab.core.capture.portable import PortableGraph
 
 GRAPH_RECORDS = {
     "aot_joint_graph": "joint",
@@ -31,6 +34,7 @@ class NodeFacts(NamedTuple):
     module: str = ""
     source: str = ""
     """For an input, where Dynamo found it."""
+    operation: str = ""
 
 
 class Step(NamedTuple):
@@ -49,6 +53,8 @@ class LoggedGraph:
     text: str
     links: dict[str, str] | None = None
     """For each node, the Dynamo site that it comes from. None where only the text is known."""
+    replayed: bool = False
+    """It comes from the disk cache, so its comments name the source that it was made from."""
 
 
 @dataclass
@@ -85,7 +91,11 @@ class Compile:
     misses: list[Miss] = field(default_factory=list)
     breaks: list[str] = field(default_factory=list)
     symbols: list[Record] = field(default_factory=list)
+    pinned: dict[str, tuple[Frame, ...]] = field(default_factory=dict)
+    """For each size or scalar that was left open and then fixed, the code that needed its value."""
     dynamo: str = ""
+    split: str = ""
+    """The Dynamo graph as DDP's optimizer split it."""
     graphs: list[LoggedGraph] = field(default_factory=list)
     programs: list[LoggedProgram | PublishedProgram] = field(default_factory=list)
     guards: str = ""
@@ -114,11 +124,17 @@ class Compile:
     bytecode: tuple[str, str] = ("", "")
     lines: dict[str, dict[int, str]] = field(default_factory=dict)
     """The source of the traced functions, by file."""
+    traced: set[Frame] = field(default_factory=set)
+    """The first line of each function that was traced."""
+    eager_saved_nbytes: int | None = None
     error_stack: list[Frame] = field(default_factory=list)
     raised: bool = False
     """Its error reached the user, even if it is of a kind that Dynamo usually recovers from."""
     notes: Report = field(default_factory=Report)
     """Whatever else belongs in a report with it, such as gaps."""
+    portable: "PortableGraph | None" = None
+    edited: dict[tuple[Phase, str], dict[str, Any]] = field(default_factory=dict)
+    """The fields that the workbench has changed in a kernel, by its phase and name."""
 
     digest: Report | None = None
     """All this, parsed. Whoever changes a field sets it back to None."""
@@ -138,7 +154,7 @@ class Compile:
         self.digest = None
         if record.attempt > self.attempt and self.metrics is None:
             # Dynamo has started over, and has thrown away what it traced.
-            self.attempt, self.dynamo = record.attempt, ""
+            self.attempt, self.dynamo, self.split = record.attempt, "", ""
             self.symbols, self.graphs, self.programs = [], [], []
         match record.kind:
             case "dynamo_start":
@@ -149,8 +165,12 @@ class Compile:
                 self.breaks.append(record.payload)
             case "create_symbol" | "create_unbacked_symbol" if not self.dynamo:
                 self.symbols.append(record)
+            case "symbolic_shape_specialization":
+                self.pinned |= dict.fromkeys(record.fields["sources"], record.stack)
             case "dynamo_output_graph":
                 self.dynamo = record.payload
+            case "optimize_ddp_split_graph":
+                self.split = record.payload
             case kind if kind in GRAPH_RECORDS and record.payload:
                 self.graphs.append(LoggedGraph(GRAPH_RECORDS[kind], record.payload))
             case "inductor_output_code":

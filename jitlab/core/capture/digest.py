@@ -51,7 +51,9 @@ def failure_of(miss: Miss, cached: Compile | None, compiled: Compile) -> GuardFa
     location = locate(miss.stack)
     if cached is not None:
         scoped = re.sub(r"^(?!G\[)(\w+)", r"L['\1']", miss.source)
-        location = _GuardLines(cached).find(scoped, miss.remark) or location
+        pins = {names.plain(source): stack for source, stack in cached.pinned.items()}
+        pinned_at = locate(pins.get(names.plain(miss.changed), ()))
+        location = pinned_at or _GuardLines(cached).find(scoped, miss.remark) or location
     return GuardFailure(
         graph=cached.id if cached else miss.compile_id,
         source=names.plain(miss.changed),
@@ -202,6 +204,7 @@ class _Digest:
         hit = LimitHit(
             function_name(compiled), limit, failures, location, self.call, compiled.target
         )
+        hit.shared = len(failures) < len(compiled.misses) and len(failures) < limit
         self.report.limits.append(hit)
         if not is_library(compiled.stack[-1].file):
             self._add_eager_frame(compiled.stack[-1], "limit", "the recompile limit was reached")

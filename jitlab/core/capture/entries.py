@@ -1,6 +1,7 @@
-"""The functions through which a call enters a target. Every call pays for these, so they are short."""
+"""The functions through which a call enters a target. Every call pays for them."""
 
 import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from jitlab.core.capture.live import stack
 
 if TYPE_CHECKING:
     from jitlab.core.capture.targets import Target
+
+_serials = itertools.count()
 
 
 def _make_entry(target: "Target") -> Callable[..., Any]:
@@ -109,7 +112,8 @@ def module_root(module: torch.nn.Module) -> Callable[..., Any]:
     """
     if not is_stock(module):
         return _call_impl
-    code = _trampoline.__code__.replace(co_name=type(module).__name__)  # A cache of its own.
+    # Dynamo files graphs by code object, and the sizes that it has seen by name.
+    code = _trampoline.__code__.replace(co_name=f"{type(module).__name__}_{next(_serials)}")
     return types.FunctionType(code, _trampoline.__globals__)
 
 

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Callable
 
+from jitlab.core.capture import launches
 from jitlab.core.capture.compiles import Compile, LoggedProgram, PublishedProgram, noting_gaps
 from jitlab.core.capture.kernels import inductor_kernels, published_kernels
+from jitlab.core.capture.parts import Piece, count_passed_on, join, program_parts
 from jitlab.core.capture.places import is_jitlab, is_resume, locate, place
 from jitlab.core.capture.stages import Stages, relate_backward
 from jitlab.core.capture.text.graphs import PrintedGraph
 from jitlab.core.capture.text.guards import Locate, read_guards
 from jitlab.core.capture.text.programs import phase_of
-from jitlab.core.report import Graph, Kernel, Location, Phase, Report, Stage, Symbol
+from jitlab.core.report import Graph, Kernel, Location, Phase, Report, Saved, Stage, Symbol
 
 
 def function_name(compiled: Compile) -> str:
@@ -21,7 +23,7 @@ def function_name(compiled: Compile) -> str:
         return compiled.target
     owner = compiled.names.aliases.get("self")
     function = place(root).function
-    return f"{owner}.{function}" if owner else function
+    return f"{owner}.{function}" if owner not in (None, "self") else function
 
 
 def symbols_of(compiled: Compile) -> list[Symbol]:
@@ -52,6 +54,7 @@ def build_graph(compiled: Compile, report: Report, locate_guard: Locate) -> Grap
         original_bytecode=compiled.bytecode[0],
         bytecode=compiled.bytecode[1],
         cached=compiled.cached,
+        eager_saved_nbytes=compiled.eager_saved_nbytes,
         failed=not compiled.succeeded,
     )
     if compiled.torch_id.startswith("!"):
@@ -77,12 +80,13 @@ def build_graph(compiled: Compile, report: Report, locate_guard: Locate) -> Grap
 
 
 class _Lowering:
-    """Fills in the stages and kernels. DDP's optimizer splits a graph, so each may come twice."""
+    """Fills in the stages and kernels. They come once for each part, if DDP split the graph."""
 
     def __init__(self, compiled: Compile, graph: Graph) -> None:
         self.compiled, self.graph = compiled, graph
         self.stages = Stages(compiled, locate(compiled.stack[:-1]) or graph.location)
         self.examples = {s.name: s.example for s in graph.symbols if isinstance(s.example, int)}
+        self.pieces: dict[str, list[Piece]] = {}
 
     def fill(self) -> None:
         graph, dynamo = self.graph, self.stages.dynamo
@@ -91,45 +95,59 @@ class _Lowering:
         graph.device = next((d for d in devices if d != "cpu"), devices[0] if devices else "")
 
         forward: PrintedGraph | None = None
+        forwards = 0
         for logged in self.compiled.graphs:
             if logged.stage == "optimised":
                 continue
-            printed = self.stages.read(logged)
-            self._add_stage(logged.stage, printed.stage)
+            part = forwards - (logged.stage == "backward")
+            printed = self.stages.read(logged, part)
+            self._add_stage(logged.stage, Piece(part, printed.stage))
             if logged.stage == "forward":
-                forward = printed
+                forward, forwards = printed, forwards + 1
             elif logged.stage == "backward" and forward is not None:
-                graph.saved += relate_backward(forward, printed.stage, self.examples)
+                self._add_saved(relate_backward(forward, printed.stage, self.examples))
             elif logged.stage == "joint":
                 printed.stage.phase = "joint"
 
-        for program in self.compiled.programs:
+        parts = program_parts(self.compiled, [p.part for p in self.pieces.get("backward", ())])
+        for program, part in zip(self.compiled.programs, parts, strict=True):
             if isinstance(program, LoggedProgram):
-                self._add_inductor(program)
+                self._add_inductor(program, part)
             else:
-                self._add_published(program)
+                self._add_published(program, part)
+        graph.stages |= {name: join(pieces) for name, pieces in self.pieces.items()}
         graph.backward_pending = "backward" in graph.stages and list(graph.programs) == ["forward"]
 
-    def _add_stage(self, name: str, stage: Stage) -> str:
-        stage.phase = "backward" if "backward" in name else stage.phase
-        unique = _unused(name, " (part {})", self.graph.stages)
-        self.graph.stages[unique] = stage
-        return unique
+    def _add_stage(self, name: str, piece: Piece) -> None:
+        piece.stage.phase = "backward" if "backward" in name else piece.stage.phase
+        self.pieces.setdefault(name, []).append(piece)
 
-    def _add_inductor(self, program: LoggedProgram) -> None:
+    def _add_saved(self, saved: list[Saved]) -> None:
+        pieces = self.pieces["forward"]
+        pieces[-1].saved = saved
+        self.graph.saved += saved
+        count_passed_on(pieces, self.stages.dynamo.stage)
+
+    def _add_inductor(self, program: LoggedProgram, part: int) -> None:
         phase = phase_of(program.text)
         optimised, name = PrintedGraph(Stage("")), ""
         if program.optimised is not None:
-            optimised = self.stages.read(program.optimised)
-            name = self._add_stage(f"optimised {phase}", optimised.stage)
-        self._add_program(
-            phase, program.text, inductor_kernels(program, optimised, name, self.examples)
-        )
+            optimised, name = self.stages.read(program.optimised, part), f"optimised {phase}"
+        kernels = inductor_kernels(program, optimised, name, self.examples)
+        if name:
+            self._add_stage(name, Piece(part, optimised.stage, kernels))
+        for kernel in kernels:
+            launches.describe(kernel, (program.namespace or {}).get(kernel.name))
+        self._add_program(phase, program.text, kernels)
 
-    def _add_published(self, program: PublishedProgram) -> None:
+    def _add_published(self, program: PublishedProgram, part: int) -> None:
+        kernels = published_kernels(program, self.stages)
         for name, stage in program.stages.items():
-            self._add_stage(name, self.stages.adopt(stage))
-        self._add_program(program.phase, program.text, published_kernels(program, self.stages))
+            self._add_stage(name, Piece(part, self.stages.adopt(stage)))
+        for kernel in kernels:
+            for piece in self.pieces.get(kernel.stage, ()):
+                piece.kernels += [kernel] if piece.part == part else []
+        self._add_program(program.phase, program.text, kernels)
 
     def _add_program(self, phase: Phase, text: str, kernels: list[Kernel]) -> None:
         before = self.graph.programs.get(phase, "")
@@ -141,10 +159,12 @@ class _Lowering:
             kernel.name = _unused(kernel.name, "_part{}", taken)
             kernel.program_lines = [line + before.count("\n") for line in kernel.program_lines]
             kernel.locations = kernel.locations or fallback
+            for field, value in self.compiled.edited.get((phase, kernel.name), {}).items():
+                setattr(kernel, field, value)
         self.graph.kernels += kernels
 
 
-def _unused(name: str, suffix: str, taken: "set[str] | dict[str, Stage]") -> str:
+def _unused(name: str, suffix: str, taken: set[str]) -> str:
     candidate, number = name, 1
     while candidate in taken:
         number += 1

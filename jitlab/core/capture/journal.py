@@ -1,18 +1,21 @@
 """Everything that has happened to one target or recording. It holds no tensor and no module."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from jitlab.core.capture.compiles import Compile
 from jitlab.core.capture.digest import digest
 from jitlab.core.capture.merge import merge
+from jitlab.core.capture.stale import find_stale
 from jitlab.core.feed import Feed
 from jitlab.core.report import Report, TargetInfo
 
 changed: weakref.WeakSet["Journal"] = weakref.WeakSet()
 """The journals with news that their feeds have not published yet."""
+describers: list[Callable[["Journal"], Report]] = []
+"""Each adds a part that must be worked out afresh for every report."""
 
 
 class Journal:
@@ -36,9 +39,11 @@ class Journal:
 
     def parts(self) -> list[Report]:
         parts = [digest(compiled) for compiled in list(self.compiles) if compiled.metrics]
+        parts += [compiled.notes for compiled in self.compiles]
+        parts.append(Report(stale=list(find_stale(self.compiles))))
         if self.target is not None:
             parts.append(Report(targets=[replace(self.target, status=self._status(parts))]))
-        return [*parts, self.notes]
+        return [*parts, *(describe(self) for describe in describers), self.notes]
 
     def _status(self, parts: Sequence[Report]) -> str:
         if any(not graph.failed for part in parts for graph in part.graphs):

@@ -40,7 +40,7 @@ class _FileNames(dict[int, str]):
 
 
 class Listener(logging.Handler):
-    """Attached only while a target or a recording is alive, as torch logs only if someone listens."""
+    """torch logs only if someone listens, so it is attached only while there is a reader."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -78,8 +78,15 @@ class Listener(logging.Handler):
         finally:
             self._recordings.remove((journal, wants))
 
+    def is_recording(self, journal: Journal) -> bool:
+        return any(journal is recorded for recorded, _ in self._recordings)
+
     def compile_of(self, torch_id: str) -> Compile | None:
         return self._latest.get(torch_id)
+
+    def last_with_backward(self) -> Compile | None:
+        newest_first = reversed(list(self._by_id.values()))
+        return next((c for c in newest_first if any(g.stage == "backward" for g in c.graphs)), None)
 
     def journals_of(self, compiled: Compile) -> list[Journal]:
         return list(self._journals.get(compiled, ()))
@@ -130,7 +137,7 @@ class Listener(logging.Handler):
             )
             entered = owner.entered if owner and first else None
             compiled.names = names_in(
-                call["code"], call["locals"], {**call["globals"], **known}, entered
+                call["code"], call["locals"], {**known, **call["globals"], **known}, entered
             )
         return compiled
 

@@ -1,4 +1,4 @@
-"""Checks `torch.compile`'s arguments up front, so that a slip costs one line and not a traceback."""
+"""Checks `torch.compile`'s arguments up front, so that a slip gets a one-line answer."""
 
 import inspect
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def backend_names() -> list[str]:
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    arguments = [*inspect.signature(torch.compile).parameters][1:] + ["guard_hooks"]
+    arguments = [*inspect.signature(torch.compile).parameters, "guard_hooks"][1:]
     for name in options:
         if name not in arguments:
             raise unknown("argument", name, arguments)

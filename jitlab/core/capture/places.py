@@ -1,12 +1,14 @@
 """From stack frames to locations in the user's own code."""
 
+import contextlib
+import contextvars
 import functools
 import linecache
 import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -44,10 +46,26 @@ cell_ids: dict[int, str] = {}
 """The notebook's id for each execution count."""
 
 
+_elsewhere = contextvars.ContextVar("elsewhere", default=False)
+
+
+@contextlib.contextmanager
+def from_elsewhere() -> Iterator[None]:
+    """For a log of another process, whose files are not this kernel's cells."""
+    token = _elsewhere.set(True)
+    try:
+        yield
+    finally:
+        _elsewhere.reset(token)
+
+
 def cell_of(file: str) -> Cell | None:
+    if _elsewhere.get():
+        return None
     if file in cells:
         return cells[file]
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
     number = shell.compile._filename_map.get(file) if shell else None
     if shell is None or number is None:
         return None
@@ -58,6 +76,13 @@ def cell_of(file: str) -> Cell | None:
         text = history.input_hist_raw[number]
     blank = text[: len(text) - len(text.lstrip())].count("\n")
     return Cell(number, text, cell_ids.get(number), blank)
+
+
+def cell_files() -> list[str]:
+    """The file names of all the cells that have run, the oldest first."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    return list(shell.compile._filename_map) if shell else []
 
 
 def is_jitlab(file: str) -> bool:

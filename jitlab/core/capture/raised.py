@@ -71,7 +71,8 @@ def _running_backward(error: Exception) -> Compile | None:
         if frame.f_code.co_filename.endswith("autograd/function.py") and "self" in frame.f_locals:
             function = getattr(frame.f_locals["self"], "_forward_cls", None)
             if hasattr(function, "_aot_id"):
-                return listener.compile_of(compat.compile_id_of(function))
+                torch_id = compat.compile_id_of(function)
+                return listener.compile_of(torch_id) if torch_id else listener.last_with_backward()
     return None
 
 

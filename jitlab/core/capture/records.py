@@ -5,6 +5,13 @@ from typing import Any, NamedTuple
 
 from jitlab.core.capture.places import Frame
 
+_STACKS = {
+    "dynamo_start": ("stack", 1),
+    "symbolic_shape_specialization": ("user_stack", 1),
+    "create_symbol": ("user_stack", -1),
+    "create_unbacked_symbol": ("user_stack", -1),
+}
+
 
 class Record(NamedTuple):
     kind: str
@@ -27,8 +34,9 @@ def read_record(metadata: dict[str, Any], payload: str | None, files: Mapping[in
     if "compiled_autograd_id" in metadata:
         parts.insert(0, f"!{metadata['compiled_autograd_id']}")
     stack: tuple[Frame, ...] = ()
-    if kind in ("dynamo_start", "create_symbol", "create_unbacked_symbol"):
-        frames = fields["stack"] if kind == "dynamo_start" else fields["user_stack"][::-1]
+    if kind in _STACKS:
+        field, direction = _STACKS[kind]
+        frames = (fields[field] or [])[::direction]
         stack = tuple(Frame(files.get(f["filename"], "?"), f["line"], f["name"]) for f in frames)
         fields = {key: value for key, value in fields.items() if not key.endswith("stack")}
     return Record(kind, "/".join(parts), metadata.get("attempt", 0), fields, payload or "", stack)

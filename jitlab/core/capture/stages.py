@@ -51,7 +51,7 @@ class Stages:
                 node.module = path or own_module
         fill_from_neighbours(root, keep_origin=True)
 
-    def read(self, logged: LoggedGraph) -> PrintedGraph:
+    def read(self, logged: LoggedGraph, part: int = 0) -> PrintedGraph:
         """An ATen graph. Where its links are unknown, they are inferred from its comments."""
         graph = read_graph(logged.text)
         links = self._infer_links(graph) if logged.links is None else logged.links
@@ -60,7 +60,9 @@ class Stages:
         for name, node in sites(graph.stage):
             if site := links.get(name):
                 self._relate(node, self._sites.get(site))
-        self._relate_inputs(graph.stage)
+        if logged.replayed:
+            self._renew_comments(graph, links)
+        self._relate_inputs(graph.stage, part)
         fill_from_neighbours(graph.stage)
         return graph
 
@@ -80,8 +82,14 @@ class Stages:
             node.origin, node.location = relative.origin, relative.location
             node.module = relative.module
 
-    def _relate_inputs(self, stage: Stage) -> None:
-        inputs = [node for node in self.dynamo.stage.nodes if node.op == "placeholder"]
+    @functools.cached_property
+    def _parts(self) -> list[Stage]:
+        split = self._compiled.split
+        return list(read_graph(split).stage.subgraphs.values()) if split else []
+
+    def _relate_inputs(self, stage: Stage, part: int) -> None:
+        given = self._parts[part] if part < len(self._parts) else self.dynamo.stage
+        inputs = [self._sites.get(n.name, n) for n in given.nodes if n.op == "placeholder"]
         for node in stage.nodes:
             numbered = re.fullmatch(r"primals_(\d+)|arg(\d+)_1", node.name)
             if numbered and node.op == "placeholder":
@@ -103,16 +111,35 @@ class Stages:
             at_line = [s for s in found if self.dynamo.comments[s].frame == comment.frame]
             return at_line or found
 
+        # A line that runs once per layer has several nodes. Forward meets them in order, and
+        # backward in reverse.
+        order = {site: index for index, site in enumerate(self._sites)}
         nodes = dict(sites(graph.stage))
+        gradients: set[str] = set()
+        position = 0
         links = {}
-        for name, comment in graph.comments.items():
+        for name, node in nodes.items():
+            if name.startswith("tangents") or gradients.intersection(node.inputs):
+                gradients.add(name)
+            if not (options := name in graph.comments and candidates(graph.comments[name])):
+                continue
             earlier = (self._linked.get(stage, {}).get(name) for stage in ("forward", "backward"))
-            options = candidates(comment)
-            same_op = (s for s in options if _op(self._sites[s]) == _op(nodes[name]))
-            site = next((s for s in earlier if s in options), None) or next(same_op, None)
-            if options:
-                links[name] = site or options[0]
+            options = [site for site in earlier if site in options] or options
+            options = [site for site in options if _op(self._sites[site]) == _op(node)] or options
+            step = -1 if name in gradients else 1
+            links[name] = min(options, key=lambda s: (step * (order[s] - position)) % len(order))
+            position = order[links[name]]
         return links
+
+    def _renew_comments(self, graph: PrintedGraph, links: dict[str, str]) -> None:
+        """Have a cached graph's comments name the present source."""
+        renewed = {
+            str(old): str(new)
+            for name, old in reversed(graph.comments.items())
+            if (new := self.dynamo.comments.get(links.get(name, "")))
+        }
+        for stage in (graph.stage, *graph.stage.subgraphs.values()):
+            stage.code = re.sub(r"File: .*", lambda old: renewed.get(old[0], old[0]), stage.code)
 
 
 def is_view(node: Node) -> bool:
@@ -133,15 +160,18 @@ def fill_from_neighbours(stage: Stage, keep_origin: bool = False) -> None:
             node.location, node.module = other.location, node.module or other.module
             node.origin = node.origin if keep_origin else node.origin or other.origin
 
+    edges = [(by_name[n], user) for user in stage.nodes for n in user.inputs if n in by_name]
+    inner_edges = [(source, user) for source, user in edges if source.op != "placeholder"]
+    for source, user in reversed(inner_edges):
+        inherit(source, user)
+    for source, user in inner_edges:
+        inherit(user, source)
+    for source, user in edges:
+        inherit(source, user)
+    first = next((node for node in stage.nodes if node.location), None)
     for node in stage.nodes:
-        for name in node.inputs:
-            if name in by_name and by_name[name].op != "placeholder":
-                inherit(node, by_name[name])
-    for user in [*stage.nodes, *reversed(stage.nodes)]:
-        for name in user.inputs:
-            if name in by_name:
-                inherit(by_name[name], user)
-    for node in stage.nodes:
+        if first and node.location is None:  # An input that nothing reads.
+            node.location = first.location
         if subgraph := stage.subgraphs.get(node.target):
             for _, inner in sites(subgraph):
                 inherit(inner, node)

@@ -10,7 +10,7 @@ import torch
 from torch._dynamo import eval_frame
 from torch.utils.hooks import RemovableHandle
 
-from jitlab.core.capture import caches, entries, raised
+from jitlab.core.capture import caches, entries, raised, stale
 from jitlab.core.capture.compiles import Compile, noting_gaps
 from jitlab.core.capture.digest import digest
 from jitlab.core.capture.journal import Journal, report_of
@@ -166,13 +166,13 @@ class Target:
         module = self.subject
         if self.is_module and entries.is_stock(module) and hasattr(module, "_initialize_hook"):
             module._infer_parameters(module, args, kwargs)  # A lazy module cannot do this traced.
-        self.prepared_at = RemovableHandle.next_id
-        if not self.journal.called:
+        if not self.journal.called or any(stale.find_stale(self.journal.compiles)):
             self.journal.called = True
             self.journal.touch()
         for preparation in preparations:
             with noting_gaps(self.journal.notes, f"a call of `{self.name}`"):
                 preparation(self, args, kwargs)
+        self.prepared_at = RemovableHandle.next_id
 
     @torch.compiler.disable
     def failed(self, error: Exception) -> None:
@@ -255,4 +255,4 @@ def _note_inlined(compiled: Compile, record: Record) -> None:
 
 
 listener.find_owner = entries.running_target
-listener.observers.append(_note_inlined)
+listener.observers += [_note_inlined, stale.note_methods, caches.forgive_cleared_globals]

@@ -145,7 +145,7 @@ def _tensor_reasons(guard: re.Match[str], value: Any) -> Iterator[str]:
     if dtype != guard["dtype"]:
         yield f"{name} dtype mismatch. expected {guard['dtype']}, actual {dtype}"
     if str(value.requires_grad) != guard["grad"]:
-        yield f"{name} requires_grad mismatch. expected requires_grad={int(not value.requires_grad)}"
+        yield f"{name} requires_grad mismatch. expected ={int(not value.requires_grad)}"
     sizes, strides = ast.literal_eval(guard["size"]), ast.literal_eval(guard["stride"])
     if len(sizes) != value.ndim:
         yield f"{name} rank mismatch. expected {len(sizes)}, actual {value.ndim}"

@@ -51,6 +51,11 @@ _ADVICE = [
         "Return the value instead of storing it.",
     ),
     (
+        r"Observed exception",
+        "raises an exception",
+        "Once the error is fixed, compile the function again: Dynamo does not retry by itself.",
+    ),
+    (
         r"marked as skipped|Attempted to inline function marked",
         "calls a function that Dynamo does not trace",
         "Move the call out of the compiled function, or register it with "
@@ -59,6 +64,7 @@ _ADVICE = [
 ]
 _ASKED_FOR = r"graph_break\(\)|compiler\.disable|_dynamo\.disable"
 _AUTOGRAD = r"Tensor\.backward|torch\.autograd\.(backward|grad)\b"
+_IN_OPTIMIZER = r"[/\\]torch[/\\](optim[/\\]|_compile\.py)|\bOptimizer\.\w+"
 _BOILERPLATE = r"report an issue|is fundamental|may be possible|is likely to be|difficult to debug"
 
 
@@ -85,7 +91,7 @@ def _intended(found: Break, report: Report) -> Finding | None:
     in_torch = re.search(r"[/\\]torch[/\\]", innermost)
     if re.search(_AUTOGRAD, described):
         why = "torch ends the graph here on purpose: backward runs from its own compiled graph."
-    elif re.search(r"[/\\]torch[/\\]optim[/\\]", innermost) or (
+    elif re.search(_IN_OPTIMIZER, f"{innermost} {found.context}") or (
         in_torch and re.search(_ASKED_FOR, described)
     ):
         why = "torch ends the graph here on purpose, and there is nothing to fix."
@@ -98,7 +104,7 @@ def _intended(found: Break, report: Report) -> Finding | None:
 
 
 def _unintended(found: Break, report: Report) -> Finding:
-    described = f"{found.reason} {found.context} {found.explanation}"
+    described = f"{found.reason} {found.context}"
     subject, inside = _subject(found, report), _library_frame(found)
     advice = next((entry for entry in _ADVICE if re.search(entry[0], described)), None)
     if advice:

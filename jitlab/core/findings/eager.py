@@ -9,6 +9,10 @@ _OBSTACLES = {
         "Dynamo cannot resume from a graph break inside a loop",
         "Remove the break, or move the loop's body into a function of its own and compile that.",
     ),
+    "Observed exception": (
+        "it raised an exception while it was traced",
+        "Once the error is fixed, run the cell again.",
+    ),
     "stock torch.nn": (
         "Dynamo cannot resume inside a stock `torch.nn` module, so its stock layers run eagerly",
         "Remove the break, or call the layers from a `forward` of your own.",

@@ -47,6 +47,11 @@ def rule(report: Report) -> Iterator[Finding]:
             f"`{hit.function}` has used all {hit.limit} of its compiles, so calls that fit none "
             "of them now run eagerly."
         )
+        if hit.shared:
+            message += (
+                " Some of them went to other functions that run the same code: torch before "
+                "2.13 cannot give each its own budget."
+            )
         raise_it = "Raise `torch._dynamo.config.recompile_limit` only if the values are few."
         if newest:
             message += f" The last time, {newest.text}."
@@ -118,7 +123,8 @@ def _fix(failure: GuardFailure, repeated: bool) -> str:
     ):
         return (
             "An int on a module is compiled in as a constant. Keep it in a buffer "
-            "(`register_buffer`), or set `torch._dynamo.config.allow_unspec_int_on_nn_module = True`."
+            "(`register_buffer`), or set "
+            "`torch._dynamo.config.allow_unspec_int_on_nn_module = True`."
         )
     return _FIXES[failure.cause]
 

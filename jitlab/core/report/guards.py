@@ -78,6 +78,8 @@ class LimitHit(Data):
     location: Location | None = None
     call: Location | None = None
     target: str | None = None
+    shared: bool = False
+    """Other functions' graphs counted against it, as they do where torch cannot isolate them."""
 
 
 class Why(Shown):

@@ -1,4 +1,4 @@
-"""The frame that Dynamo is compiling: its variables' names and values, and the settings in force."""
+"""The frame that Dynamo is compiling: its variables, and the settings in force."""
 
 import inspect
 import reprlib
@@ -38,6 +38,9 @@ def names_in(
             is_method = "." in code.co_qualname or wrapper or variable == "self"
             if stands_for_it and is_method and (name := _module_name(value, known)):
                 names.aliases[variable] = name
+        elif variable == "self":
+            bound = (name for name, each in list(known.items()) if each is value and name[0] != "_")
+            names.aliases[variable] = next(bound, variable)
     if entered is not None and code.co_flags & inspect.CO_VARARGS and "args" in variables:
         names.aliases |= _argument_names(entered, variables)
     return names

@@ -7,6 +7,7 @@ import torch.fx
 
 from jitlab.core.capture import compat
 from jitlab.core.capture.compiles import NodeFacts
+from jitlab.core.capture.live.hook_ops import HookOps, is_between_nodes
 
 
 def live_sites(module: torch.fx.GraphModule, path: str = "") -> Iterator[tuple[str, torch.fx.Node]]:
@@ -26,6 +27,7 @@ def node_facts(module: torch.fx.GraphModule) -> dict[str, NodeFacts]:
             stack_trace=node.meta.get("stack_trace") or "",
             module=modules[-1][0] if modules else "",
             source=compat.source_name(source) if source else "",
+            operation=node._pretty_print_target(node.target) if node.op[:4] == "call" else node.op,
         )
     return facts
 
@@ -33,7 +35,9 @@ def node_facts(module: torch.fx.GraphModule) -> dict[str, NodeFacts]:
 class Linker:
     """Holds names only, so it can wait for a backward graph that is compiled much later."""
 
-    def __init__(self, dynamo_nodes: dict[str, NodeFacts]) -> None:
+    def __init__(self, dynamo_nodes: dict[str, NodeFacts], hooks: HookOps) -> None:
+        self._hooks = hooks
+        self._in_hooks: dict[str, str] | None = None
         self._nodes = dynamo_nodes
         self._by_trace: dict[str, list[str]] = {}
         self._by_autograd_node: dict[int, str] = {}
@@ -44,7 +48,11 @@ class Linker:
     def link(self, module: torch.fx.GraphModule) -> dict[str, str]:
         """The graphs must come in the compiler's order: the joint graph explains the later ones."""
         found = ((name, self.site(node)) for name, node in live_sites(module))
-        return {name: site for name, site in found if site}
+        links = {name: site for name, site in found if site}
+        if self._in_hooks is None:
+            self._in_hooks = self._hooks.link(module, links)
+            links |= self._in_hooks
+        return links
 
     def site(self, node: torch.fx.Node) -> str | None:
         if node.op in ("placeholder", "output"):
@@ -52,6 +60,8 @@ class Linker:
         same_stack = self._by_trace.get(node.meta.get("stack_trace") or "", [])
         ancestors = list(_ancestors(node.meta.get("from_node", ())))
         number = node.meta.get("seq_nr", -1)
+        if is_between_nodes(node):
+            return next(filter(None, map((self._in_hooks or {}).get, (node.name, *ancestors))), None)
 
         # The body of a subgraph is known by its stack: its nodes' names are not unique.
         if same_stack and all("." in site for site in same_stack):

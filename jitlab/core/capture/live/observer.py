@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from jitlab.core.capture import compat
+from jitlab.core.capture import compat, portable
 from jitlab.core.capture.compiles import GRAPH_RECORDS, Compile, LoggedProgram
 from jitlab.core.capture.live import sidecar, stack
 from jitlab.core.capture.live.frame import changed_config, probe_of
+from jitlab.core.capture.live.hook_ops import HookOps
 from jitlab.core.capture.live.links import Linker, node_facts
 from jitlab.core.capture.live.schedule import read_schedule
 from jitlab.core.capture.places import Frame, current_stack, is_jitlab, is_torch
@@ -56,7 +57,8 @@ def observe(compiled: Compile, record: Record) -> None:
             compiled.misses = list(read_misses(record.payload, probe))
         case "dynamo_output_graph":
             compiled.nodes = node_facts(stack.logger_locals()["gm"])
-            linkers[compiled] = Linker(compiled.nodes)
+            linkers[compiled] = Linker(compiled.nodes, HookOps(stack.logger_locals()["gm"]))
+            compiled.portable = portable.take(stack.logger_locals()["gm"])
         case kind if kind in GRAPH_RECORDS and record.payload and compiled in linkers:
             _link_graph(compiled)
         case "inductor_output_code":
@@ -74,8 +76,10 @@ def _link_graph(compiled: Compile) -> None:
     module = stack.logger_locals().get(_GRAPH_VARIABLES[graph.stage])
     if isinstance(module, torch.fx.GraphModule):
         graph.links = linkers[compiled].link(module)
+        if graph.stage == "joint":
+            compiled.eager_saved_nbytes = eager_saved_nbytes(module)
     else:
-        graph.links = sidecar.load_links(compiled, graph)
+        graph.links, graph.replayed = sidecar.load_links(compiled, graph), True
 
 
 def _link_program(compiled: Compile) -> None:

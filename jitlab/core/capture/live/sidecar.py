@@ -5,7 +5,6 @@ graphs to read links from. That text is therefore the key under which the links 
 """
 
 import hashlib
-import re
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,18 @@ from jitlab.core.capture.compiles import Compile, LoggedGraph, LoggedProgram, St
 
 def save(compiled: Compile, program: LoggedProgram) -> None:
     _write(_path(program.text), program.steps)
+    position = {site: index for index, site in enumerate(compiled.nodes)}
     for graph in compiled.graphs:
         if graph.links is not None and not (path := _graph_path(compiled, graph)).exists():
-            _write(path, graph.links)
+            _write(path, {name: position[site] for name, site in graph.links.items()})
 
 
 def load_links(compiled: Compile, graph: LoggedGraph) -> dict[str, str] | None:
     path = _graph_path(compiled, graph)
-    return msgspec.json.decode(path.read_bytes(), type=dict[str, str]) if path.exists() else None
+    if not path.exists():
+        return None
+    sites, links = list(compiled.nodes), msgspec.json.decode(path.read_bytes(), type=dict[str, int])
+    return {name: sites[index] for name, index in links.items()}
 
 
 def load_steps(program: LoggedProgram) -> list[Step] | None:
@@ -32,8 +35,8 @@ def load_steps(program: LoggedProgram) -> list[Step] | None:
 
 
 def _graph_path(compiled: Compile, graph: LoggedGraph) -> Path:
-    # Links name Dynamo nodes, so they hold only for a Dynamo graph with the same code.
-    return _path(re.sub(r"(?m)^\s*#.*\n", "", compiled.dynamo) + graph.text)
+    # Links number the Dynamo nodes, so they hold for any graph with the same operations.
+    return _path(" ".join(facts.operation for facts in compiled.nodes.values()) + graph.text)
 
 
 def _path(text: str) -> Path:

@@ -32,10 +32,13 @@ class Comment(NamedTuple):
     frame: Frame
     code: str
 
+    def __str__(self) -> str:
+        return "File: {}:{} in {}, code: {}".format(*self.frame, self.code)
+
 
 @dataclass
 class PrintedGraph:
-    """`comments` and `types` are by site: a node's name, after its subgraph's path if it has one."""
+    """`comments` and `types` are by site: a node's name, after its subgraph's path, if any."""
 
     stage: Stage
     comments: dict[str, Comment] = field(default_factory=dict)

@@ -20,7 +20,7 @@ TENSOR = re.compile(
 )
 _TYPE = r"(?:, type=<\w+ '(?:[\w.<>]*\.)?(?P<type>\w+)'.*)?"
 
-# The first pattern that fits the code gives the words, and how likely the guard is to fail (0 most).
+# The first pattern that fits gives the words, and how likely the guard is to fail (0 is most).
 _WORDING = [
     (re.compile(pattern), words, rank)
     for pattern, words, rank in [

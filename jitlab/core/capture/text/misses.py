@@ -20,7 +20,8 @@ _DIMENSION = rf"(?P<source>{SOURCE}\.(?:size|stride)\(\)\[\d+\])"
 
 # Pattern, cause, what changed, and the expression for its present value where torch gives none.
 _REASONS: list[tuple[str, Cause, str, str]] = [
-    (rf"{_TENSOR} size mismatch at index (?P<i>\d+)\. {_CHANGE}", "size", "{source}.shape[{i}]", ""),
+    (rf"{_TENSOR} size mismatch at index (?P<i>\d+)\. {_CHANGE}", "size",
+     "{source}.shape[{i}]", ""),
     (rf"{_TENSOR} stride mismatch at index (?P<i>\d+)\. {_CHANGE}", "stride",
      "{source}.stride({i})", ""),
     (rf"{_TENSOR} rank mismatch\. {_CHANGE}", "rank", "{source}.ndim", ""),
@@ -38,6 +39,7 @@ _REASONS: list[tuple[str, Cause, str, str]] = [
     (r"___check_obj_id\((?P<source>.+?)(?:\.__code__)?, \d+\).*", "identity", "{source}", ""),
     (r"Cache line invalidated because (?P<source>.+?) got deallocated", "identity", "{source}", ""),
     (r"Duplicate tensors found: \[?(?P<source>.+?)\]?", "aliasing", "{source}", ""),
+    (r"Duplicate tensor found(?P<source>).*", "aliasing", "", ""),
     (r"(?:len\(|not )(?P<source>\S+_hooks)\b.*", "hooks", "{source}", ""),
     (r"len\((?P<source>.+)\) [=!]= (?P<expected>\d+)", "length", "len({source})", "len({source})"),
     (r"(?:not )?___dict_contains\(.+?, (?P<source>.+?)\)", "keys", "{source}", "list({source})"),
@@ -104,6 +106,8 @@ def read_miss(compile_id: str, reason: str, probe: Probe | None) -> Miss:
         actual = probe(present.format_map(parts))
     if cause == "size" and ".stride()" in parts["source"]:
         cause = "stride"
+    elif cause == "type":
+        actual = actual.strip("'")
     elif cause == "dtype":
         expected, actual = _C_TYPES.get(expected, expected), _C_TYPES.get(actual, actual)
     elif cause == "requires-grad":
@@ -121,13 +125,13 @@ def describe(miss: Miss, names: Names) -> str:
     """The change in plain words, such as "`x.shape[0]` changed from 32 to 20"."""
     changed = f"`{names.plain(miss.changed)}`"
     if miss.cause == "state":
-        states = [_STATES.get(state, state.replace("_", " ")) for state in miss.source.split()]
-        changed = " and ".join(states)
+        states = re.sub(r"(autocast)\S*( enabled| dtype)?", r"\1", miss.source).split()
+        changed = " and ".join(dict.fromkeys(_STATES.get(s, s.replace("_", " ")) for s in states))
     match miss.cause:
         case "identity":
             return f"{changed} is another object"
         case "aliasing":
-            return f"which inputs are the same object changed ({changed})"
+            return "which inputs are the same object changed" + (miss.source and f" ({changed})")
         case "hooks":
             return f"the hooks in {changed} changed"
         case "other":
@@ -136,8 +140,8 @@ def describe(miss: Miss, names: Names) -> str:
             return f"the keys of {changed} changed" + (miss.actual and f" to {miss.actual}")
         case "device":
             before, now = (set(re.findall(r"\w+", keys)) for keys in (miss.expected, miss.actual))
-            was, became = ", ".join(sorted(before - now)), ", ".join(sorted(now - before))
-            return f"the device or mode of {changed} changed from {was or 'plain'} to {became or 'plain'}"
+            was, became = (", ".join(sorted(k)) or "plain" for k in (before - now, now - before))
+            return f"the device or mode of {changed} changed from {was} to {became}"
     if miss.expected and miss.actual:
         return f"{changed} changed from {miss.expected} to {miss.actual}"
     if miss.expected:

@@ -1,0 +1,100 @@
+"""Kernels and their source lines, from a cold cache and from warm ones."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+import jitlab
+
+CELL = """\
+%%jit --quiet
+{padding}def step(x, w, v):
+    h = x @ w
+    h = torch.nn.functional.gelu(h)
+    h = h * {unique}
+    out = h @ v
+    return out.square().sum()
+
+w, v = (torch.ones(8, 8, requires_grad=True) for _ in range(2))
+loss = step(torch.ones(4, 8), w, v)
+"""
+
+
+def lines_of(report, shift=0):
+    return [
+        (kernel.phase, kernel.language, [place.line - shift for place in kernel.locations])
+        for kernel in report.kernels
+    ]
+
+
+def test_kernels_link_to_their_lines_whatever_the_cache_holds(shell):
+    unique = torch.Generator().seed() % 10**6 / 7  # No earlier run has this in the cache.
+    shell.run(CELL.format(padding="", unique=unique), may_fail=False)
+    assert jitlab.report().graphs[0].backward_pending
+    shell.run("loss.backward()", may_fail=False)
+    cold = jitlab.report()
+    (graph,) = cold.graphs
+    assert not (graph.cached or graph.backward_pending or cold.findings)
+    assert {"optimised forward", "optimised backward"} <= set(graph.stages)
+    expected = [
+        ("forward", "library", [3]),
+        ("forward", "c++", [4, 5]),
+        ("forward", "library", [6]),
+        ("forward", "c++", [7]),
+        ("backward", "c++", [7]),
+        ("backward", "library", [6]),
+        ("backward", "library", [6]),
+        ("backward", "c++", [4, 5]),
+        ("backward", "library", [3]),
+    ]
+    assert sorted(lines_of(cold)) == sorted(expected)
+    product, fused = cold.kernels[:2]
+    assert (product.flops, product.nbytes) == (2 * 4 * 8 * 8, 4 * (32 + 64 + 32))
+    assert "at::vec::Vectorized<float>" in fused.code
+    assert fused.name in graph.programs["forward"].split("\n")[fused.program_lines[0] - 1]
+
+    # The second time with the links that were kept, the third as if plain torch had filled the cache.
+    for shift in (1, 2):
+        shell.run(CELL.format(padding="\n" * shift, unique=unique) + "loss.backward()")
+        warm = jitlab.report()
+        assert warm.graphs[0].cached
+        assert lines_of(warm, shift) == lines_of(cold)
+        cell = warm.graphs[0].location.cell
+        for stage in warm.graphs[0].stages.values():
+            assert {node.location.cell for node in stage.nodes} == {cell}
+            assert cold.graphs[0].location.file not in stage.code
+        if shift == 1:
+            assert [kernel.nodes for kernel in warm.kernels] == [k.nodes for k in cold.kernels]
+            for kept in Path(cache_dir()).glob("jitlab-links-*"):
+                shutil.rmtree(kept)
+
+
+def test_a_fallback_operator_is_a_library_call():
+    def ranked(x):
+        order = x.sort().values
+        return order + 1
+
+    compiled = jitlab.jit(ranked)
+    compiled(torch.ones(5))
+    first = ranked.__code__.co_firstlineno
+    report = jitlab.report(compiled)
+    assert [kernel.name for kernel in report.kernels][0] == "sort"
+    assert lines_of(report, first) == [("forward", "library", [1]), ("forward", "c++", [2])]
+
+
+@pytest.mark.cuda
+def test_cuda_kernels_are_triton_with_their_lines():
+    def wave(x):
+        y = x.sin()
+        return (y * y).sum(dim=1)
+
+    compiled = jitlab.jit(wave)
+    compiled(torch.ones(8, 64, device="cuda", requires_grad=True)).sum().backward()
+    report = jitlab.report(compiled)
+    assert (report.graphs[0].device, report.findings) == ("cuda:0", [])
+    first = wave.__code__.co_firstlineno
+    assert lines_of(report, first) == [(p, "triton", [1, 2]) for p in ("forward", "backward")]
+    assert all("@triton.jit" in kernel.code for kernel in report.kernels)

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+import jitlab
+
+
+def test_every_failing_guard_of_every_graph_is_listed_and_nothing_runs():
+    calls = []
+
+    def counting(graph, inputs):
+        return lambda *args: calls.append(1) or graph(*args)
+
+    def f(x, mode="a", *, gain=2):
+        return x * gain * len(mode)
+
+    f = jitlab.jit(f, backend=counting, dynamic=False)
+    f(torch.ones(2))
+    f(torch.ones(3))
+    calls.clear()
+    older, newer = (graph.id for graph in jitlab.report(f).graphs)
+    assert jitlab.why(f, (torch.ones(2),), {"gain": 2}).graph == older
+
+    answer = jitlab.why(f, (torch.ones(3).double(), "bb"))
+    assert {(failure.graph, failure.source) for failure in answer.failures} == {
+        (newer, "x.dtype"),
+        (newer, "mode"),
+        (older, "x.dtype"),
+        (older, "x.shape[0]"),
+        (older, "mode"),
+    }
+    assert "`mode` changed from 'a' to 'bb'" in repr(answer)
+    assert (calls, len(jitlab.report(f).graphs)) == ([], 2)
+
+
+def test_a_module_is_judged_under_the_present_grad_mode():
+    for module in (torch.nn.Linear(2, 2), type("Own", (torch.nn.Module,), {"forward": lambda self, x: -x})()):
+        jitlab.jit(module, backend="eager")(torch.ones(2))
+        assert jitlab.why(module, (torch.ones(2),)).hit
+        with torch.no_grad():
+            (failure,) = jitlab.why(module, (torch.ones(2),)).failures
+        assert failure.text == "grad mode changed from on to off"
+
+
+def test_what_cannot_be_predicted_is_said():
+    f = jitlab.jit(lambda x: x + 1 if x.sum() > 0 else x, backend="eager")
+    assert "Nothing has been compiled" in jitlab.why(f, (torch.ones(2),)).notes[0]
+    f(torch.ones(2))
+    answer = jitlab.why(f, (torch.ones(2),))
+    assert answer.hit and "cannot be predicted" in answer.notes[0]
+
+
+def test_a_bad_call_is_named():
+    f = jitlab.jit(lambda x: x + 1, backend="eager")
+    with pytest.raises(jitlab.JitlabError, match="missing a required argument: 'x'"):
+        jitlab.why(f, ())
+    with pytest.raises(jitlab.JitlabError, match=r"write `\(x,\)`"):
+        jitlab.why(f, torch.ones(2))
+    with pytest.raises(jitlab.JitlabError, match="not a jitlab target"):
+        jitlab.why(torch.sin, ())
