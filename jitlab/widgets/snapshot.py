@@ -15,7 +15,7 @@ from jitlab.widgets import static, summary
 from jitlab.widgets.units import nbytes
 
 MIME_TYPE = "application/vnd.jitlab.report+json"
-STORED_LIMIT = 1_000_000
+STORED_LIMIT = 2_000_000
 """The largest packed report, in bytes, that a notebook stores whole."""
 
 

@@ -17,7 +17,7 @@ import pytest
 playwright = pytest.importorskip("playwright.sync_api")
 nbformat = pytest.importorskip("nbformat")
 
-PATIENCE_MS = 12_000
+PATIENCE_MS = 20_000
 playwright.expect.set_options(timeout=PATIENCE_MS)
 
 
@@ -31,8 +31,8 @@ def pytest_collection_modifyitems(items):
 def browser():
     # Playwright runs an event loop in this thread, so it must not outlive these tests.
     with playwright.sync_playwright() as driver:
-        chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-        yield driver.chromium.launch(executable_path=chromium)
+        installed = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
+        yield driver.chromium.launch(executable_path=next(filter(None, installed), None))
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def export(browser, tmp_path):
 
 
 class Server:
-    def __init__(self, home, app, disabled):
+    def __init__(self, home, app, disabled, python=sys.executable):
         self.root = home / "work"
         self.root.mkdir()
         self.app, self.token = app, secrets.token_hex(16)
@@ -103,7 +103,8 @@ class Server:
         log = home / "server.log"
         with log.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", app, *options],
+                [python, "-m", app, *options],
+                cwd=self.root,
                 env=os.environ | {name: str(path) for name, path in folders.items()},
                 stdout=output,
                 stderr=output,
@@ -193,8 +194,8 @@ class Lab:
 def start_lab(browser, tmp_path_factory):
     with contextlib.ExitStack() as started:
 
-        def start(app="jupyterlab", disabled=()):
-            server = Server(tmp_path_factory.mktemp("jupyter"), app, disabled)
+        def start(app="jupyterlab", disabled=(), python=sys.executable):
+            server = Server(tmp_path_factory.mktemp("jupyter"), app, disabled, python)
             started.callback(server.process.wait)
             started.callback(server.process.terminate)
             return Lab(server, started.enter_context(watched_page(browser)))

@@ -263,10 +263,10 @@ def test_after_a_page_reload_it_is_live_and_has_what_it_missed(lab):
 
 def test_a_saved_notebook_reopens_with_no_kernel(lab):
     small = lab.execute(BREAKS.format(name="kept"))
-    lab.execute("import jitlab.widgets.snapshot as snapshot\nsnapshot.STORED_LIMIT = 100")
+    lab.execute("from jitlab.widgets import snapshot\nsnapshot.STORED_LIMIT //= 10_000")
     large = lab.execute(BREAKS.format(name="summarised"))
     expect(lab.inspector(large).locator(".box[aria-label=sin]")).to_be_visible()
-    lab.execute("snapshot.STORED_LIMIT = 1_000_000")
+    lab.execute("snapshot.STORED_LIMIT *= 10_000")
     lab.save()
     # A copy is not trusted, as a notebook from someone else would not be.
     copy = lab.path.with_name("copy.ipynb")

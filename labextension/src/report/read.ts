@@ -15,41 +15,63 @@ interface Schema {
   default?: unknown;
 }
 
-const definitions: Record<string, Schema> = schema.$defs;
+type Json = Record<string, unknown>;
+/** Fills in the fields that an object or array lacks, in place. */
+type Filler = (value: Json) => void;
 
-function complete(value: unknown, type: Schema): unknown {
-  if (value === null || typeof value !== "object") return value;
-  const { $ref, anyOf, items, additionalProperties, properties } = type;
-  if ($ref) return complete(value, definitions[$ref.slice("#/$defs/".length)] ?? {});
-  if (anyOf) return anyOf.reduce<unknown>(complete, value);
-  if (Array.isArray(value)) {
-    return typeof items === "object" ? value.map((item) => complete(item, items)) : value;
-  }
-  if (additionalProperties) {
-    const entries = Object.entries(value);
-    return Object.fromEntries(
-      entries.map(([k, item]) => [k, complete(item, additionalProperties)]),
-    );
-  }
-  const whole: Record<string, unknown> = { ...value };
-  for (const name in properties) {
-    const field = properties[name] as Schema;
-    if (name in whole) whole[name] = complete(whole[name], field);
-    else whole[name] = "default" in field ? field.default : complete({}, field);
-  }
-  return whole;
+const definitions: Record<string, Schema> = schema.$defs;
+const fillers = new Map<string, Filler>();
+
+/** A report has hundreds of thousands of fields, so the schema is read once, into functions. */
+function fillerOf({ $ref, anyOf, items, additionalProperties }: Schema): Filler | undefined {
+  if ($ref) return fillerNamed($ref.slice("#/$defs/".length));
+  if (anyOf) return anyOf.map(fillerOf).find(Boolean);
+  const member = typeof items === "object" ? items : additionalProperties;
+  const fill = member && fillerOf(member);
+  return (
+    fill &&
+    ((all) => {
+      for (const each of Object.values(all)) fill(each as Json);
+    })
+  );
+}
+
+function fillerNamed(name: string): Filler {
+  const known = fillers.get(name);
+  if (known) return known;
+  const filler: Filler = (value) => {
+    for (const { key, blank, fill } of fields) {
+      if (value[key] === undefined) value[key] = blank === undefined ? {} : blank;
+      if (fill && value[key] && value[key] !== blank) fill(value[key] as Json);
+    }
+  };
+  // Before its fields, since a stage holds stages.
+  fillers.set(name, filler);
+  const fields = Object.entries(definitions[name]?.properties ?? {}).map(([key, field]) => ({
+    key,
+    blank: field.default,
+    fill: fillerOf(field),
+  }));
+  return filler;
+}
+
+function whole<Type>(name: keyof typeof schema.$defs, json: unknown): Type {
+  fillerNamed(name)(json as Json);
+  return json as Type;
 }
 
 export function readSnapshot(json: unknown): Snapshot {
-  return complete(json, schema.$defs.Snapshot) as Snapshot;
+  // A copy, because the original belongs to the notebook.
+  return whole("Snapshot", JSON.parse(JSON.stringify(json)));
 }
 
 export function readReport(json: unknown): Report {
-  return complete(json, schema.$defs.Report) as Report;
+  return whole("Report", json);
 }
 
 export async function unpack(packed: string): Promise<Content> {
   const binary = atob(packed);
-  const bytes = new Uint8Array(binary.length).map((_, index) => binary.charCodeAt(index));
-  return complete(JSON.parse(await gunzip(bytes)), schema.$defs.Content) as Content;
+  const bytes = new Uint8Array(binary.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
+  return whole("Content", JSON.parse(await gunzip(bytes)));
 }

@@ -1,4 +1,4 @@
-import { count } from "../../report/format";
+import { count, pathFrom } from "../../report/format";
 import { graphNumber, hookKey, isWithin } from "../../report/lookup";
 import type { Hook } from "../../report/types";
 import { Details } from "../panes/Details";
@@ -21,7 +21,10 @@ const HOW_TO_FILL =
   "Register one, as with `module.register_forward_hook(f)` or `tensor.register_hook(f)`, and call the target. Each is drawn where it really runs.";
 
 function laneOf(step: Step): Lane {
-  if ("module" in step) return "graph";
+  if ("module" in step) {
+    const { traced, hooks } = step.module;
+    return !traced && hooks.some((hook) => hook.placement === "eager") ? "eager" : "graph";
+  }
   const { placement } = step.hook;
   return placement === "forward-graph" || placement === "backward-graph" ? "graph" : placement;
 }
@@ -162,7 +165,7 @@ function Flow() {
   );
 }
 
-const STEP_HEIGHT = 40;
+const STEP_HEIGHT = 42;
 
 function Phase({ name, steps, lanes }: { name: string; steps: Step[]; lanes: Lane[] }) {
   // The line that joins the steps passes by those that never run.
@@ -170,7 +173,7 @@ function Phase({ name, steps, lanes }: { name: string; steps: Step[]; lanes: Lan
     const runs = !("hook" in step && (step.hook.removed || step.hook.placement === "skipped"));
     return runs ? { x: lanes.indexOf(laneOf(step)) + 0.5, y: row + 0.5 } : [];
   });
-  const path = route.map(({ x, y }, index) => (index ? `V${y - 0.5}H${x}V${y}` : `M${x} ${y}`));
+  const path = route.map(({ x, y }, index) => (index ? `V${y}H${x}` : `M${x} ${y}`));
   return (
     <section aria-label={name}>
       <h4>{name} ↓</h4>
@@ -188,7 +191,7 @@ function Phase({ name, steps, lanes }: { name: string; steps: Step[]; lanes: Lan
               <HookCard hook={step.hook} />
             ) : (
               <span class="work" title={step.module.path}>
-                <span class="mono">{step.module.path}</span> {step.module.type}
+                <span class="mono">{pathFrom(step.module.path, 0)}</span> {step.module.type}
               </span>
             )}
           </div>

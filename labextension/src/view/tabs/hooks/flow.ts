@@ -1,6 +1,14 @@
 /** The order in which modules and their hooks run, forward and backward. */
 
-import { dotted, isWithin, modulesOf, once } from "../../../report/lookup";
+import {
+  dotted,
+  graphById,
+  isOperation,
+  isWithin,
+  modulesOf,
+  once,
+  usersOf,
+} from "../../../report/lookup";
 import type { Hook, Report } from "../../../report/types";
 
 /** Modules with no hook are steps of the flow only in a model that has at most this many. */
@@ -15,6 +23,8 @@ export interface Module {
   children: Module[];
   /** Of hooks on it or on any module in it. */
   total: number;
+  /** A graph has some of its work. */
+  traced: boolean;
 }
 
 /** A hook, or a module doing its own work. */
@@ -22,7 +32,7 @@ export type Step = { hook: Hook } | { module: Module };
 
 /** The module tree under a nameless root, which holds the hooks that belong to no one module. */
 export const treeOf = once((report: Report): Module => {
-  const blank = { name: "", type: "", depth: -1, total: 0 };
+  const blank = { name: "", type: "", depth: -1, total: 0, traced: false };
   const root: Module = { ...blank, path: "", hooks: [], children: [] };
   const byPath = new Map([["", root]]);
   const holder = (path: string): Module =>
@@ -33,7 +43,16 @@ export const treeOf = once((report: Report): Module => {
     const parent = holder(path);
     const name = parent.path ? path.slice(parent.path.length + 1) : path;
     const total = report.hooks.filter((hook) => isWithin(hook.owner, path)).length;
-    const module = { path, name, type, depth: parent.depth + 1, total, hooks: [], children: [] };
+    const module = {
+      ...blank,
+      path,
+      name,
+      type,
+      depth: parent.depth + 1,
+      total,
+      hooks: [],
+      children: [],
+    };
     byPath.set(path, module);
     parent.children.push(module);
   }
@@ -45,6 +64,7 @@ export const treeOf = once((report: Report): Module => {
     const parts = node.op === "placeholder" ? [] : node.module.split(".");
     for (const depth of parts.keys()) {
       const module = holder(parts.slice(0, depth + 1).join("."));
+      module.traced = true;
       if (!firstUse.has(module)) firstUse.set(module, firstUse.size);
     }
   }
@@ -76,15 +96,32 @@ export function stepsOf(report: Report, phase: "forward" | "backward"): Step[] {
       module === root ||
       module.total > module.hooks.length ||
       (small && module.children.length > 0);
-    const children = module.children.filter((child) => small || child.total > 0);
+    const children = module.children.filter((child) => (small && child.traced) || child.total > 0);
     const inside = opens
       ? (phase === "forward" ? children : children.toReversed()).flatMap(walk)
       : [{ module }];
     if (phase === "forward") return [...of("forward-pre"), ...inside, ...of("forward")];
-    // A tensor outside any module may be an output or an input; a parameter's gradient comes last.
-    if (module === root)
-      return [...of("backward-pre"), ...inside, ...of("backward", "tensor", "post-accumulate")];
-    return [...of("backward-pre"), ...inside, ...of("tensor", "post-accumulate", "backward")];
+    return [...of("backward-pre"), ...inside, ...of("backward")];
   };
-  return walk(root);
+  const steps = walk(root);
+  if (phase === "forward") return steps;
+  // A compiled backward hands over all of its gradients at once, so eager tensor hooks come last.
+  const onTensors = ["tensor", "post-accumulate"].flatMap((kind) =>
+    report.hooks.filter((hook) => hook.kind === kind),
+  );
+  for (const hook of onTensors) {
+    const next = moduleAfter(report, hook);
+    const index = steps.findIndex(
+      (step) => "module" in step && next && isWithin(next, step.module.path),
+    );
+    steps.splice(index < 0 ? steps.length : index, 0, { hook });
+  }
+  return steps;
+}
+
+/** The module whose backward receives the gradient that a traced tensor hook returns. */
+function moduleAfter(report: Report, hook: Hook): string | undefined {
+  const stage = graphById(report, hook.graph)?.stages[hook.stage];
+  const users = stage && usersOf(stage).get(hook.nodes.at(-1) ?? "");
+  return users?.find(isOperation)?.module;
 }
