@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx
 
+from jitlab.core.capture import portable
 from jitlab.core.capture.backends import listening, publish
 from jitlab.core.errors import UsageError, unknown
 from jitlab.core.report.base import Phase
@@ -49,6 +50,7 @@ def compile_graph(
         namespace = load(compilation)
     # Without their nests, which would keep the graph and its fake tensors alive.
     namespace[_KERNELS] = {k.name: replace(k, nests=[]) for k in compilation.kernels}
+    namespace["example_inputs"] = portable.example_inputs(module)
     if listening():
         publish(
             phase,

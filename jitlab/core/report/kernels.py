@@ -1,8 +1,9 @@
 """Generated kernels and library calls."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
-from jitlab.core.report.base import Data, Location, Phase
+from jitlab.core.report.base import Data, Location, Phase, Shown
+from jitlab.core.report.measurements import Verdict
 
 
 class Kernel(Data):
@@ -34,3 +35,43 @@ class Kernel(Data):
     preview: str | None = None
     """The GPU architecture, for a kernel that was generated for show and never ran there."""
     edited: bool = False
+
+
+class Edit(Data):
+    """A kernel that the user replaced in a live function."""
+
+    target: str
+    graph: str
+    phase: Phase
+    kernel: str
+    location: Location | None = None
+    """Where the edit was made."""
+    bypassed_by: list[str] = []
+    """Graphs that were compiled later for the same code. Their calls do not use the edit."""
+    dropped: bool = False
+    """The target was compiled afresh, and `graph` is gone."""
+
+
+Outcome = Literal["accepted", "compile-error", "wrong", "crashed", "timed-out", "restored"]
+
+
+class EditResult(Shown):
+    """What became of an edit. The kernel is replaced only if it was "accepted"."""
+
+    view: ClassVar[str] = "jitlab.widgets.workbench"
+
+    kernel: str
+    outcome: Outcome
+    message: str
+    line: int | None = None
+    """The line at fault, as the cell's gutter counts, or else from the top of the source."""
+    line_text: str = ""
+    output: str = ""
+    """The compiler's messages, or what the edit printed."""
+    original_s: float | None = None
+    edited_s: float | None = None
+    """The median time of one call. An interpreted kernel has none."""
+    interval: tuple[float, float] | None = None
+    """Of the speed-up, at 95%."""
+    verdict: Verdict | None = None
+    notes: list[str] = []

@@ -1,0 +1,34 @@
+"""How a Triton kernel is launched, and the forms that Triton compiled it through."""
+
+from pathlib import Path
+from typing import Any
+
+from jitlab.core.report import Kernel
+
+ARTIFACTS = ("ttir", "ttgir", "ptx")
+
+
+def launch(config: Any, registers: int | None, spills: int | None, shared: int) -> dict[str, int]:
+    """`config` is a `triton.Config`."""
+    figures = config.kwargs | {
+        "warps": config.num_warps,
+        "stages": config.num_stages,
+        "registers": registers,
+        "spills": spills,
+        "shared_bytes": shared,
+    }
+    return {name: int(value) for name, value in figures.items() if isinstance(value, int)}
+
+
+def describe(kernel: Kernel, autotuner: Any) -> None:
+    """Fill in from Inductor's live kernel. Until its first call it may have several launchers."""
+    launchers = getattr(autotuner, "launchers", ())
+    if len(launchers) != 1:
+        return
+    from triton import knobs
+
+    [chosen] = launchers
+    kernel.launch = launch(chosen.config, chosen.n_regs, chosen.n_spills, chosen.shared)
+    # Inductor's static launcher keeps the binary alone, so the text comes from Triton's cache.
+    files = {file.suffix[1:]: file for file in Path(knobs.cache.dir, chosen.cache_hash).glob("*")}
+    kernel.artifacts = {form: files[form].read_text() for form in ARTIFACTS if form in files}

@@ -1,0 +1,171 @@
+"""A Dynamo graph as plain data, from which another process can build it again.
+
+Taking one copies references to each node's target and constant arguments. Of a tensor it keeps the
+layout alone.
+"""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+Size = Any
+"""An integer, or a sympy expression."""
+
+_INLINED_ELEMENTS = 8
+"""Inductor writes the values of a constant this small into the kernel."""
+_UNBACKED_SIZE = 64
+
+
+class Layout(NamedTuple):
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: str
+    requires_grad: bool = False
+    is_leaf: bool = True
+    values: Any = None
+    """Those of a small constant, or of a Python number that Dynamo passes as a tensor."""
+
+
+class Symbol(NamedTuple):
+    example: int
+    least: Any
+    most: Any
+
+
+@dataclass(frozen=True)
+class Use:
+    """An argument that is another node."""
+
+    name: str
+
+
+class Node(NamedTuple):
+    name: str
+    op: str
+    target: Any
+    args: Any
+    kwargs: Any
+
+
+@dataclass
+class Body:
+    nodes: list[Node]
+    attributes: dict[str, "Body | Layout"]
+
+
+@dataclass
+class PortableGraph:
+    body: Body = field(default_factory=lambda: Body([], {}))
+    inputs: list[Layout | Size] = field(default_factory=list)
+    symbols: dict[sympy.Symbol, Symbol] = field(default_factory=dict)
+    grad_enabled: bool = True
+    autocast: torch.dtype | None = None
+    obstacle: str = ""
+    """Why the graph cannot leave this process, if it cannot."""
+
+    def example_inputs(self) -> list[Layout | int]:
+        """The inputs at the sizes that the graph was compiled for."""
+        examples = {symbol: known.example for symbol, known in self.symbols.items()}
+        return [_at(each, examples) for each in self.inputs]
+
+
+class _Obstacle(Exception):
+    pass
+
+
+def take(module: fx.GraphModule) -> PortableGraph:
+    """To be called while Dynamo is tracing, as it knows the modes that the frame began in."""
+    began = TracingContext.get().global_context.global_state
+    state = {name: value for name, (_, value) in began.items()}
+    graph = PortableGraph(grad_enabled=state["grad_enabled"])
+    if state["autocast_enabled"] or state["autocast_cpu_enabled"]:
+        graph.autocast = state[f"autocast_{'gpu' if state['autocast_enabled'] else 'cpu'}_dtype"]
+    try:
+        graph.inputs = _describe(_inputs(module, "example_value"), graph.symbols)
+        graph.body = _body(module)
+    except _Obstacle as obstacle:
+        graph.obstacle = str(obstacle)
+    return graph
+
+
+def example_inputs(module: fx.GraphModule) -> list[Layout | int] | None:
+    """Those of an ATen graph. None if one of them is neither a plain tensor nor an integer."""
+    graph = PortableGraph()
+    try:
+        graph.inputs = _describe(_inputs(module, "val"), graph.symbols)
+    except _Obstacle:
+        return None
+    return graph.example_inputs()
+
+
+def _inputs(module: fx.GraphModule, key: str) -> Iterable[Any]:
+    return (node.meta.get(key) for node in module.graph.find_nodes(op="placeholder"))
+
+
+def _describe(values: Iterable[Any], symbols: dict[sympy.Symbol, Symbol]) -> list[Layout | Size]:
+    def size(value: int | torch.SymInt) -> Size:
+        if isinstance(value, int):
+            return value
+        expression, shapes = value.node.expr, value.node.shape_env
+        for symbol in expression.free_symbols:
+            bounds = shapes.var_to_range[symbol]
+            example = shapes.backed_var_to_val.get(symbol, min(_UNBACKED_SIZE, bounds.upper))
+            symbols[symbol] = Symbol(int(example), bounds.lower, bounds.upper)
+        return expression if expression.free_symbols else int(expression)
+
+    def describe(value: Any) -> Layout | Size:
+        if isinstance(value, int | torch.SymInt):
+            return size(value)
+        if not isinstance(value, FakeTensor) or value.layout != torch.strided:
+            kind = value.layout if isinstance(value, FakeTensor) else type(value).__name__
+            raise _Obstacle(f"one of its inputs is a `{kind}`, not a plain tensor")
+        number = value.item_memo
+        return Layout(
+            tuple(map(size, value.shape)),
+            tuple(map(size, value.stride())),
+            value.dtype,
+            str(value.device),
+            value.requires_grad,
+            value.is_leaf,
+            number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else None,
+        )
+
+    return [describe(value) for value in values]
+
+
+def _body(module: fx.GraphModule) -> Body:
+    body = Body([], {})
+    for node in module.graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda used: Use(used.name))
+        body.nodes.append(Node(node.name, node.op, node.target, args, kwargs))
+        if node.op in ("get_attr", "call_module"):
+            body.attributes[node.target] = _attribute(operator.attrgetter(node.target)(module))
+    return body
+
+
+def _attribute(value: Any) -> Body | Layout:
+    if isinstance(value, fx.GraphModule):
+        return _body(value)
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        raise _Obstacle(f"it holds a `{type(value).__name__}`")
+    with _disable_current_modes():
+        values = value.tolist() if value.numel() <= _INLINED_ELEMENTS else None
+    return Layout(tuple(value.shape), value.stride(), value.dtype, str(value.device), values=values)
+
+
+def _at(described: Layout | Size, examples: Mapping[sympy.Symbol, int]) -> Any:
+    if isinstance(described, Layout):
+        return described._replace(
+            shape=tuple(_at(size, examples) for size in described.shape),
+            strides=tuple(_at(size, examples) for size in described.strides),
+        )
+    return int(sympy.sympify(described).xreplace(examples))

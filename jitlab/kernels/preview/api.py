@@ -1,0 +1,133 @@
+"""`jitlab.triton_preview`."""
+
+import functools
+import importlib.util
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from jitlab.core.capture.api import target_for
+from jitlab.core.capture.journal import Journal
+from jitlab.core.capture.portable import PortableGraph
+from jitlab.core.capture.targets import Target
+from jitlab.core.capture.text.graphs import sites
+from jitlab.core.errors import JitlabError, UsageError, unknown
+from jitlab.core.measure.trial import Progress, no_progress
+from jitlab.core.report import Graph, Kernel, Phase, Report
+from jitlab.kernels.preview import isolated, job
+from jitlab.kernels.preview.gpus import GPUS
+from jitlab.kernels.preview.inductor import settings_of
+from jitlab.kernels.preview.result import Preview
+
+TIMEOUT_S = 300.0
+GENERATORS = ("inductor", "jitlab")
+
+programs: weakref.WeakKeyDictionary[Journal, dict[tuple[str, Phase], bytes]] = (
+    weakref.WeakKeyDictionary()
+)
+"""The pickled programs of each target's latest preview, by graph and phase, for the workbench."""
+
+
+def triton_preview(
+    fn: Callable[..., Any],
+    arch: str | None = None,
+    *,
+    backend: str | None = None,
+    run: bool = False,
+    timeout: float = TIMEOUT_S,
+    progress: Progress = no_progress,
+) -> Preview:
+    """The Triton kernels that a GPU would get for each graph of a target, forward and backward.
+
+    `arch` is "sm_80" or, by default, "sm_90". `backend` is "inductor" or "jitlab": by default the
+    target's own, or else Inductor. `run` interprets the kernels and compares them with eager.
+    With none of these, a target that ran on a GPU gives the kernels that really ran.
+
+    Example::
+
+        kernels = jitlab.triton_preview(step, arch="sm_80")
+        print(kernels[0].code, kernels[0].artifacts["ptx"], kernels[0].launch["registers"])
+    """
+    target = target_for(fn)
+    isolated.require_timeout(timeout)
+    if arch is not None and arch not in GPUS:
+        raise UsageError(f"Unknown architecture {arch!r}. Choose from {', '.join(GPUS)}.")
+    if backend is not None and backend not in GENERATORS:
+        raise unknown("kernel generator", backend, GENERATORS)
+    if importlib.util.find_spec("triton") is None:
+        raise JitlabError(
+            "The preview needs Triton: `pip install triton`. It needs no GPU, but it is built for "
+            "Linux only: elsewhere, use a Linux container or WSL."
+        )
+    report = target.report()
+    graphs = [graph for graph in report.graphs if not graph.failed]
+    if not graphs:
+        raise UsageError(f"`{target.name}` has no graph yet. Call it first.")
+    ran = [k for g in graphs if g.device.startswith("cuda") for k in g.kernels]
+    if not (arch or backend or run) and any(kernel.language == "triton" for kernel in ran):
+        return _as_they_ran(target, report, ran)
+
+    own = graphs[0].backend if graphs[0].backend in GENERATORS else "inductor"
+    preview = Preview(target.name, backend or own, arch or "sm_90")
+    portable = _portable(target, graphs, preview)
+    work = functools.partial(
+        job.preview,
+        graphs=portable,
+        arch=preview.arch,
+        generator=preview.generator,
+        settings=settings_of(target.options),
+        run=run,
+    )
+    results = isolated.run(work, timeout, progress).value if portable else {}
+    for graph in graphs:
+        if graph.id in results:
+            _add(preview, graph, results[graph.id])
+    programs[target.journal] = {
+        (graph, phase): program
+        for graph, result in results.items()
+        for phase, program in result.programs.items()
+    }
+    target.journal.notes.previews = list(preview)
+    target.journal.publish()
+    return preview
+
+
+def _as_they_ran(target: Target, report: Report, kernels: list[Kernel]) -> Preview:
+    preview = Preview(target.name, report.graphs[0].backend, None)
+    preview.add(kernels)
+    for row in report.profiles[-1].rows if report.profiles else ():
+        if row.kind == "kernel":
+            preview.times_s[row.graph, row.phase, row.name] = row.time_s / row.calls
+    return preview
+
+
+def _portable(target: Target, graphs: list[Graph], preview: Preview) -> dict[str, PortableGraph]:
+    taken = {compiled.id: compiled.portable for compiled in target.journal.compiles}
+    found = {}
+    for graph in graphs:
+        portable = taken[graph.id] or PortableGraph(obstacle="it was not captured")
+        if portable.obstacle:
+            preview.problems.append(f"Graph {graph.id} has no preview: {portable.obstacle}.")
+        else:
+            found[graph.id] = portable
+    return found
+
+
+def _add(preview: Preview, graph: Graph, result: job.Previewed) -> None:
+    dynamo = graph.stages["dynamo"]
+    by_site = dict(sites(dynamo))
+    for kernel in result.kernels:
+        nodes = [by_site[site] for site in kernel.origins if site in by_site]
+        kernel.graph = graph.id
+        kernel.origins = list(dict.fromkeys(node.origin for node in nodes if node.origin))
+        places = {node.location for node in nodes if node.location} or {graph.location}
+        kernel.locations = sorted(filter(None, places), key=lambda at: (at.file, at.line))
+    preview.add(result.kernels)
+
+    inputs = [node.label or node.name for node in dynamo.nodes if node.op == "placeholder"]
+    for comparison in result.comparisons:
+        numbered, comparison.subject = comparison.subject, comparison.subject.format(*inputs)
+        comparison.text = comparison.text.replace(numbered, comparison.subject)
+    if result.comparisons:
+        preview.comparisons[graph.id] = result.comparisons
+    preview.problems += [f"Graph {graph.id}: {problem}" for problem in result.problems]

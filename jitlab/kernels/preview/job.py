@@ -1,0 +1,138 @@
+"""The preview's work, which is done in the subprocess."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import fx
+
+from jitlab.core.capture import pickling, portable
+from jitlab.core.capture.compiles import LoggedProgram
+from jitlab.core.capture.kernels import inductor_kernels
+from jitlab.core.capture.text.graphs import PrintedGraph
+from jitlab.core.measure.trial import first_line
+from jitlab.core.report import Kernel, Node, Phase, Stage
+from jitlab.core.report.measurements import Comparison
+from jitlab.kernels import compiler, internals, stages
+from jitlab.kernels.preview import rebuild
+from jitlab.kernels.preview.generator import GeneratorProgram
+from jitlab.kernels.preview.gpus import GPUS
+from jitlab.kernels.preview.inductor import InductorProgram
+from jitlab.kernels.preview.isolated import Parent, Step
+from jitlab.kernels.preview.programs import PortableProgram
+from jitlab.kernels.preview.verify import against_eager
+from jitlab.kernels.rules import DECOMPOSED
+
+
+@dataclass
+class Previewed:
+    """One graph. Its kernels' `origins` are Dynamo sites, and they have no locations yet."""
+
+    kernels: list[Kernel] = field(default_factory=list)
+    programs: dict[Phase, bytes] = field(default_factory=dict)
+    """Pickled, since loading one would define its custom operators again."""
+    comparisons: list[Comparison] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def preview(
+    parent: Parent,
+    graphs: dict[str, portable.PortableGraph],
+    arch: str,
+    generator: str,
+    settings: dict[str, Any],
+    run: bool,
+) -> dict[str, Previewed]:
+    from jitlab.kernels.preview import interpreter, pretence
+
+    pretence.pretend(GPUS[arch])
+    works = {name: _Work(graph, arch) for name, graph in graphs.items()}
+    for done, (name, work) in enumerate(works.items()):
+        parent.tell(Step(f"Generating Triton for graph {name}", 0.4 * done / len(works)))
+        work.attempt(f"{generator} could not generate it", work.generate, generator, settings)
+    kernels = [(w, k) for w in works.values() for k in w.result.kernels if k.language == "triton"]
+    for done, (work, kernel) in enumerate(kernels):
+        parent.tell(Step(f"Compiling `{kernel.name}`", 0.4 + 0.6 * done / len(kernels)))
+        work.attempt(f"Triton could not compile `{kernel.name}`", work.lower, kernel)
+    for name, work in works.items() if run else ():
+        parent.tell(Step(f"Interpreting graph {name}"))
+        interpreter.start()
+        work.attempt("it could not be interpreted", work.verify)
+    return {name: work.result for name, work in works.items()}
+
+
+class _Work:
+    def __init__(self, graph: portable.PortableGraph, arch: str) -> None:
+        self.graph, self.arch = graph, arch
+        self.result = Previewed()
+        self._programs: dict[Phase, PortableProgram] = {}
+        self._compiled: Callable[..., Any] | None = None
+
+    def attempt(self, failure: str, step: Callable[..., None], *args: Any) -> None:
+        """One graph or kernel that fails must not cost the others."""
+        try:
+            step(*args)
+        except Exception as error:
+            self.result.problems.append(f"{failure}. {first_line(error)}")
+
+    def generate(self, generator: str, settings: dict[str, Any]) -> None:
+        from jitlab.kernels.preview import pretence
+
+        module = rebuild.module_of(self.graph.body)
+        with rebuild.compiling(self.graph) as inputs:
+            if generator == "inductor":
+                add = functools.partial(self._add_inductor, settings)
+                self._compiled = pretence.compile_for_gpu(module, inputs, settings, add)
+            else:
+                adds = (functools.partial(self._add_own, p) for p in ("forward", "backward"))
+                self._compiled = internals.differentiate(*adds, DECOMPOSED)(module, inputs)
+
+    def _add_inductor(self, settings: dict[str, Any], lowered: Any) -> Callable[[list[Any]], Any]:
+        program = InductorProgram(
+            code=lowered.code, arch=self.arch, settings=settings, constants=lowered.constants
+        )
+        nodes = [Node(node.name, node.op, str(node.target)) for node in lowered.module.graph.nodes]
+        logged = LoggedProgram(lowered.code, "", None, lowered.steps)
+        kernels = inductor_kernels(logged, PrintedGraph(Stage("", nodes)), "", {})
+        return self._add(program, kernels, lowered.module)
+
+    def _add_own(self, phase: Phase, aten: fx.GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+        with internals.real_tensors():
+            compilation = compiler.generate(aten, triton=True, guarded=phase == "forward")
+        namespace = compilation.script.namespace | {
+            "generated_kernels": {k.name: replace(k, nests=[]) for k in compilation.kernels},
+            "example_inputs": portable.example_inputs(aten),
+        }
+        program = GeneratorProgram.of(compilation.script.code, namespace, self.arch)
+        return self._add(program, stages.kernels(compilation, phase), aten)
+
+    def _add(
+        self, program: PortableProgram, kernels: list[Kernel], aten: fx.GraphModule
+    ) -> Callable[[list[Any]], Any]:
+        sites = rebuild.sites_of(aten)
+        for kernel in kernels:
+            kernel.origins = [sites[node] for node in kernel.nodes if node in sites]
+            # These refer to a graph and a program that the report does not hold.
+            kernel.nodes, kernel.stage, kernel.program_lines = [], "", []
+            kernel.preview = self.arch
+        self.result.kernels += kernels
+        if kernels:
+            self._programs[kernels[0].phase] = program
+            with internals.real_tensors():
+                self.result.programs[kernels[0].phase] = pickling.dumps(program)
+        load = functools.cache(program.load)
+
+        def call(inputs: list[Any]) -> Any:
+            return load()["call"](inputs)
+
+        internals.takes_a_list(call)
+        return call
+
+    def lower(self, kernel: Kernel) -> None:
+        program = self._programs[kernel.phase]
+        kernel.artifacts, kernel.launch = program.lower(kernel.name, kernel.code)
+
+    def verify(self) -> None:
+        if self._compiled is not None:
+            self.result.comparisons = against_eager(self.graph, self._compiled)

@@ -1,0 +1,80 @@
+"""Compares a previewed graph, run under Triton's interpreter, with eager."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jitlab.core.capture.portable import Layout, PortableGraph
+from jitlab.core.measure.compare import comparable, compare, excuse_rounding
+from jitlab.core.measure.judge import excuse
+from jitlab.core.report.measurements import Aspect, Comparison
+from jitlab.kernels.preview import rebuild
+from jitlab.kernels.preview.inputs import all_finite, made_up
+
+Seen = dict[tuple[str, Aspect], Any]
+
+
+def against_eager(graph: PortableGraph, compiled: Callable[..., Any]) -> list[Comparison]:
+    """Outputs, mutated inputs and gradients, on made-up inputs. `{N}` in a subject is input N."""
+    eager = rebuild.module_of(graph.body)
+    # Under a logarithm or a root, negative inputs would leave only NaNs to compare.
+    positive = not all_finite(_observe(graph, eager, False).values())
+    expected, actual = _observe(graph, eager, positive), _observe(graph, compiled, positive)
+    reseeded = _observe(graph, eager, positive, seed=1)
+    random = any(compare(*k, expected[k], reseeded.get(k)).agreement != "equal" for k in expected)
+
+    comparisons = []
+    for key in expected | actual:
+        pair = expected.get(key), actual.get(key)
+        comparison = compare(*key, *pair)
+        if comparison.agreement == "different" and comparable(*pair):
+            if random:
+                excuse(comparison, "it depends on random numbers, which a kernel draws otherwise")
+            elif (exact := _in_float64(graph, eager, positive).get(key)) is not None:
+                excuse_rounding(comparison, *pair, exact, [])
+        comparisons.append(comparison)
+    return comparisons
+
+
+def _in_float64(graph: PortableGraph, eager: Callable[..., Any], positive: bool) -> Seen:
+    try:
+        return _observe(graph, eager, positive, widen=True)
+    except RuntimeError:  # The graph names a dtype, and now mixes two. The difference stands.
+        return {}
+
+
+def _observe(
+    graph: PortableGraph,
+    function: Callable[..., Any],
+    positive: bool,
+    seed: int = 0,
+    widen: bool = False,
+) -> Seen:
+    layouts = graph.example_inputs()
+    before, inputs = made_up(layouts, positive), made_up(layouts, positive)
+    leaves = {}
+    for number, layout in enumerate(layouts):
+        if widen and isinstance(layout, Layout) and layout.dtype.is_floating_point:
+            inputs[number] = inputs[number].double()
+        if isinstance(layout, Layout) and layout.requires_grad:
+            leaves[number] = inputs[number].requires_grad_()
+            inputs[number] = leaves[number] if layout.is_leaf else leaves[number].clone()
+
+    torch.manual_seed(seed)
+    with rebuild.modes_of(graph):
+        outputs = list(function(*inputs))
+    seen: Seen = {(f"output {n}", "output"): value for n, value in enumerate(outputs)}
+    for number, (old, new) in enumerate(zip(before, inputs, strict=True)):
+        if isinstance(new, torch.Tensor) and not torch.equal(old.to(new.dtype), new):
+            seen[f"{{{number}}}", "mutation"] = new
+
+    roots = [each for each in outputs if isinstance(each, torch.Tensor) and each.requires_grad]
+    if roots and leaves:
+        sent = made_up(
+            [Layout(r.shape, r.contiguous().stride(), r.dtype, "cpu") for r in roots], False
+        )
+        gradients = torch.autograd.grad(roots, [*leaves.values()], sent, materialize_grads=True)
+        for number, gradient in zip(leaves, gradients, strict=True):
+            seen[f"{{{number}}}.grad", "gradient"] = gradient
+    return {k: v.detach() if isinstance(v, torch.Tensor) else v for k, v in seen.items()}

@@ -1,0 +1,158 @@
+"""Finding a kernel, editing it and restoring it."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jitlab.core.capture.api import target_for
+from jitlab.core.capture.targets import Target
+from jitlab.core.errors import UsageError, unknown
+from jitlab.core.measure.trial import Progress, no_progress
+from jitlab.core.report import Location, Phase
+from jitlab.core.report.kernels import EditResult
+from jitlab.kernels.preview import isolated
+from jitlab.kernels.workbench import trial
+from jitlab.kernels.workbench.slots import Slot, slots_of
+
+
+def kernel_source(
+    fn: Callable[..., Any],
+    kernel: str | None = None,
+    *,
+    graph: str | None = None,
+    phase: Phase | None = None,
+) -> tuple[str, str]:
+    """How `%%jit_kernel` names the kernel, and its present source."""
+    target = target_for(fn)
+    slots = slots_of(target)
+    slot = _only(target, slots, kernel, graph, phase)
+    return _spelling(slot, slots), slot.kernel.code
+
+
+def edit_kernel(
+    fn: Callable[..., Any],
+    kernel: str | None,
+    source: str,
+    *,
+    graph: str | None = None,
+    phase: Phase | None = None,
+    tolerance: float | None = None,
+    timeout: float | None = None,
+    at: Location | None = None,
+    progress: Progress = no_progress,
+) -> EditResult:
+    """Try `source` in a subprocess, and if it matches the original, put it in the kernel's place.
+
+    `timeout` is for one call of the edit. `at` is the line above the source, if it is in a cell.
+    """
+    if timeout is not None:
+        isolated.require_timeout(timeout)
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise UsageError(f"`tolerance` is a relative error such as 1e-3, not {tolerance!r}.")
+    target = target_for(fn)
+    slot = _only(target, slots_of(target), kernel, graph, phase)
+    name = slot.kernel.name
+    above = at.line if at else 0
+    request = trial.Request(slot.pickled_program(), slot.kernel, source, tolerance, timeout, above)
+    try:
+        job = functools.partial(trial.try_edit, request=request)
+        (result, changes, library), printed = isolated.run(
+            job, trial.PATIENCE_S, progress, slot.on_gpu
+        )
+    except isolated.Died as death:
+        if not death.step.on_trial:
+            raise
+        result, printed = _obituary(name, death), death.output
+    result.output = result.output or printed
+    if result.line is not None:
+        result.line_text = source.split("\n")[result.line - 1]
+        result.line += above
+
+    if result.outcome != "accepted":
+        kept = "Your earlier edit" if slot.kernel.edited else "The original"
+        result.notes.append(f"{kept} is still in place.")
+        return result
+    slot.replace(changes | {"code": source, "edited": True}, library, at)
+    result.notes += _caveats(slot)
+    target.journal.publish()
+    return result
+
+
+def restore_kernel(
+    fn: Callable[..., Any],
+    kernel: str | None = None,
+    *,
+    graph: str | None = None,
+    phase: Phase | None = None,
+) -> EditResult:
+    """Put back the original of each edited kernel that fits: by default, of all."""
+    target = target_for(fn)
+    fitting = _fitting(target, slots_of(target), kernel, graph, phase)
+    edited = [slot for slot in fitting if slot.kernel.edited]
+    for slot in edited:
+        slot.restore()
+    target.journal.publish()
+    names = ", ".join(f"`{slot.kernel.name}`" for slot in edited)
+    message = f"`{target.name}` has its original {names}." if edited else "there was no edit."
+    return EditResult(kernel or "", "restored", message)
+
+
+def _fitting(
+    target: Target, slots: list[Slot], kernel: str | None, graph: str | None, phase: Phase | None
+) -> list[Slot]:
+    report = target.report()
+    if not report.graphs:
+        raise UsageError(f"`{target.name}` has no graph yet. Call it first.")
+    if any(each.name == kernel and each.language == "library" for each in report.kernels):
+        raise UsageError(f"`{kernel}` is a library call, so it has no source to edit.")
+    if not slots:
+        raise UsageError(
+            f"`{target.name}` has no generated kernel to edit. The backends `inductor` and `jitlab` "
+            "generate them, and so does `%jit_triton`."
+        )
+    for field, wanted in (("name", kernel), ("graph", graph), ("phase", phase)):
+        known = {getattr(slot.kernel, field) for slot in slots}
+        if wanted is not None and wanted not in known:
+            raise unknown("kernel" if field == "name" else field, wanted, known)
+        slots = [slot for slot in slots if wanted in (None, getattr(slot.kernel, field))]
+    return slots
+
+
+def _only(
+    target: Target, slots: list[Slot], kernel: str | None, graph: str | None, phase: Phase | None
+) -> Slot:
+    fitting = _fitting(target, slots, kernel, graph, phase)
+    if len(fitting) > 1:
+        choices = "".join(f"\n    {_spelling(slot, slots)}" for slot in fitting)
+        raise UsageError(f"Say which kernel of `{target.name}`:{choices}")
+    return fitting[0]
+
+
+def _spelling(slot: Slot, slots: list[Slot]) -> str:
+    kernel = slot.kernel
+    if sum(other.kernel.name == kernel.name for other in slots) == 1:
+        return kernel.name
+    return f"{kernel.name} --graph {kernel.graph} --phase {kernel.phase}"
+
+
+def _obituary(name: str, death: isolated.Died) -> EditResult:
+    if death.timed_out:
+        message = f"the edit of `{name}` did not return. If it is only slow, raise `--timeout`."
+        return EditResult(name, "timed-out", message)
+    return EditResult(
+        name, "crashed", f"the edit of `{name}` ended its process with {death.cause}."
+    )
+
+
+def _caveats(slot: Slot) -> list[str]:
+    target, kernel = slot.target, slot.kernel
+    notes = [f"`{target.name}` now calls it."]
+    if kernel.preview:
+        notes = [
+            f"It was interpreted, so it has no time. The preview for {kernel.preview} now shows "
+            f"it; `{target.name}` itself runs as before."
+        ]
+    if any(graph.id == kernel.graph and graph.symbols for graph in target.report().graphs):
+        notes.append("Its graph has dynamic sizes, and it was tried only at the first ones seen.")
+    return notes

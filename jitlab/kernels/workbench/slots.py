@@ -1,0 +1,163 @@
+"""The places where a kernel can be replaced: in a live program, or in a preview."""
+
+import weakref
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from jitlab.core.capture import pickling
+from jitlab.core.capture.compiles import Compile
+from jitlab.core.capture.journal import Journal
+from jitlab.core.capture.listener import listener
+from jitlab.core.capture.records import Record
+from jitlab.core.capture.targets import Program, Target
+from jitlab.core.errors import UsageError
+from jitlab.core.report import Kernel, Location
+from jitlab.core.report.kernels import Edit
+from jitlab.kernels.preview.api import programs as previewed_programs
+from jitlab.kernels.preview.generator import GeneratorProgram
+from jitlab.kernels.preview.inductor import InductorProgram, settings_of
+from jitlab.kernels.preview.programs import PortableProgram
+
+_ORIGINALS = "jitlab_originals"
+"""The global in which a live program keeps the kernels that edits have displaced."""
+
+_previews_displaced: weakref.WeakKeyDictionary[Journal, dict[tuple[str, ...], Kernel]] = (
+    weakref.WeakKeyDictionary()
+)
+_edits: dict[str, tuple["weakref.ref[Journal]", list[Edit]]] = {}
+"""By the target's name, which is all that it shares with the one that a re-run of its cell makes."""
+
+
+@dataclass
+class Slot(ABC):
+    target: Target
+    kernel: Kernel
+
+    on_gpu = False
+
+    @abstractmethod
+    def pickled_program(self) -> bytes:
+        """The program that calls the kernel, as it was generated."""
+
+    @abstractmethod
+    def replace(self, changes: dict[str, Any], library: bytes, at: Location | None) -> None:
+        """`changes` are the fields of `Kernel` that the edit changes."""
+
+    @abstractmethod
+    def restore(self) -> None: ...
+
+
+def slots_of(target: Target) -> list[Slot]:
+    live: dict[tuple[str, ...], Slot] = {}
+    for program in target.programs():
+        for kernel in program.kernels:
+            if kernel.language != "library" and kernel.name in program.namespace:
+                live.setdefault(_key(kernel), LiveSlot(target, kernel, program))
+    previews = target.journal.notes.previews
+    return [*live.values(), *(PreviewSlot(target, k) for k in previews if _key(k) not in live)]
+
+
+def _key(kernel: Kernel) -> tuple[str, ...]:
+    return kernel.graph, kernel.phase, kernel.name
+
+
+@dataclass
+class LiveSlot(Slot):
+    """Each compile has a namespace of its own, even where torch's caches share the kernels in it."""
+
+    program: Program
+
+    def __post_init__(self) -> None:
+        [graph] = (g for g in self.target.report().graphs if g.id == self.kernel.graph)
+        self.on_gpu = graph.device.startswith("cuda")
+
+    @property
+    def _compile(self) -> Compile:
+        return next(each for each in self.target.journal.compiles if each.id == self.kernel.graph)
+
+    def _portable(self) -> PortableProgram:
+        code, namespace = self.program.code, dict(self.program.namespace)
+        namespace |= namespace.pop(_ORIGINALS, {})
+        if "generated_kernels" in namespace:
+            interpreted = self.kernel.language == "triton" and not self.on_gpu
+            return GeneratorProgram.of(code, namespace, "sm_90" if interpreted else None)
+        settings = settings_of(self.target.options)
+        if self.on_gpu and settings.get("triton.cudagraphs"):
+            raise UsageError(
+                f"`{self.target.name}` replays CUDA graphs, which would not see the edit. "
+                "Compile it without them."
+            )
+        return InductorProgram.of(code, namespace, settings)
+
+    def pickled_program(self) -> bytes:
+        return pickling.dumps(self._portable())
+
+    def replace(self, changes: dict[str, Any], library: bytes, at: Location | None) -> None:
+        namespace, kernel, journal = self.program.namespace, self.kernel, self.target.journal
+        edited = self._portable().adopt(namespace, kernel.name, changes["code"], library)
+        self.restore()
+        namespace.setdefault(_ORIGINALS, {})[kernel.name] = namespace[kernel.name]
+        namespace[kernel.name] = edited
+        self._compile.edited[kernel.phase, kernel.name] = changes
+        journal.notes.edits.append(
+            Edit(self.target.name, kernel.graph, kernel.phase, kernel.name, at)
+        )
+        _edits[self.target.name] = weakref.ref(journal), journal.notes.edits
+
+    def restore(self) -> None:
+        namespace, kernel, edits = (
+            self.program.namespace,
+            self.kernel,
+            self.target.journal.notes.edits,
+        )
+        if self._compile.edited.pop((kernel.phase, kernel.name), None):
+            namespace[kernel.name] = namespace[_ORIGINALS].pop(kernel.name)
+        self._compile.digest = None
+        edits[:] = [e for e in edits if not (e.dropped and e.kernel == kernel.name)]
+        edits[:] = [e for e in edits if (e.graph, e.phase, e.kernel) != _key(kernel)]
+        for edit in edits:
+            if edit.phase == kernel.phase and kernel.graph in edit.bypassed_by:
+                edit.bypassed_by = [graph for graph in edit.bypassed_by if graph != kernel.graph]
+
+
+class PreviewSlot(Slot):
+    """Nothing runs a preview's kernels, so an edit replaces what the report shows."""
+
+    def pickled_program(self) -> bytes:
+        return previewed_programs[self.target.journal][self.kernel.graph, self.kernel.phase]
+
+    def replace(self, changes: dict[str, Any], library: bytes, at: Location | None) -> None:
+        if not self.kernel.edited:
+            _previews_displaced.setdefault(self.target.journal, {})[_key(self.kernel)] = self.kernel
+        self._show(replace(self.kernel, **changes))
+
+    def restore(self) -> None:
+        self._show(_previews_displaced[self.target.journal].pop(_key(self.kernel)))
+
+    def _show(self, kernel: Kernel) -> None:
+        notes = self.target.journal.notes
+        notes.previews = [kernel if each is self.kernel else each for each in notes.previews]
+
+
+def _note_recompile(compiled: Compile, record: Record) -> None:
+    if record.kind != "compilation_metrics" or compiled.target not in _edits:
+        return
+    owner = listener.find_owner()
+    if owner is None or owner.private or not (compiled.succeeded and compiled.dynamo):
+        return
+    journal, edits = _edits[owner.name]
+    edits = [edit for edit in edits if not edit.dropped]
+    if journal() is owner.journal:
+        same_code = {each.id for each in owner.journal.compiles if each.frame == compiled.frame}
+        for edit in edits:
+            if edit.graph in same_code:
+                edit.bypassed_by = [*edit.bypassed_by, compiled.id]
+    else:
+        owner.journal.notes.edits += [replace(edit, dropped=True) for edit in edits]
+        del _edits[owner.name]
+
+
+listener.observers.append(_note_recompile)
