@@ -11,7 +11,7 @@ __all__ = ["mimebundle", "text"]
 
 def mimebundle(report: Report, opening: Evidence | None = None) -> dict[str, Any]:
     """The inspector in a Jupyter kernel; text and static HTML anywhere else."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
     if getattr(shell, "kernel", None) is None:
         return {"text/plain": text(report), "text/html": html(report)}
 
