@@ -20,7 +20,7 @@ _PUBLIC = {
     "check": "core.measure.check",
     "bench": "core.measure.bench",
     "profile": "core.measure.profile",
-    "load": "core.report.files",
+    "load": "core.loading",
     "diff": "core.report.diff",
     "Report": "core.report",
     "JitlabError": "core.errors",

@@ -11,7 +11,8 @@ from jitlab.core.report.events import Break, EagerCode, Failure, StaleCode
 from jitlab.core.report.graphs import Graph
 from jitlab.core.report.guards import LimitHit, Recompile
 from jitlab.core.report.hooks import CustomFunction, Hook
-from jitlab.core.report.kernels import Kernel
+from jitlab.core.report.jobs import Divergence, Log, Rank
+from jitlab.core.report.kernels import Edit, Kernel
 from jitlab.core.report.measurements import Bench, Check, Profile
 
 Severity = Literal["info", "warning", "error"]
@@ -64,6 +65,7 @@ class Environment(Data):
     config: dict[str, str] = {}
     """torch's compiler settings that were not at their defaults."""
     rank: int | None = None
+    world_size: int | None = None
 
 
 class Report(Shown, weakref=True):
@@ -90,8 +92,19 @@ class Report(Shown, weakref=True):
     profiles: list[Profile] = []
     previews: list[Kernel] = []
     """The Triton kernels that a GPU would get."""
+    edits: list[Edit] = []
     gaps: list[str] = []
     """What could not be captured."""
+    unfilled: dict[str, str] = {}
+    """For a report from a log, what each tab of the inspector lacks."""
+    logs: list[Log] = []
+    ranks: list[Rank] = []
+    """For a folder, every rank of the job. The rest of the report is `environment.rank`'s."""
+    divergence: Divergence | None = None
+    unread: list[str] = []
+    """Why some files of the folder could not be read."""
+    superseded: list[str] = []
+    """The files of the folder that are from other runs."""
     sources: dict[str, Source] = {}
     """By `Location.file`."""
     environment: Environment = field(default_factory=Environment)
@@ -107,5 +120,8 @@ class Report(Shown, weakref=True):
         return self.sources[location.file].lines.get(location.line, "").strip()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as JSON, or, to a path that ends in `.html`, as a whole inspector."""
+        """Write the report as JSON, or, to a path that ends in `.html`, as a whole inspector.
+
+        In a folder, each rank of a job gets a file of its own.
+        """
         importlib.import_module("jitlab.core.report.files").save(self, path)

@@ -1,0 +1,95 @@
+"""The compile cache. It lasts as long as the function or module that it is for."""
+
+import contextlib
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jitlab.aot.calls import Call, Key
+from jitlab.aot.reports import Entry, History
+from jitlab.aot.subjects import Function
+from jitlab.core.capture.aot.tracing import Toolchain, compile_program
+from jitlab.core.feed import Feed
+
+
+class Settings(NamedTuple):
+    toolchain: Toolchain
+    hasher_type: str
+    static_argnums: frozenset[int]
+
+
+class Cache:
+    """The graphs of one subject under one `Settings`. It does not hold the subject."""
+
+    compiles = 0
+    """By all caches, since they were last cleared."""
+    _compiling = threading.RLock()
+
+    def __init__(self, subject: Function, settings: Settings) -> None:
+        self._toolchain = settings.toolchain
+        self._entries: dict[Key, list[Entry]] = {}
+        self.history = History(subject, settings.toolchain, settings.hasher_type)
+        self.feed = Feed(self.history.report)
+
+    def run(self, subject: Function, call: Call) -> Any:
+        __tracebackhide__ = True
+        key = tuple(call.facts)
+        entry = self._find(key, call)
+        if entry is None:
+            with Cache._compiling:
+                entry = self._find(key, call) or self._compile(subject, key, call)
+        return entry.program(call.tensors)
+
+    def _find(self, key: Key, call: Call) -> Entry | None:
+        return next((e for e in self._entries.get(key, ()) if e.program.fits(call.tensors)), None)
+
+    def _compile(self, subject: Function, key: Key, call: Call) -> Entry:
+        __tracebackhide__ = True
+        paths = {id(module): path for path, module in subject.modules().items()}
+        function = functools.partial(subject.run, call)
+        program = compile_program(function, call.tensors, call.dynamic, self._toolchain, paths)
+        entry = self.history.add(key, program, call)
+        self._entries.setdefault(key, []).append(entry)
+        Cache.compiles += 1
+        self.feed.publish()
+        return entry
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self.history.entries.clear()
+
+
+_caches: dict[int, list[tuple[object, Cache]]] = {}
+"""By the `id` of the function, module or method's object. None of them need be hashable."""
+
+
+def cache_for(subject: Function, settings: Settings) -> Cache:
+    owner: Callable[..., Any] | object = subject.callable
+    method = None
+    if inspect.ismethod(owner):  # A new object at every access.
+        owner, method = owner.__self__, owner.__func__
+    if id(owner) not in _caches:
+        _caches[id(owner)] = []
+        try:
+            weakref.finalize(owner, _caches.pop, id(owner)).atexit = False
+        except TypeError:  # It takes no weak references, so it stays, and keeps its id.
+            _kept.append(owner)
+    wanted = type(subject), method, settings
+    with contextlib.suppress(StopIteration):
+        return next(cache for found, cache in _caches[id(owner)] if found == wanted)
+    cache = Cache(subject, settings)
+    _caches[id(owner)].append((wanted, cache))
+    return cache
+
+
+_kept: list[object] = []
+
+
+def clear_all() -> None:
+    for caches in list(_caches.values()):
+        for _, cache in caches:
+            cache.clear()
+    Cache.compiles = 0

@@ -1,0 +1,68 @@
+"""`jitlab show` and `jitlab diff`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from jitlab.core.errors import UsageError, unknown
+from jitlab.core.findings._codes import CODES
+from jitlab.core.loading import load
+from jitlab.core.report.diff import diff
+from jitlab.widgets import diff as diff_view
+from jitlab.widgets import ranks, static
+from jitlab.widgets.units import count
+
+_PATH = "a saved report, a TORCH_TRACE log, or a folder of either"
+_SEVERITIES = {"error": {"error"}, "warning": {"error", "warning"}}
+
+
+def add_show_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help=_PATH)
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the whole inspector")
+    parser.add_argument(
+        "--fail-on",
+        action="extend",
+        type=lambda codes: codes.split(","),
+        default=[],
+        metavar="CODE",
+        help="exit with status 1 if there is a finding with this code, or of at least this "
+        "severity (warning, error); repeat it, or separate codes with commas",
+    )
+    parser.set_defaults(command=_show)
+
+
+def add_diff_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", help=_PATH)
+    parser.add_argument("b", help="another")
+    parser.add_argument(
+        "-p", "--patch", action="store_true", help="list every change, with its code"
+    )
+    parser.set_defaults(command=_diff)
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    if arguments.html and not arguments.html.name.lower().endswith((".html", ".htm")):
+        raise UsageError(f"`--html` takes a file that ends in .html, not {arguments.html}.")
+    report = load(arguments.path)
+    # A misspelt code would let everything pass.
+    known = {*CODES, *_SEVERITIES, *(finding.code for finding in report.findings)}
+    codes = [code.strip() for code in arguments.fail_on]
+    if misspelt := [code for code in codes if code not in known]:
+        raise unknown("finding code", misspelt[0], known)
+
+    print(static.text(report))
+    if report.ranks:
+        print(ranks.text(report))
+    if arguments.html:
+        report.save(arguments.html)
+    severities = {severity for code in codes for severity in _SEVERITIES.get(code, ())}
+    failing = [f.code for f in report.findings if f.code in codes or f.severity in severities]
+    if failing:
+        listed = ", ".join(dict.fromkeys(failing))
+        print(f"jitlab: failed on {count(len(failing), 'finding')} ({listed})", file=sys.stderr)
+    return 1 if failing else 0
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    print(diff_view.text(diff(arguments.a, arguments.b), patches=arguments.patch))
+    return 0

@@ -1,0 +1,140 @@
+"""`load`: a saved report, a `TORCH_TRACE` log, or a folder with one of either for each rank."""
+
+import io
+import itertools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from jitlab.core.capture.logs.lines import is_record
+from jitlab.core.capture.logs.reader import read_log
+from jitlab.core.findings import explain
+from jitlab.core.report import Finding, Report
+from jitlab.core.report.disk import FileError, reading
+from jitlab.core.report.files import NotAReport, parse
+from jitlab.core.report.jobs import Divergence, Rank
+from jitlab.core.report.ranks import compiles_of, first_divergence
+
+_HEAD = 64_000
+"""How many characters of a file decide its kind."""
+_KINDS = {
+    "<": "an HTML or XML page. A browser opens a saved inspector; jitlab loads the JSON form",
+    "PK\x03\x04": "a zip archive, such as a checkpoint from `torch.save`",
+}
+_SUFFIXES = (".json", ".log", ".json.gz", ".log.gz")
+
+
+def load(path: str | os.PathLike[str]) -> Report:
+    """Open a saved report, a `TORCH_TRACE` log, or a folder of either. It runs no code.
+
+    A folder that holds several ranks gives the report of the first one to diverge from the others,
+    with the comparison in `ranks`, `divergence` and the findings.
+    """
+    source = Path(path).expanduser()
+    return _load_folder(source) if source.is_dir() else _load_file(source)
+
+
+def _load_file(path: Path) -> Report:
+    with reading(path) as stream:
+        head = stream.read(_HEAD)
+        if head.lstrip().startswith("{"):
+            return parse(head + stream.read(), path)
+        if any(map(is_record, head.split("\n"))):
+            return read_log(itertools.chain(io.StringIO(head + stream.readline()), stream), path)
+    if not head.strip():
+        raise NotAReport(f"{path} is empty.")
+    kind = next((kind for start, kind in _KINDS.items() if head.lstrip().startswith(start)), None)
+    if kind is None and head[257:262] == "ustar":
+        kind = "a tar archive. Unpack it, and load the folder"
+    raise NotAReport(f"{path} is {kind or 'neither a jitlab report nor a TORCH_TRACE log'}.")
+
+
+class _Member(NamedTuple):
+    """As much of one file as a comparison needs. A large job's reports would not fit in memory."""
+
+    rank: Rank
+    is_ranked: bool
+    world_size: int | None
+    findings: list[Finding]
+
+
+def _load_folder(folder: Path) -> Report:
+    members, unread, first = _survey(folder)
+    # Other processes of a job, and its earlier runs, leave files in the same folder.
+    newest = next((m for m in members if m.rank.compiles), members[0])
+    chosen: dict[int, _Member] = {}
+    left_out = []
+    for member in sorted(members, key=lambda m: not m.rank.compiles):
+        same_job = (member.is_ranked, member.world_size) == (newest.is_ranked, newest.world_size)
+        if same_job and member.rank.number not in chosen:
+            chosen[member.rank.number] = member
+        elif member.rank.compiles:
+            left_out.append(Path(member.rank.path).name)
+
+    ranks = [chosen[number].rank for number in sorted(chosen)]
+    divergence = first_divergence(ranks)
+    shown = chosen[min(_compiling(ranks, divergence))] if divergence else chosen[ranks[0].number]
+    report = first if shown is members[0] else _load_file(Path(shown.rank.path))
+    own = report.findings
+    job = Report(unread=unread, superseded=left_out, environment=report.environment)
+    if newest.is_ranked:
+        job.ranks, job.divergence = ranks, divergence
+        report.title = f"{folder.resolve().name}, rank {shown.rank.number}"
+    report.ranks, report.divergence = job.ranks, job.divergence
+    report.unread, report.superseded = unread, left_out
+    others = _unlike(own, [member for member in chosen.values() if member is not shown])
+    order = ("error", "warning", "info")
+    report.findings = sorted([*explain(job), *own, *others], key=lambda f: order.index(f.severity))
+    return report
+
+
+def _compiling(ranks: list[Rank], divergence: Divergence) -> list[int]:
+    """The oddest ranks that have a compile to show at the point of divergence."""
+    lengths = {rank.number: len(rank.compiles) for rank in ranks}
+    return next(group for group in divergence.groups if lengths[group[0]] > divergence.index)
+
+
+def _survey(folder: Path) -> tuple[list[_Member], list[str], Report]:
+    """The folder's files, newest first; why any could not be read; and the newest one's report."""
+    try:
+        files = [f for f in folder.iterdir() if f.name.lower().endswith(_SUFFIXES) and f.is_file()]
+    except OSError as error:
+        raise FileError(f"Cannot read {folder}: {error.strerror}.") from None
+    members, unread, first = [], [], None
+    for file in sorted(files, key=lambda file: (-file.stat().st_mtime, file.name)):
+        try:
+            report = _load_file(file)
+        except NotAReport:
+            continue
+        except FileError as error:
+            unread.append(str(error))
+            continue
+        if not report.ranks:  # A saved comparison is not one of the ranks that it compares.
+            environment, first = report.environment, first or report
+            rank = Rank(environment.rank or 0, str(file), list(compiles_of(report)))
+            is_ranked = environment.rank is not None
+            members.append(_Member(rank, is_ranked, environment.world_size, report.findings))
+    if first is None:
+        raise FileError(
+            " ".join(unread)
+            or f"{folder} holds no jitlab report (.json) or TORCH_TRACE log (.log)."
+        )
+    return members, unread, first
+
+
+def _unlike(own: list[Finding], others: list[_Member]) -> list[Finding]:
+    """The findings that only other ranks have, once each. Their evidence is in another file."""
+
+    def kind(finding: Finding) -> object:
+        return finding.code, finding.severity, str(finding.location)
+
+    seen, unlike = set(map(kind, own)), []
+    for member in sorted(others, key=lambda member: member.rank.number):
+        for finding in member.findings:
+            if kind(finding) not in seen:
+                seen.add(kind(finding))
+                message = f"On rank {member.rank.number}: {finding.message}"
+                unlike.append(replace(finding, message=message, evidence=None))
+    return unlike
