@@ -1,6 +1,6 @@
 """What jitlab costs, as ratios to plain `torch.compile` in the same run.
 
-    python benchmarks/overhead.py [--device cuda] [--rounds 5] [compile] [call] [memory] [load]
+python benchmarks/overhead.py [--device cuda] [--rounds 5] [compile] [call] [memory] [load]
 """
 
 import argparse

@@ -13,19 +13,14 @@ from IPython.core.displayhook import DisplayHook
 from IPython.display import display
 
 from jitlab.core.capture import api, places, raised
-from jitlab.core.capture.compiles import Compile
-from jitlab.core.capture.graph import function_name
 from jitlab.core.capture.journal import Journal, report_of
-from jitlab.core.capture.listener import listener
 from jitlab.core.capture.options import backend_names, check_options
-from jitlab.core.capture.records import Record
 from jitlab.core.errors import UsageError
 from jitlab.core.feed import Feed
 from jitlab.core.report import LeftAlone, Location, Report
 from jitlab.magics import _reruns, _session
 from jitlab.magics._bindings import CALLBACK, announce_bindings
 from jitlab.magics._selection import Selection
-from jitlab.widgets.progress import Progress
 
 _COMPILE_OPTIONS = ("backend", "mode", "dynamic", "fullgraph", "options", "guard_hooks")
 
@@ -94,7 +89,10 @@ class CellRun:
                 unit, mode = ast.Interactive([statement]), "single"
             else:
                 unit, mode = ast.Module([statement], []), "exec"
-            with _as_cell_error(self.shell), self.shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+            with (
+                _as_cell_error(self.shell),
+                self.shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT),
+            ):
                 codes.append(self.shell.compile(unit, self.file, mode))
             if codes[-1].co_flags & inspect.CO_COROUTINE:
                 raise UsageError("A cell magic cannot `await`. Move that line to another cell.")
@@ -109,13 +107,12 @@ class CellRun:
             self.journals.append(journal)
 
         self.selection.on_target.append(lambda target: join(target.journal))
-        _session.running.quiet = bool(self.arguments.quiet)
+        cell = _session.running
+        cell.quiet = bool(self.arguments.quiet)
+        _session.follow_compiles()
         self.shell.user_ns[CALLBACK] = self.selection.bound
         try:
             with contextlib.ExitStack() as stack:
-                progress = Progress()
-                if not self.arguments.quiet:
-                    stack.enter_context(_showing_compiles(progress))
                 if self.arguments.compiled_autograd:
                     from jitlab.core.capture.autograd import compiling_backward
 
@@ -123,7 +120,8 @@ class CellRun:
                 if self.arguments.check or self.arguments.bench:
                     from jitlab.core.measure.cell import watching
 
-                    watch = watching(bool(self.arguments.check), bool(self.arguments.bench), progress.show)
+                    check, bench = bool(self.arguments.check), bool(self.arguments.bench)
+                    watch = watching(check, bench, cell.progress.show)
                     self.selection.on_target.append(stack.enter_context(watch))
                 self.selection.start()
                 for code in self.codes:
@@ -135,10 +133,11 @@ class CellRun:
             raise
         finally:
             self.shell.user_ns.pop(CALLBACK, None)
-            _session.running.shown += self.journals
-            if self.journals and not self.arguments.quiet:
+            if self.journals and not cell.quiet:
+                cell.end_progress()
                 report = feed.report()
-                _reruns.show_change(self.shell, report, _session.running.id)
+                _session.mark_as_shown(self.journals, report)
+                _reruns.show_change(self.shell, report, cell.id)
                 display(report)
 
 
@@ -167,21 +166,3 @@ def _as_cell_error(shell: Any) -> Iterator[None]:
     except SyntaxError:
         shell.showsyntaxerror = show_without_frames
         raise
-
-
-@contextlib.contextmanager
-def _showing_compiles(progress: Progress) -> Iterator[None]:
-    def follow(compiled: Compile, record: Record) -> None:
-        if record.kind.endswith("compilation_metrics") or (
-            compiled.metrics and not compiled.phases.busy
-        ):
-            progress.hide()
-        elif record.kind in ("chromium_event", "dynamo_start"):
-            progress.show(f"Compiling `{function_name(compiled)}`: {compiled.phases.current}")
-
-    with progress:
-        listener.observers.append(follow)
-        try:
-            yield
-        finally:
-            listener.observers.remove(follow)

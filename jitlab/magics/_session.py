@@ -1,18 +1,20 @@
 """What happens around every cell, with or without `%%jit`."""
 
+import importlib
 import sys
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 from IPython.display import display
 
 from jitlab.core.capture import places
-from jitlab.core.report import Finding
+from jitlab.core.report import Finding, Report
 
 if TYPE_CHECKING:
     from jitlab.core.capture.journal import Journal
+    from jitlab.widgets.progress import Progress
 
 # Results are silently wrong: say so in every cell that makes such a call.
 _ALWAYS = ("hook-skipped", "hook-frozen", "stale-code")
@@ -24,16 +26,41 @@ class RunningCell:
     text: str = ""
     id: str | None = None
     quiet: bool = False
-    shown: "list[Journal]" = field(default_factory=list)
-    """Those that an inspector under this cell already accounts for."""
+    is_over: bool = False
+    _progress: "Progress | None" = None
+
+    @property
+    def progress(self) -> "Progress":
+        """Started on first use: most cells compile nothing."""
+        from jitlab.widgets.progress import Progress
+
+        if self._progress is None:
+            self._progress = Progress() if self.quiet else Progress().__enter__()
+        return self._progress
+
+    def end_progress(self) -> None:
+        if self._progress is not None:
+            self._progress.__exit__()
+            self._progress = None
 
 
-running = RunningCell()
+running = RunningCell(is_over=True)
 _told: "weakref.WeakKeyDictionary[Journal, set[str]]" = weakref.WeakKeyDictionary()
 
 
 def _has_targets() -> bool:
     return "jitlab.core.capture.api" in sys.modules
+
+
+def follow_compiles() -> None:
+    importlib.import_module("jitlab.magics._compiling")
+
+
+def mark_as_shown(journals: "list[Journal]", report: Report) -> None:
+    """An inspector under this cell shows `report`, so nothing in it is news after the cell."""
+    for journal in journals:
+        journal.publish()
+        _told.setdefault(journal, set()).update(finding.message for finding in report.findings)
 
 
 def before_cell(info: ExecutionInfo) -> None:
@@ -42,12 +69,15 @@ def before_cell(info: ExecutionInfo) -> None:
     if _has_targets():
         from jitlab.core.capture import targets
 
+        follow_compiles()
         for target in targets.alive:
             target.prepared_at = -1
 
 
 def after_cell(result: ExecutionResult | None) -> None:
     """Bring the inspectors up to date, and speak up here about what this cell's calls ran into."""
+    running.is_over = True
+    running.end_progress()
     if result is None:
         return
     if result.info.cell_id and result.execution_count:
@@ -62,16 +92,13 @@ def after_cell(result: ExecutionResult | None) -> None:
     findings: list[Finding] = []
     for changed in list(journal.changed):
         changed.publish()
-        news = _news(changed, late_error)
-        if changed not in running.shown:
-            findings += [finding for finding in news if finding not in findings]
+        findings += [finding for finding in _news(changed, late_error) if finding not in findings]
     if findings and not running.quiet:
         from jitlab.widgets.findings import findings_html, findings_text
         from jitlab.widgets.markup import panel
 
         shown = {"text/plain": findings_text(findings), "text/html": panel(findings_html(findings))}
         display(shown, raw=True)
-    running.shown.clear()
 
 
 def _news(changed: "Journal", late_error: bool) -> list[Finding]:

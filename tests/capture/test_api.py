@@ -93,6 +93,20 @@ def test_a_module_is_compiled_in_place_and_its_copies_are_eager():
     assert [target.name for target in jitlab.report(net).targets] == ["net"]
 
 
+@pytest.mark.parametrize(
+    "make",
+    [lambda: nn.GRU(4, 4), lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))],
+    ids=["own-getstate", "own-deepcopy"],
+)
+def test_a_copy_never_runs_the_original(make):
+    twin = copy.deepcopy(jit(make()))
+    assert twin._compiled_call_impl is None
+
+
+def test_an_rnn_pickles():
+    assert pickle.loads(pickle.dumps(jit(nn.GRU(4, 4))))(torch.ones(1, 4))[0].shape == (1, 4)
+
+
 def test_each_stock_module_has_its_own_budget():
     for width in range(2, 14):
         layers = jit(nn.Sequential(nn.Linear(width, 2), nn.Tanh()))
@@ -226,7 +240,10 @@ def test_a_fault_in_capture_leaves_the_code_running(monkeypatch):
     report = jitlab.report(compiled)
     assert [finding.code for finding in report.findings] == ["capture-incomplete"]
     assert "ZeroDivisionError" in report.findings[0].message
-    assert report.graphs[0].stages["forward"].nodes[1].location.line == scale.__code__.co_firstlineno + 2
+    assert (
+        report.graphs[0].stages["forward"].nodes[1].location.line
+        == scale.__code__.co_firstlineno + 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,9 @@ def test_a_break_deep_in_helpers_is_one_finding(shell):
 def test_a_break_inside_a_library_is_at_the_users_line(shell, tmp_path, monkeypatch):
     library = tmp_path / "site-packages"
     library.mkdir()
-    (library / "vendored.py").write_text("def norm(x):\n    y = x * 2\n    return y if y.any() else x\n")
+    (library / "vendored.py").write_text(
+        "def norm(x):\n    y = x * 2\n    return y if y.any() else x\n"
+    )
     monkeypatch.syspath_prepend(library)
     report = shell.jit("""
         import vendored
@@ -94,7 +96,9 @@ def test_the_breaks_of_a_training_step_are_on_purpose(shell, optimizer):
 
 
 def test_a_break_that_the_code_asks_for_is_no_warning(shell):
-    report = shell.jit("def f(x):\n    torch._dynamo.graph_break()\n    return x + 1\nf(torch.ones(1))")
+    report = shell.jit(
+        "def f(x):\n    torch._dynamo.graph_break()\n    return x + 1\nf(torch.ones(1))"
+    )
     assert brief(report) == [("graph-break", "info", 3)]
 
 
@@ -116,7 +120,9 @@ def test_a_break_in_a_loop_skips_the_whole_function(shell):
     assert "All of `halve` runs eagerly" in report.findings[0].message
     assert (report.graphs, report.targets[0].status) == ([], "not-compiled")
     assert (report.eager[0].location.line, report.eager[0].last_line) == (2, 7)
-    fixed = "def halve(x):\n    return x / 2\nx = torch.ones(2)\nwhile x.max() >= 1:\n    x = halve(x)"
+    fixed = (
+        "def halve(x):\n    return x / 2\nx = torch.ones(2)\nwhile x.max() >= 1:\n    x = halve(x)"
+    )
     assert shell.jit(fixed).findings == []
 
 

@@ -73,7 +73,9 @@ def test_donated_buffers_are_explained_in_a_later_plain_cell(shell):
 
 def test_a_failing_backend_keeps_the_traced_graph(shell):
     shell.run("def broken(graph, inputs):\n    raise ValueError('no lowering')")
-    _, failure = failure_in(shell, "def f(x):\n    return x + 1\nf(torch.ones(1))", "--backend broken")
+    _, failure = failure_in(
+        shell, "def f(x):\n    return x + 1\nf(torch.ones(1))", "--backend broken"
+    )
     assert failure.fault == "compiler" and "no lowering" in failure.summary
     assert [graph.failed for graph in jitlab.report().graphs] == [True]
 
@@ -86,7 +88,9 @@ def test_an_error_in_a_running_graph_points_at_the_line_or_its_call(shell):
 
 
 def test_the_users_own_exception_is_left_alone(shell):
-    ran = shell.run("%%jit --backend eager\ndef f(x):\n    raise KeyError('mine')\nf(torch.ones(1))")
+    ran = shell.run(
+        "%%jit --backend eager\ndef f(x):\n    raise KeyError('mine')\nf(torch.ones(1))"
+    )
     assert type(ran.error) is KeyError and "line 3" in ran.stdout
     report = jitlab.report()
     assert report.failures == []

@@ -28,7 +28,9 @@ BODY = "def f(x, extra=None):\n    y = x + 1\n    return {}\n"
         ("y + extra", f"{ONES}, {ONES}", f"*[{ONES}] * 2", "aliasing", "which inputs are the same object"),
     ],
 )  # fmt: skip
-def test_a_recompile_says_what_changed_and_why_predicts_it(shell, result, first, second, cause, reason):
+def test_a_recompile_says_what_changed_and_why_predicts_it(
+    shell, result, first, second, cause, reason
+):
     shell.jit(BODY.format(result) + f"f({first})")
     assert shell.run(f"%jit_why f({first})").result.hit
     predicted = shell.run(f"%jit_why f({second})").result
@@ -39,7 +41,10 @@ def test_a_recompile_says_what_changed_and_why_predicts_it(shell, result, first,
     report = jitlab.report()
     (recompile,), (finding,) = report.recompiles, report.findings
     assert recompile.failures[0].cause == cause and reason in recompile.reason
-    assert recompile.location.line == (4 if "extra" in result and cause != "aliasing" else 3) or cause == "aliasing"
+    assert (
+        recompile.location.line == (4 if "extra" in result and cause != "aliasing" else 3)
+        or cause == "aliasing"
+    )
     assert (finding.code, finding.severity) == ("recompile", "info")
     assert "6 of its 8 compiles are left" in finding.message
 
@@ -87,7 +92,9 @@ def test_a_counter_on_a_module_runs_into_the_limit(shell):
     ]
     assert "`clock.ticks` changed from 7 to 8" in report.findings[0].message
     assert "recompile limit" in shell.run("%jit_why clock(torch.ones(1))").result.notes[0]
-    assert shell.jit(COUNTER.format("self.register_buffer('ticks', torch.zeros(()))")).findings == []
+    assert (
+        shell.jit(COUNTER.format("self.register_buffer('ticks', torch.zeros(()))")).findings == []
+    )
 
 
 def test_the_limit_is_announced_once_in_the_cell_that_reaches_it(shell):
@@ -153,6 +160,10 @@ def test_guards_are_grouped_under_the_users_names(shell):
     assert {
         ("argument", "`flag` is `True`", 6),
         ("global", "`SCALE` is `3`", 6),
-        ("module", "`_net[0].weight` is a float32 Parameter of shape [2, 2], on cpu, requires grad", 5),
+        (
+            "module",
+            "`_net[0].weight` is a float32 Parameter of shape [2, 2], on cpu, requires grad",
+            5,
+        ),
     } <= listed
     assert not [guard for guard in guards if "L['" in guard.text or "G['" in guard.text]

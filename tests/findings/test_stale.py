@@ -29,7 +29,9 @@ def edit(shell, tmp_path, monkeypatch):
         os.utime(path, (stamp, stamp))
 
     write(shift=1, gain=2)
-    shell.run(f"%load_ext autoreload\n%autoreload 2\nimport {name} as blocks\n_block = blocks.Block()")
+    shell.run(
+        f"%load_ext autoreload\n%autoreload 2\nimport {name} as blocks\n_block = blocks.Block()"
+    )
     return write
 
 
@@ -37,7 +39,9 @@ def test_a_reloaded_method_is_stale_unless_torch_notices(shell, edit):
     shell.jit("def f(x):\n    return _block(x)\nf(torch.ones(1))")
     edit(shift=1, gain=5)
     ran = shell.run("f(torch.ones(1)).item()")
-    assert ("error [stale-code]" in ran.shown and "`Block.forward`" in ran.shown) == (ran.result == 2)
+    assert ("error [stale-code]" in ran.shown and "`Block.forward`" in ran.shown) == (
+        ran.result == 2
+    )
     report = shell.jit("y = f(torch.ones(1))", "f")
     assert (shell["y"].item(), report.findings) == (5, [])
 
@@ -63,4 +67,6 @@ def test_defining_a_class_again_leaves_old_instances_alone(shell):
     assert jitlab.report().findings == []
     shell.run("type(gain).of = Gain.of")
     stale = shell.run("f(torch.ones(1)).item()").result == 2
-    assert [finding.code for finding in jitlab.report().findings if finding.severity == "error"] == ["stale-code"] * stale
+    assert [
+        finding.code for finding in jitlab.report().findings if finding.severity == "error"
+    ] == ["stale-code"] * stale

@@ -33,7 +33,10 @@ def test_every_failing_guard_of_every_graph_is_listed_and_nothing_runs():
 
 
 def test_a_module_is_judged_under_the_present_grad_mode():
-    for module in (torch.nn.Linear(2, 2), type("Own", (torch.nn.Module,), {"forward": lambda self, x: -x})()):
+    for module in (
+        torch.nn.Linear(2, 2),
+        type("Own", (torch.nn.Module,), {"forward": lambda self, x: -x})(),
+    ):
         jitlab.jit(module, backend="eager")(torch.ones(2))
         assert jitlab.why(module, (torch.ones(2),)).hit
         with torch.no_grad():

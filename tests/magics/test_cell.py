@@ -11,14 +11,18 @@ DOUBLE = "def double(x):\n    return x * 2\n"
 
 
 def test_the_last_expression_displays_and_prints_appear_once(shell):
-    ran = shell.run(f"%%jit --backend aot_eager\n{DOUBLE}print('hello')\ndouble(torch.ones(1)).item()")
+    ran = shell.run(
+        f"%%jit --backend aot_eager\n{DOUBLE}print('hello')\ndouble(torch.ones(1)).item()"
+    )
     assert (ran.result, shell["_"], ran.stdout.count("hello")) == (2.0, 2.0, 1)
     assert "double  aot_eager, cpu  1 graph" in ran.shown
     assert shell.run(f"%%jit --backend eager\n{DOUBLE}double(torch.ones(1));").result is None
 
 
 def test_quiet_displays_nothing(shell):
-    ran = shell.run("%%jit --backend eager --quiet\ndef f(x):\n    print(end='')\n    return x + 1\ny = f(torch.ones(1))")
+    ran = shell.run(
+        "%%jit --backend eager --quiet\ndef f(x):\n    print(end='')\n    return x + 1\ny = f(torch.ones(1))"
+    )
     assert (ran.displays, ran.stdout, ran.stderr) == ([], "", "")
     assert [finding.code for finding in jitlab.report().findings] == ["graph-break"]
 
@@ -88,7 +92,16 @@ def test_targets_are_chosen_as_documented(shell):
         ("net", "module", "waiting"),
     ]
     reasons = {name.name: name.reason for name in report.left_alone}
-    assert list(reasons) == ["_private", "theirs", "hook", "init", "train", "table", "later", "layers"]
+    assert list(reasons) == [
+        "_private",
+        "theirs",
+        "hook",
+        "init",
+        "train",
+        "table",
+        "later",
+        "layers",
+    ]
     assert "register_forward_hook" in reasons["hook"] and "training loop" in reasons["train"]
 
 
@@ -120,7 +133,10 @@ def test_classes_closures_and_decorators_work(shell):
         y = predict(torch.ones(1, requires_grad=True))
     """)
     assert (shell["y"].item(), shell["y"].requires_grad, report.findings) == (8, False, [])
-    assert [(t.name, t.status) for t in report.targets] == [("gain", "inlined"), ("predict", "compiled")]
+    assert [(t.name, t.status) for t in report.targets] == [
+        ("gain", "inlined"),
+        ("predict", "compiled"),
+    ]
     assert report.graphs[0].function == "predict"
 
 
@@ -131,8 +147,12 @@ def test_a_cell_waits_for_a_call_from_a_later_one(shell):
 
 
 def test_options_reach_torch(shell):
-    shell.run("def mine(graph, inputs, options):\n    seen.update(options)\n    return graph\nseen = {}")
-    shell.run(f"%%jit --backend mine --dynamic -o level=2 -o name=a.b\n{DOUBLE}double(torch.ones(3))")
+    shell.run(
+        "def mine(graph, inputs, options):\n    seen.update(options)\n    return graph\nseen = {}"
+    )
+    shell.run(
+        f"%%jit --backend mine --dynamic -o level=2 -o name=a.b\n{DOUBLE}double(torch.ones(3))"
+    )
     assert shell["seen"] == {"level": 2, "name": "a.b"}
     assert len(jitlab.report().graphs[0].symbols) == 1
 

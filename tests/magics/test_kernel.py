@@ -56,7 +56,9 @@ def test_an_interrupt_while_the_compiler_is_imported_leaves_it_usable(kernel):
         time.sleep(0.4)
         kernel.manager.interrupt_kernel()
 
-    kernel.run(cell, when=lambda message: message["msg_type"] == "execute_input", then=interrupt_soon)
+    kernel.run(
+        cell, when=lambda message: message["msg_type"] == "execute_input", then=interrupt_soon
+    )
     assert "2.0\n" in map(text_of, kernel.run(cell))
 
 
@@ -73,7 +75,9 @@ def slow(graph, inputs):
         when=lambda message: text_of(message).startswith("Compiling `f`: backend, "),
         then=kernel.manager.interrupt_kernel,
     )
-    assert [m["content"]["ename"] for m in messages if m["msg_type"] == "error"] == ["KeyboardInterrupt"]
+    assert [m["content"]["ename"] for m in messages if m["msg_type"] == "error"] == [
+        "KeyboardInterrupt"
+    ]
     assert [text_of(m) for m in messages if m["msg_type"] == "update_display_data"][-1] == ""
     assert "2.0\n" in map(text_of, kernel.run("print(f(torch.ones(1)).item())"))
     assert text_of(kernel.run("import jitlab; jitlab.report(f).findings")[-1]) == "[]"
@@ -85,7 +89,9 @@ def test_no_cxx_compiler_is_a_set_up_fault(kernel):
     error = kernel.run(cell)[-1]
     assert error["content"]["ename"] == "InductorError"
     shown = text_of(error)
-    assert all(words in shown for words in ("no working C++ compiler", "g++", "aot_eager", "set-up"))
+    assert all(
+        words in shown for words in ("no working C++ compiler", "g++", "aot_eager", "set-up")
+    )
     assert len(shown.split("\n")) < 8
     traced = "[n.target for n in jitlab.report().graphs[0].stages['dynamo'].nodes[1:3]]"
     assert text_of(kernel.run(traced)[-1]) == "['sigmoid', 'mul']"

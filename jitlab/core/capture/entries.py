@@ -84,12 +84,21 @@ def _traceable(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*args, **kwargs)
 
 
+class ModuleEntry(functools.partial[Any]):
+    """Copies and pickles as None, so that a copy is eager even if its class has its own
+    `__getstate__`, as the RNNs do. A function would go on calling the original module."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 def module_entry(target: "Target", module: "weakref.ref[Any]") -> Callable[..., Any]:
+    def inline(*args: Any, **kwargs: Any) -> Any:
+        return module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
+
     entry = _make_entry(target)
-    vars(entry)["_torchdynamo_inline"] = lambda *args, **kwargs: module()._call_impl(
-        *args, **kwargs
-    )
-    return entry
+    vars(entry)["_torchdynamo_inline"] = inline
+    return ModuleEntry(entry)
 
 
 def _trampoline(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +132,8 @@ def is_stock(module: torch.nn.Module) -> bool:
 
 
 def target_of(function: object) -> "Target | None":
+    if isinstance(function, ModuleEntry):
+        function = function.func
     if isinstance(function, types.FunctionType) and function.__code__ is _ENTRY:
         assert function.__closure__ is not None
         target: Target = function.__closure__[0].cell_contents
