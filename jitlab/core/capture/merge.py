@@ -85,7 +85,8 @@ def _complete_sources(report: Report) -> None:
 
 
 def _locations(report: Report) -> Iterator[Location]:
-    located = (*report.targets, *report.findings, *report.breaks, *report.hooks, *report.graphs)
+    callbacks = (*report.hooks, *report.functions)
+    located = (*report.targets, *report.findings, *report.breaks, *callbacks, *report.graphs)
     calls = (recompile.call for recompile in report.recompiles)
     traced = (
         node.location

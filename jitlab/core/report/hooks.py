@@ -10,6 +10,18 @@ HookKind = Literal[
 Placement = Literal["forward-graph", "backward-graph", "own-graph", "eager", "skipped"]
 
 
+class FrozenValue(Data):
+    """A Python value that traced backward code read during forward, and that then changed."""
+
+    source: str
+    used: str
+    """Its value during forward, which the gradient was computed with."""
+    current: str
+    """Its value during backward, which eager would have used."""
+    location: Location | None = None
+    """The line that reads it."""
+
+
 class Hook(Data):
     name: str
     kind: HookKind
@@ -17,6 +29,7 @@ class Hook(Data):
     """The module or tensor that it is on, as the user would write it; "*" for a global hook."""
     placement: Placement
     location: Location | None = None
+    """The line that registers it; failing that, where it is defined."""
     graph: str | None = None
     stage: str = ""
     nodes: list[str] = []
@@ -25,6 +38,9 @@ class Hook(Data):
     """Why it runs where it does."""
     removed: bool = False
     target: str | None = None
+    skipped_in: Location | None = None
+    """The call that should have run it."""
+    frozen: list[FrozenValue] = []
 
 
 class CustomFunction(Data):
@@ -34,7 +50,11 @@ class CustomFunction(Data):
     forward_traced: bool
     backward_traced: bool
     location: Location | None = None
+    """The line that applies it."""
     graph: str | None = None
     subgraphs: list[str] = []
     """Its forward and backward bodies among the Dynamo stage's subgraphs."""
+    note: str = ""
+    """Why a part of it was not traced."""
     target: str | None = None
+    frozen: list[FrozenValue] = []

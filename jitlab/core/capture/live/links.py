@@ -60,8 +60,9 @@ class Linker:
         same_stack = self._by_trace.get(node.meta.get("stack_trace") or "", [])
         ancestors = list(_ancestors(node.meta.get("from_node", ())))
         number = node.meta.get("seq_nr", -1)
-        if is_between_nodes(node):
-            return next(filter(None, map((self._in_hooks or {}).get, (node.name, *ancestors))), None)
+        in_hook = next(filter(None, map((self._in_hooks or {}).get, (node.name, *ancestors))), None)
+        if is_between_nodes(node) or (in_hook and not same_stack):
+            return in_hook
 
         # The body of a subgraph is known by its stack: its nodes' names are not unique.
         if same_stack and all("." in site for site in same_stack):

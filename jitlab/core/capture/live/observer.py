@@ -14,6 +14,7 @@ import torch
 from jitlab.core.capture import compat, portable
 from jitlab.core.capture.compiles import GRAPH_RECORDS, Compile, LoggedProgram
 from jitlab.core.capture.live import sidecar, stack
+from jitlab.core.capture.live.eager_memory import eager_saved_nbytes
 from jitlab.core.capture.live.frame import changed_config, probe_of
 from jitlab.core.capture.live.hook_ops import HookOps
 from jitlab.core.capture.live.links import Linker, node_facts
@@ -80,6 +81,8 @@ def _link_graph(compiled: Compile) -> None:
             compiled.eager_saved_nbytes = eager_saved_nbytes(module)
     else:
         graph.links, graph.replayed = sidecar.load_links(compiled, graph), True
+        if graph.stage == "forward":
+            compiled.eager_saved_nbytes = sidecar.load_eager_nbytes(compiled, graph)
 
 
 def _link_program(compiled: Compile) -> None:

@@ -19,6 +19,8 @@ def save(compiled: Compile, program: LoggedProgram) -> None:
     for graph in compiled.graphs:
         if graph.links is not None and not (path := _graph_path(compiled, graph)).exists():
             _write(path, {name: position[site] for name, site in graph.links.items()})
+        if graph.stage == "forward" and compiled.eager_saved_nbytes is not None:
+            _write(_graph_path(compiled, graph).with_suffix(".eager"), compiled.eager_saved_nbytes)
 
 
 def load_links(compiled: Compile, graph: LoggedGraph) -> dict[str, str] | None:
@@ -27,6 +29,11 @@ def load_links(compiled: Compile, graph: LoggedGraph) -> dict[str, str] | None:
         return None
     sites, links = list(compiled.nodes), msgspec.json.decode(path.read_bytes(), type=dict[str, int])
     return {name: sites[index] for name, index in links.items()}
+
+
+def load_eager_nbytes(compiled: Compile, forward: LoggedGraph) -> int | None:
+    path = _graph_path(compiled, forward).with_suffix(".eager")
+    return int(path.read_bytes()) if path.exists() else None
 
 
 def load_steps(program: LoggedProgram) -> list[Step] | None:

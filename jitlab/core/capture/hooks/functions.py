@@ -1,0 +1,42 @@
+"""Custom `autograd.Function`s. Dynamo keeps no note of them, so they are known by their code."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from jitlab.core.capture.hooks.callbacks import Callback, of_callable
+from jitlab.core.capture.hooks.ledger import Application, Ledger
+from jitlab.core.capture.places import Frame, is_torch
+from jitlab.core.report import Location
+
+
+def sight_functions(
+    ledger: Ledger, frames: Iterable[Frame], call: Location | None
+) -> list[Application]:
+    """The `Function`s whose forward is among `frames`."""
+    frames = [frame for frame in frames if not is_torch(frame.file)]
+    files = {frame.file for frame in frames}
+    found = []
+    for function in _subclasses(torch.autograd.Function):
+        code = getattr(inspect.unwrap(function.forward), "__code__", None)
+        if code is None or code.co_filename not in files:
+            continue
+        forward = of_callable(function.forward)
+        if forward.is_in(frames):
+            backward = _backward_of(function)
+            new = Application(function.__name__, forward, backward, call or forward.definition)
+            found.append(ledger.applications.setdefault(forward, new))
+    return list(dict.fromkeys(found))
+
+
+def _backward_of(function: Any) -> Callback:
+    has_vjp = function.vjp is not torch.autograd.Function.vjp
+    return of_callable(function.vjp if has_vjp else function.backward)
+
+
+def _subclasses(base: type) -> Iterator[Any]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
