@@ -7,7 +7,7 @@ from IPython.core.magic_arguments import argument, magic_arguments, parse_argstr
 from IPython.display import display
 
 from jitlab.core.errors import UsageError, unknown
-from jitlab.core.report import Location
+from jitlab.core.report import Evidence, Location
 from jitlab.magics import _session
 
 _TARGET = argument("target", metavar="TARGET", help="A compiled function or module.")
@@ -26,8 +26,8 @@ class KernelMagics(Magics):
     def jit_triton(self, line: str) -> None:
         """Show the Triton kernels that a GPU would get, down to PTX. It needs no GPU.
 
-        The target must have been called. The kernels also appear in its inspector, linked to the
-        source. For a target that ran on a GPU, and with no options, they are the ones that ran.
+        The target must have been called. If it ran on a GPU, and you give no options, these are the
+        kernels that really ran.
 
         Examples::
 
@@ -37,12 +37,18 @@ class KernelMagics(Magics):
         options = _given(parse_argstring(self.jit_triton, line))
         target = self._target(options.pop("target"))
 
-        from jitlab import triton_preview
+        import jitlab
+        from jitlab.widgets import preview as summary
+        from jitlab.widgets import report as inspector
         from jitlab.widgets.progress import Progress
 
         with Progress() as progress:
-            preview = triton_preview(target, **options, progress=progress.show)
-        display(preview)
+            preview = jitlab.triton_preview(target, **options, progress=progress.show)
+        has_inspector = bool(preview) and hasattr(self.shell, "kernel")
+        display(summary.mimebundle(preview, with_code=not has_inspector), raw=True)
+        if has_inspector:
+            first = Evidence("kernels", preview[0].graph, preview[0].name)
+            display(inspector.mimebundle(jitlab.report(target), first), raw=True)
 
     @magic_arguments()
     @_TARGET

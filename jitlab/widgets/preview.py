@@ -96,13 +96,13 @@ def _listings(preview: Preview) -> list[Markup]:
     return listings
 
 
-def mimebundle(preview: Preview) -> dict[str, str]:
+def mimebundle(preview: Preview, with_code: bool = True) -> dict[str, str]:
     label, sentence = _heading(preview)
     header, *rows = _rows(preview)
     html = panel(
         tag("p", tag("b", label, kind="info"), prose(f": {sentence}")),
         table(header, rows) if rows else "",
         *(tag("p", prose(remark), kind=kind) for remark, kind in _remarks(preview)),
-        *_listings(preview),
+        *(_listings(preview) if with_code else ()),
     )
     return {"text/plain": text(preview), "text/html": html}

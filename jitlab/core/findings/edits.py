@@ -6,6 +6,7 @@ from jitlab.core.report import Evidence, Finding, Report
 
 
 def rule(report: Report) -> Iterator[Finding]:
+    edited = {edit.graph for edit in report.edits if not edit.dropped}
     for edit in report.edits:
         made = f" ({edit.location})" if edit.location else ""
         subject = f"your edit of `{edit.kernel}`{made}"
@@ -20,7 +21,7 @@ def rule(report: Report) -> Iterator[Finding]:
             fix=f"`%jit_kernel {edit.target} --restore` puts the original back.",
             evidence=Evidence("kernels", edit.graph, edit.kernel),
         )
-        for graph in edit.bypassed_by:
+        for graph in (graph for graph in edit.bypassed_by if graph not in edited):
             yield Finding(
                 "edit-dropped",
                 "warning",

@@ -14,7 +14,7 @@ class Binary(NamedTuple):
 
 
 def read(compiled: Any, config: Any) -> Binary:
-    """A driver would count the registers as it loaded the kernel. Triton's `cuobjdump` needs none."""
+    """Triton asks the driver for the registers. The `cuobjdump` that it ships needs none."""
     from triton import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

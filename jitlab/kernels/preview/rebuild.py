@@ -51,9 +51,14 @@ def _on_cpu(value: Any) -> Any:
 
 
 def sites_of(module: fx.GraphModule) -> dict[str, str]:
-    """The Dynamo site of each node that has one, in a graph that was made from a rebuilt one."""
-    traces = ((node.name, node.meta.get("stack_trace") or "") for node in module.graph.nodes)
-    return {name: found[-1] for name, trace in traces if (found := _SITE.findall(trace))}
+    """The Dynamo site of each node, in a graph that was made from a rebuilt one."""
+    sites = {}
+    for node in reversed(module.graph.nodes):
+        # A node that a pass made up belongs with one that it serves.
+        own = _SITE.findall(node.meta.get("stack_trace") or "")
+        if found := own or [sites[user.name] for user in node.users if user.name in sites][:1]:
+            sites[node.name] = found[-1]
+    return sites
 
 
 @contextlib.contextmanager

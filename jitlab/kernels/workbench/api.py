@@ -108,8 +108,8 @@ def _fitting(
         raise UsageError(f"`{kernel}` is a library call, so it has no source to edit.")
     if not slots:
         raise UsageError(
-            f"`{target.name}` has no generated kernel to edit. The backends `inductor` and `jitlab` "
-            "generate them, and so does `%jit_triton`."
+            f"`{target.name}` has no generated kernel to edit. The backends `inductor` and "
+            "`jitlab` generate them, and so does `%jit_triton`."
         )
     for field, wanted in (("name", kernel), ("graph", graph), ("phase", phase)):
         known = {getattr(slot.kernel, field) for slot in slots}

@@ -88,8 +88,9 @@ class Arguments:
         index = first - (arg.storage_offset() - _MARGIN_BYTES // arg.element_size())
         return Difference(
             number,
-            f"`{{0}}` differs in {int(wrong.sum()):,} of {old.numel():,} elements: `{{0}}[{index}]` "
-            f"is {new[first].item():.7g}, but {old[first].item():.7g} in the original.",
+            f"`{{0}}` differs in {int(wrong.sum()):,} of {old.numel():,} elements: "
+            f"`{{0}}[{index}]` is {new[first].item():.7g}, "
+            f"but {old[first].item():.7g} in the original.",
         )
 
 

@@ -28,7 +28,7 @@ _previews_displaced: weakref.WeakKeyDictionary[Journal, dict[tuple[str, ...], Ke
     weakref.WeakKeyDictionary()
 )
 _edits: dict[str, tuple["weakref.ref[Journal]", list[Edit]]] = {}
-"""By the target's name, which is all that it shares with the one that a re-run of its cell makes."""
+"""By the target's name, which is all that it shares with the one that a re-run makes."""
 
 
 @dataclass
@@ -66,7 +66,7 @@ def _key(kernel: Kernel) -> tuple[str, ...]:
 
 @dataclass
 class LiveSlot(Slot):
-    """Each compile has a namespace of its own, even where torch's caches share the kernels in it."""
+    """Each compile has a namespace of its own, though torch's caches share the kernels in it."""
 
     program: Program
 
@@ -118,9 +118,6 @@ class LiveSlot(Slot):
         self._compile.digest = None
         edits[:] = [e for e in edits if not (e.dropped and e.kernel == kernel.name)]
         edits[:] = [e for e in edits if (e.graph, e.phase, e.kernel) != _key(kernel)]
-        for edit in edits:
-            if edit.phase == kernel.phase and kernel.graph in edit.bypassed_by:
-                edit.bypassed_by = [graph for graph in edit.bypassed_by if graph != kernel.graph]
 
 
 class PreviewSlot(Slot):
