@@ -118,7 +118,7 @@ def nop(graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
 
 
 def num_of_recompilations() -> int:
-    """How many cache entries have been compiled since `clear_compile_cache`, first ones included."""
+    """How many entries have been compiled since `clear_compile_cache`, first ones included."""
     return cache.Cache.compiles
 
 

@@ -42,7 +42,7 @@ class _Same:
 
 
 def _freeze(value: Any, seen: set[int], depth: int) -> Hashable:
-    """`==` alone would confuse 1, 1.0 and True, or 0.0 and -0.0, and would miss an object's edits."""
+    """`==` alone would confuse 1, 1.0 and True, or 0.0 and -0.0, and miss an object's edits."""
     if isinstance(value, float | complex):
         return type(value), repr(value)
     if isinstance(value, _ATOMS) or inspect.isroutine(value) or inspect.ismodule(value):

@@ -50,9 +50,9 @@ def _show(arguments: argparse.Namespace) -> int:
     if misspelt := [code for code in codes if code not in known]:
         raise unknown("finding code", misspelt[0], known)
 
-    print(static.text(report))
+    _print(static.text(report))
     if report.ranks:
-        print(ranks.text(report))
+        _print(ranks.text(report))
     if arguments.html:
         report.save(arguments.html)
     severities = {severity for code in codes for severity in _SEVERITIES.get(code, ())}
@@ -64,5 +64,11 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    print(diff_view.text(diff(arguments.a, arguments.b), patches=arguments.patch))
+    _print(diff_view.text(diff(arguments.a, arguments.b), patches=arguments.patch))
     return 0
+
+
+def _print(text: str) -> None:
+    """A terminal's encoding may lack a report's characters."""
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -10,7 +10,7 @@ from jitlab.core.report.diff import diff
 from jitlab.widgets.diff import edit_line
 
 _last_runs: weakref.WeakKeyDictionary[object, dict[Hashable, Report]] = weakref.WeakKeyDictionary()
-"""By shell and cell. As each cell ended, so that what later cells called does not count as a change."""
+"""By shell and cell, as each cell ended: what later cells called is not a change."""
 
 
 def show_change(shell: object, report: Report, cell_id: str | None) -> None:

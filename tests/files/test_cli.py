@@ -95,6 +95,10 @@ class TestShow:
         assert cli("show", job.log, "--html", tmp_path / "run.html")[0] == 0
         assert "data-packed" in (tmp_path / "run.html").read_text()
 
+    def test_a_terminal_without_unicode(self, job, python):
+        finished = python("-m", "jitlab", "show", job.log, cwd=job.folder, PYTHONIOENCODING="ascii")
+        assert (finished.returncode, r"'\xe9'" in finished.stdout) == (0, True)
+
     def test_a_bad_file_gets_one_line(self, cli, tmp_path):
         status, out, err = cli("show", tmp_path / "none.json")
         assert (status, out, err.count("\n")) == (2, "", 1)
@@ -102,7 +106,7 @@ class TestShow:
 
 def test_diff(job, recorded, cli, tmp_path):
     text = (job.folder / "jitlab-run.json").read_text(encoding="utf-8")
-    (tmp_path / "edited.json").write_text(text.replace("y + 1", "y + 7"), encoding="utf-8")
+    (tmp_path / "edited.json").write_text(text.replace("l_y_ + 1", "l_y_ + 7"), encoding="utf-8")
     status, out, _ = cli("diff", job.folder / "jitlab-run.json", tmp_path / "edited.json", "-p")
     assert (status, out.split("\n")[0]) == (0, "2 graphs changed.")
     assert re.search(r"^ +\+.* = l_y_ \+ 7$", out, re.MULTILINE)

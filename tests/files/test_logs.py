@@ -114,6 +114,11 @@ def test_unknown_records_and_stray_lines_are_skipped_and_counted(job, logged, lo
     assert "`hologram` (2)" in messages(report, "unknown-records")[0]
 
 
+def test_a_log_that_was_edited_says_so(job, load):
+    report = load(job.log.read_bytes().replace(b"\n", b"  \n"))
+    assert "do not match their checksums" in messages(report, "capture-incomplete")[0]
+
+
 def test_a_known_record_of_a_new_shape_is_a_gap(job, logged, load):
     changed = b'V0101 00:00:00.000000 1 a.py:1] {"dynamo_start": 3, "frame_id": 99}\n'
     report = load(job.log.read_bytes() + changed)

@@ -42,10 +42,11 @@ def ddp_job(request, tmp_path_factory, python):
     (folder / "ddp.py").write_text(DDP)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    loopback = socket.if_nameindex()[0][1]
     finished = python(
         "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1",
         f"--master-port={port}", "-m", "jitlab", "run", "ddp.py", request.param,
-        cwd=folder, TORCH_TRACE=str(folder / "trace"), GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1],
+        cwd=folder, TORCH_TRACE=str(folder / "trace"), GLOO_SOCKET_IFNAME=loopback,
     )  # fmt: skip
     assert finished.returncode == 0, finished.stderr
     return folder
@@ -64,7 +65,10 @@ def test_the_rank_that_recompiled_is_named_with_its_guard(ddp_report):
         finding.message,
     )
     assert ddp_report.environment.rank == 1
-    assert (finding.evidence.graph, finding.evidence.item) == (ddp_report.graphs[1].id, "x")
+    assert (finding.evidence.graph, finding.evidence.item) == (
+        ddp_report.graphs[1].id,
+        "x.shape[0]",
+    )
     assert "capture-incomplete" not in [finding.code for finding in ddp_report.findings]
 
 

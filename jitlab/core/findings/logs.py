@@ -21,6 +21,10 @@ def rule(report: Report) -> Iterator[Finding]:
             )
             fix = "Give each process a file of its own, as `TORCH_TRACE=folder` does."
             yield Finding("capture-incomplete", "warning", message, fix=fix)
+        if log.altered:
+            message = f"Records of {name} do not match their checksums: {log.altered:,}."
+            fix = "The file was changed after torch wrote it, so parts may be misread. Copy it afresh."
+            yield Finding("capture-incomplete", "warning", message, fix=fix)
         if log.unknown:
             kinds = _some([f"`{kind}` ({number:,})" for kind, number in log.unknown.items()])
             message = f"Records of types that jitlab does not know were skipped: {kinds}."

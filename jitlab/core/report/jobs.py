@@ -11,6 +11,8 @@ class Log(Data):
     unknown: dict[str, int] = {}
     """How many records were skipped, by their unknown type."""
     damaged_lines: int = 0
+    altered: int = 0
+    """Records whose text does not match torch's checksum. They are read all the same."""
     cut: str = ""
     """Where it breaks off, if its job was killed or is still running."""
     config: dict[str, str] = {}

@@ -160,7 +160,7 @@ class _Compilation:
         for leaf in leaves:
             if not isinstance(leaf, _TRACED + _CONSTANT):
                 raise AotError(
-                    f"The result holds a `{type(leaf).__name__}`, which AOTAutograd cannot rebuild. "
+                    f"The result holds a `{type(leaf).__name__}`, which a graph cannot rebuild. "
                     "Return tensors in tuples, lists and dicts, or use `jitlab.jit`."
                 )
         self.program.outputs = [... if isinstance(leaf, _TRACED) else leaf for leaf in leaves]

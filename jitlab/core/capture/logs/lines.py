@@ -1,4 +1,4 @@
-"""The file format: a record is a line of JSON after a prefix, then its payload, indented by tabs."""
+"""The file format: a record is a prefix and a line of JSON, then its payload, indented by tabs."""
 
 import hashlib
 import json

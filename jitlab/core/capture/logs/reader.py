@@ -79,6 +79,7 @@ class _Reader:
         kind = next(iter(entry.metadata))
         self.log.records += 1
         if kind in _USED:
+            self.log.altered += not entry.is_whole()
             with noting_gaps(self.heading, f"a `{kind}` record of the log"):
                 self._add(kind, entry)
         elif kind not in _IDLE:
@@ -109,6 +110,9 @@ class _Reader:
                     _keep_line(compiled, file, int(line), text)
             case "dynamo_output_graph":
                 compiled.nodes = _inputs(record.payload, self._sources.pop(compiled, []))
+                for symbol in compiled.symbols:
+                    source = symbol.fields.get("source") or ""
+                    compiled.nodes[symbol.fields["symbol"]] = NodeFacts(source=source)
             case "inductor_output_code":
                 compiled.backend = "inductor"
             case "compilation_metrics":
