@@ -22,6 +22,14 @@ def double(module, args, output):
 """
 
 
+@pytest.fixture(autouse=True)
+def fresh_main_module():
+    """Dynamo remembers `__main__`, and each test's shell has a new one."""
+    from torch._dynamo import symbolic_convert
+
+    symbolic_convert._import_module.cache_clear()
+
+
 @pytest.fixture
 def lab(shell):
     """A notebook with a small model class and two hooks. It leaves no global hook behind."""

@@ -65,6 +65,7 @@ def test_a_rerun_captures_it_again_and_later_cells_are_left_alone(lab):
 def test_a_target_with_deferred_hooks_still_trains_after_the_cell(lab):
     lab.jit(CELL, "--compiled-autograd")
     lab.run("step(x).sum().backward()", may_fail=False)
+    assert lab["calls"] == [1, 1]
 
 
 def test_it_traces_a_custom_backward_that_dynamo_could_not(shell):

@@ -7,9 +7,14 @@ from typing import Any
 
 import torch
 from torch._dynamo import compiled_autograd
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 
+from jitlab.core.capture.compiles import Compile
 from jitlab.core.capture.journal import Journal
 from jitlab.core.capture.listener import listener
+from jitlab.core.capture.live import stack
+from jitlab.core.capture.records import Record
 
 
 @contextlib.contextmanager
@@ -20,6 +25,7 @@ def compiling_backward(options: Mapping[str, Any]) -> Iterator[Journal]:
     compiler = functools.partial(torch.compile, **arguments)
     # Autograd's cache is keyed by the graph alone, and would hand back another compiler's work.
     clear_cache()
+    listener.observers.append(_guard_deferred_hooks)
     try:
         with (
             listener.recording(journal, lambda compiled: compiled.torch_id.startswith("!")),
@@ -27,4 +33,15 @@ def compiling_backward(options: Mapping[str, Any]) -> Iterator[Journal]:
         ):
             yield journal
     finally:
+        listener.observers.remove(_guard_deferred_hooks)
         clear_cache()
+
+
+def _guard_deferred_hooks(compiled: Compile, record: Record) -> None:
+    """A forward graph that leaves its hooks to compiled autograd cannot run backward without it."""
+    if record.kind == "dynamo_output_graph":
+        output = stack.logger_locals()["self"]
+        if output.backward_state:
+            module = output.root_tx.import_source(compiled_autograd.__name__)
+            enabled = AttrSource(module, "compiled_autograd_enabled")
+            install_guard(enabled.make_guard(GuardBuilder.CONSTANT_MATCH))

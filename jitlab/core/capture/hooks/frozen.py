@@ -18,6 +18,8 @@ _SCALARS = (bool, int, float, str, type(None))
 _PATH = re.compile(
     r"(?:[LG]\['(?P<variable>\w+)'\]|.*\.(?P<attribute>\w+))(?P<items>(\[[^][]+\])*)"
 )
+_OTHER_MODULES_GLOBAL = re.compile(r"^G\['__import_\w+'\]\.(\w+)")
+_BOUND_ARGUMENTS = ("__defaults__", "__kwdefaults__", "keywords", "args")
 
 
 class Body(NamedTuple):
@@ -48,39 +50,48 @@ def find_reads(bodies: Sequence[Body], output: Any, scope: Scope, root: CodeType
     codes = {of_code(code): code for code in output.traced_code if not is_library(code.co_filename)}
 
     reads = []
-    for body in bodies:
-        for callback, code in codes.items():
-            for source, stack in stacks.items() if callback.is_in(body.frames) else ():
-                is_scalar = type(scope.get(source)) in _SCALARS
-                if is_scalar and _looks_up(body, code, source, callback.is_in(stack), root):
-                    reads.append(Read(source, _line(callback, stack), body.readers))
+    for callback, code in codes.items():
+        within = [body for body in bodies if callback.is_in(body.frames)]
+        if not within:
+            continue
+        lookups = _Lookups(code, root, has_context=any(body.has_context for body in within))
+        readers = [reader for body in within for reader in body.readers]
+        for source, stack in stacks.items():
+            if lookups.fetch(source, callback.is_in(stack)) and type(scope.get(source)) in _SCALARS:
+                reads.append(Read(source, _line(callback, stack), readers))
     return reads
 
 
-def _looks_up(body: Body, code: CodeType, source: str, read_there: bool, root: CodeType) -> bool:
-    """Whether `code` itself fetches the value. Eager too keeps one that forward handed it."""
-    path = _PATH.fullmatch(source)
-    if path is None:
-        return False
-    name, is_local = path["variable"] or path["attribute"], local_root(source) is not None
-    outer_names = {*_loaded(code, "LOAD_GLOBAL"), *code.co_freevars}
-    if body.has_context:
-        outer = re.match(r"[LG]\['(\w+)'\]", source)
-        if outer is None or outer[1] not in outer_names:
+class _Lookups:
+    """The names that a function looks up when it runs."""
+
+    def __init__(self, code: CodeType, root: CodeType, has_context: bool) -> None:
+        instructions = list(dis.get_instructions(code))
+        self._code, self._has_context = code, has_context
+        self._globals = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
+        self._attributes = {each.argval for each in instructions if each.opname == "LOAD_ATTR"}
+        self._captured = set(code.co_freevars) & set(root.co_freevars)
+        self._keys = set(map(repr, code.co_consts))
+
+    def fetch(self, source: str, is_guarded_here: bool) -> bool:
+        """False for a value that forward handed over, as eager would keep that one too."""
+        source = _OTHER_MODULES_GLOBAL.sub(r"G['\1']", source)
+        path, outer = _PATH.fullmatch(source), re.match(r"[LG]\['(\w+)'\]", source)
+        if path is None or outer is None:
             return False
-    if path["items"] and name not in ("__defaults__", "__kwdefaults__", "keywords", "args"):
-        last_key = path["items"].rpartition("[")[2][:-1]
-        named = name in (*code.co_names, *code.co_freevars, *code.co_varnames, "cell_contents")
-        return last_key in map(repr, code.co_consts) or (read_there and named)
-    if name == "cell_contents":
-        return read_there
-    if path["variable"] and is_local:
-        return name in code.co_freevars and name in root.co_freevars
-    return name in _loaded(code, "LOAD_GLOBAL" if path["variable"] else "LOAD_ATTR")
-
-
-def _loaded(code: CodeType, operation: str) -> set[str]:
-    return {each.argval for each in dis.get_instructions(code) if each.opname == operation}
+        if self._has_context and outer[1] not in self._globals | self._captured:
+            return False
+        name = path["variable"] or path["attribute"]
+        if name in _BOUND_ARGUMENTS:
+            return False
+        if path["items"]:
+            code = self._code
+            names = (*code.co_names, *code.co_freevars, *code.co_varnames, "cell_contents")
+            last_key = path["items"].rpartition("[")[2][:-1]
+            return last_key in self._keys or (is_guarded_here and name in names)
+        if path["attribute"]:
+            return is_guarded_here if name == "cell_contents" else name in self._attributes
+        return name in (self._captured if local_root(source) else self._globals)
 
 
 def _line(callback: Callback, stack: list[Frame]) -> Location | None:
