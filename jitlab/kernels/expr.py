@@ -44,8 +44,8 @@ MATHS = frozenset({
 """Functions that have the name and the meaning of C's."""
 
 _COSTS = {
-    **dict.fromkeys(["const", "scalar", "load"], 0),
-    **dict.fromkeys(["div", "sqrt", "narrow"], 4),
+    **dict.fromkeys(["const", "scalar", "load", "exactly"], 0),
+    **dict.fromkeys(["div", "sqrt"], 4),
     **dict.fromkeys([*MATHS, "quotient"], 20),
 }
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
@@ -65,6 +65,7 @@ class Expr:
     checked      its argument, which must lie in `range(detail)`; an atom for an `Index`
     cast         its argument as `dtype`
     narrow       its argument, rounded or wrapped to what the dtype `detail` can hold
+    exactly      its argument, whose roundings the user asked for and must get
     sum, ...     its argument, reduced over the set of axes `detail`
     """
 
@@ -212,6 +213,8 @@ def apply(op: str, *operands: Operand) -> Expr:
                 return other if known.detail == (op == "and") else known
     if dtype == torch.int64 and (folded := _on_indices(op, args)):
         return folded
+    if dtype == torch.int64 and op in COMPARISONS and (halved := _as_int32(args)):
+        return apply(op, *halved)
     if op in ("mul", "div") and args[1] is const(1, dtype):
         return args[0]
     return Expr(op, torch.bool if op in COMPARISONS else dtype, args)
@@ -238,6 +241,17 @@ def _on_indices(op: str, args: tuple[Expr, ...]) -> Expr | None:
         case "eq":
             return nonnegative(b - a) & nonnegative(a - b)
     return None
+
+
+def _as_int32(args: tuple[Expr, ...]) -> list[Expr] | None:
+    """To compare with a small `arange`, a number can be clamped to 32 bits: twice the lanes."""
+    small = [e.op == "index" and fits_int32(e.index) for e in args]
+    if not any(small):
+        return None
+    clamped = (apply("minimum", apply("maximum", e, -INT32_MAX), INT32_MAX) for e in args)
+    return [
+        cast(e if fits else c, torch.int32) for e, fits, c in zip(args, small, clamped, strict=True)
+    ]
 
 
 def identity(reduction: str, dtype: torch.dtype) -> Expr:
@@ -273,15 +287,20 @@ def rewrite(
     roots: Iterable[Expr],
     axes: Mapping[Atom, Index] | None = None,
     on_load: Callable[[Expr], Expr] | None = None,
+    skip: Callable[[Expr], bool] | None = None,
 ) -> list[Expr]:
-    """`roots` with `axes` substituted, and then each load replaced by what `on_load` returns."""
+    """`roots` with `axes` substituted, each load replaced by what `on_load` returns, and each
+    operation that `skip` picks replaced by its argument."""
     roots = list(roots)
     atoms = {a: index for a, index in (axes or {}).items() if index != Index.of(a)}
-    if not atoms and not on_load:
+    if not (atoms or on_load or skip):
         return roots
     new: dict[Expr, Expr] = {}
     for old in walk(roots):
         args = tuple(new[arg] for arg in old.args)
+        if skip and skip(old):
+            new[old] = args[0]
+            continue
         index, detail = old.index.substitute(atoms), old.detail
         if old.op in REDUCTIONS:
             detail = frozenset(b for a in detail for b in Index.of(a).substitute(atoms).axes)

@@ -9,6 +9,7 @@ from jitlab.kernels import internals
 from jitlab.kernels.inline import prune
 from jitlab.kernels.ir import Buffer, Call, Nest, Program, Step, Value, memory_of, values_in
 from jitlab.kernels.merge import Refusal, merge
+from jitlab.kernels.precision import skip_roundings
 from jitlab.kernels.sizes import example
 
 _REACH = 48
@@ -36,6 +37,7 @@ def fuse(program: Program, sum_across_rows: bool) -> Program:
         while _grow(group, groups, refusals, sum_across_rows):
             pass
     fused = prune(replace(program, steps=list(_in_order(groups))))
+    fused.steps = [skip_roundings(s) if isinstance(s, Nest) else s for s in fused.steps]
     _explain(fused, refusals)
     return fused
 
@@ -81,7 +83,7 @@ def _grow(group: _Group, groups: list[_Group], refusals: dict[Value, str], acros
             group.step = merge(partner, nest, across)
         except Refusal as refusal:
             for value in set(partner.writes) & set(nest.reads):
-                refusals[value] = str(refusal)
+                refusals.setdefault(value, str(refusal))
             continue
         groups.remove(other)
         group.members |= other.members

@@ -117,6 +117,10 @@ class Nest:
         return any(store.in_place for store in self.stores)
 
     @property
+    def sums_across(self) -> bool:
+        return any(store.across for store in self.stores)
+
+    @property
     def iterations(self) -> int:
         return example(volume(self.axes))
 

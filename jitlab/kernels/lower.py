@@ -118,7 +118,10 @@ class _Lowering:
         source = node.all_input_nodes[0].meta["val"]
         if (window.dtype, window.device) != (base.buffer.dtype, base.buffer.device):
             raise Unsupported("it reinterprets memory as another dtype")
-        if internals.operator_name(node.target) == "as_strided" and node.args[3:] not in [(), (None,)]:
+        if internals.operator_name(node.target) == "as_strided" and node.args[3:] not in [
+            (),
+            (None,),
+        ]:
             raise Unsupported("it counts from the start of the storage")
         if fake.untyped_storage() is not source.untyped_storage() and _may_copy(node.target):
             raise Unsupported("it copies")

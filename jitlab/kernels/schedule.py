@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from jitlab.kernels.expr import REDUCTIONS, Expr, cost, walk
 from jitlab.kernels.index import Axis, Index, volume
 from jitlab.kernels.ir import Nest, Store
-from jitlab.kernels.sizes import example
+from jitlab.kernels.sizes import at_most, example
 
 _WORTH_KEEPING = 8
 """The cost from which a value is kept for a later sweep, instead of being computed again."""
 _MOST_KEPT = 1 << 20
 """Elements per thread."""
 _STRIP = 2048
+TILE = 64
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Sweep:
     stores: list[Store] = field(default_factory=list)
     keeps: list[Expr] = field(default_factory=list)
     """Values that it leaves in scratch memory for later sweeps."""
+    ways: int = 1
+    """Accumulators for each reduction. With little else to do, one would be the bottleneck."""
 
     @property
     def results(self) -> list[Expr]:
@@ -40,12 +43,16 @@ class Schedule:
     """
 
     nest: Nest
-    sweeps: list[Sweep]
     vector: Axis | None
     lanes: int
-    strip: int
-    shared: Axis | None
+    strip: int = 1
+    batch: int = 1
+    """Short rows go this many to a task. The nest has a copy of its stores for each."""
+    shared: Axis | None = None
     """With too few tasks to go round, all threads work on each, and split this inner axis."""
+    transposed: list[Expr] = field(default_factory=list)
+    """Loads that run along the axis before `vector`. A task copies a tile of each, turned."""
+    sweeps: list[Sweep] = field(default_factory=list)
 
     @property
     def in_strips(self) -> bool:
@@ -53,41 +60,63 @@ class Schedule:
 
 
 def schedule(nest: Nest, vector_bytes: int, threads: int) -> Schedule:
-    nest = order_loops(nest)
-    across = any(store.across for store in nest.stores)
+    nest = order_loops(_unroll_shortest(order_loops(nest)))
     vector = min(
-        reversed(nest.inner if across else nest.axes),
+        reversed(nest.inner if nest.sums_across else nest.axes),
         key=lambda axis: _cost_per_element(nest, axis, vector_bytes // 4),
         default=None,
     )
-    nest = replace(
-        nest,
-        outer=tuple(sorted(nest.outer, key=lambda axis: axis == vector)),
-        inner=tuple(sorted(nest.inner, key=lambda axis: axis == vector)),
-    )
     varying = [e for e in nest.exprs if vector in e.axes or e.op in REDUCTIONS]
     lanes = vector_bytes // max([4, *(expr.dtype.itemsize for expr in varying)])
+    plan = Schedule(_innermost(nest, vector), vector, lanes)
+    if vector:
+        _divide_work(plan, vector, threads)
+        _tile_transposes(plan, vector)
+        _interleave_rows(plan)
+    plan.sweeps = cut_into_sweeps(plan.nest)
+    if vector and nest.inner:
+        if plan.in_strips:
+            _keep_row_values(plan, vector)
+        if example(volume(nest.inner)) * plan.strip <= _MOST_KEPT:
+            _keep_costly_values(plan)
+        if not plan.in_strips:
+            _add_accumulators(plan, vector)
+    return plan
 
-    length = example(volume(nest.inner))
-    tasks, strip = example(volume(nest.outer)), 1
-    if vector and vector in nest.outer:
+
+def _innermost(nest: Nest, *axes: Axis | None) -> Nest:
+    def moved(group: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        return (*(a for a in group if a not in axes), *(a for a in axes if a and a in group))
+
+    return replace(nest, outer=moved(nest.outer), inner=moved(nest.inner))
+
+
+def _divide_work(plan: Schedule, vector: Axis, threads: int) -> None:
+    nest = plan.nest
+    tasks, long = example(volume(nest.outer)), example(volume(nest.inner)) >= 32 * threads
+    if plan.in_strips:
         width = example(vector.extent)
         strips = math.ceil(width / _STRIP)
-        if tasks // width * strips < 4 * threads and length < 32 * threads:
+        if tasks // width * strips < 4 * threads and not long:
             strips = threads * math.ceil(strips / threads)
         known = isinstance(vector.extent, int)
-        strip = 64 * math.ceil(width / strips / 64) if known else _STRIP // 2
-        tasks = tasks // width * math.ceil(width / strip)
-    shared = None
-    if not across and tasks < 4 * threads and tasks % threads and length >= 32 * threads:
-        shared = max(nest.inner, key=lambda axis: min(example(axis.extent), 8 * threads))
+        plan.strip = 64 * math.ceil(width / strips / 64) if known else _STRIP // 2
+        tasks = tasks // width * math.ceil(width / plan.strip)
+    if long and tasks < 4 * threads and tasks % threads and not nest.sums_across:
+        plan.shared = max(nest.inner, key=lambda axis: min(example(axis.extent), 8 * threads))
 
-    sweeps = cut_into_sweeps(nest)
-    if vector and vector in nest.outer:
-        _keep_row_values(nest, vector, sweeps)
-    if length * strip <= _MOST_KEPT:
-        _keep_costly_values(nest, sweeps)
-    return Schedule(nest, sweeps, vector, lanes, strip, shared)
+
+def _tile_transposes(plan: Schedule, vector: Axis) -> None:
+    if plan.nest.inner:
+        return
+    plain = [read for read in plan.nest.loads if not read.operands]
+    far = [read for read in plain if abs(example(read.index.stride(vector))) > 4]
+    for axis in plan.nest.outer:
+        turned = [read for read in far if read.index.stride(axis) == 1]
+        if turned and example(axis.extent) >= 8:
+            plan.nest = _innermost(plan.nest, axis, vector)
+            plan.transposed, plan.strip = turned, TILE
+            return
 
 
 def order_loops(nest: Nest) -> Nest:
@@ -114,9 +143,34 @@ def order_loops(nest: Nest) -> Nest:
     return nest.rewrite({axis: renamed.get(axis, Index()) for axis in nest.axes})
 
 
+def _unroll_shortest(nest: Nest) -> Nest:
+    """An innermost loop over pairs or triples is written out, which settles the masks on it."""
+    if nest.inner or len(nest.outer) < 2:
+        return nest
+    axis = nest.outer[-1]
+    masked = any(e.op == "nonnegative" and axis in e.axes for e in nest.exprs)
+    if not masked or not isinstance(axis.extent, int) or axis.extent > 4:
+        return nest
+    copies = [nest.rewrite({axis: Index(offset=place)}) for place in range(axis.extent)]
+    return replace(copies[0], stores=tuple(store for copy in copies for store in copy.stores))
+
+
+def _interleave_rows(plan: Schedule) -> None:
+    """A short row is one chain of latencies. Several at once keep the processor busy."""
+    nest, work = plan.nest, cost(plan.nest.exprs)
+    if plan.in_strips or plan.shared or nest.sums_across or not nest.outer or work > 48:
+        return
+    row, batch = nest.outer[-1], 4 if work <= 24 else 2
+    if example(volume(nest.inner)) <= 16 * plan.lanes and at_most(8 * batch, row.extent):
+        copies = [nest.rewrite({row: Index.of(row) + offset}) for offset in range(batch)]
+        plan.nest = replace(nest, stores=tuple(store for copy in copies for store in copy.stores))
+        plan.batch = batch
+
+
 def _cost_per_element(nest: Nest, axis: Axis, lanes: int) -> float:
     """If `axis` were the one in the vector."""
     work = cost(expr for expr in nest.exprs if axis in expr.axes)
+    work += sum(2 * lanes for store in nest.stores if store.index.stride(axis) not in (0, 1))
     for _, index in nest.accesses:
         if any(axis in lookup.axes for lookup in index.lookups):
             work += 4 * lanes
@@ -143,8 +197,9 @@ def cut_into_sweeps(nest: Nest) -> list[Sweep]:
     return sweeps
 
 
-def _keep_row_values(nest: Nest, vector: Axis, sweeps: list[Sweep]) -> None:
+def _keep_row_values(plan: Schedule, vector: Axis) -> None:
     """In a strip the rows are the innermost loop, so what is constant in a row can't be hoisted."""
+    nest, sweeps = plan.nest, plan.sweeps
     known = {expr for expr in nest.exprs if expr.op in REDUCTIONS}
     for before, sweep in zip(sweeps[::2], sweeps[1::2], strict=True):
         varying = [e for e in walk(sweep.results, known) if not e.axes.isdisjoint(nest.inner)]
@@ -155,7 +210,8 @@ def _keep_row_values(nest: Nest, vector: Axis, sweeps: list[Sweep]) -> None:
                 known.add(expr)
 
 
-def _keep_costly_values(nest: Nest, sweeps: list[Sweep]) -> None:
+def _keep_costly_values(plan: Schedule) -> None:
+    nest, sweeps = plan.nest, plan.sweeps
     free = {e for e in nest.exprs if e.axes.isdisjoint(nest.inner)}
     first: dict[Expr, Sweep] = {}
     for sweep in sweeps[1::2]:
@@ -166,3 +222,12 @@ def _keep_costly_values(nest: Nest, sweeps: list[Sweep]) -> None:
                 first[expr].keeps.append(expr)
                 free.add(expr)
         first.update(dict.fromkeys(fresh, sweep))
+
+
+def _add_accumulators(plan: Schedule, vector: Axis) -> None:
+    vectors = example(vector.extent) // plan.lanes
+    free = {expr for expr in plan.nest.exprs if expr.axes.isdisjoint(plan.nest.inner)}
+    for sweep in plan.sweeps:
+        if sweep.reductions and vectors >= 16 and cost(walk(sweep.results, free)) <= _WORTH_KEEPING:
+            sweep.ways = 4 if len(sweep.reductions) <= 2 and vectors >= 32 else 2
+        free.update(sweep.keeps)

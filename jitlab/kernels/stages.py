@@ -165,6 +165,7 @@ def _scheduled(schedule: Schedule) -> list[str]:
     threads = f"threads split {schedule.shared}" if schedule.shared else "threads split the rows"
     vector = f"{schedule.lanes} lanes along {schedule.vector}" if schedule.vector else "one element"
     strips = f", in strips of {schedule.strip}" * schedule.in_strips
+    strips += f", {schedule.batch} rows at a time" * (schedule.batch > 1)
     lines = [f"for {_ranges(nest.outer)}:  # {vector}{strips}; {threads}"]
     for sweep in (sweep for sweep in schedule.sweeps if sweep.results):
         body = listing.statements(sweep.keeps + sweep.reductions, sweep.stores)

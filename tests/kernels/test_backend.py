@@ -24,6 +24,13 @@ def test_new_sizes_need_no_rebuild(compilations):
     assert len(compilations) == 2
 
 
+def test_new_sizes_of_a_transpose_need_no_rebuild(compilations):
+    compiled = agrees(lambda x: x.T.contiguous(), randn(40, 50), dynamic=True)
+    for x in randn(3, 2), randn(130, 67):
+        assert torch.equal(compiled(x), x.T)
+    assert len(compilations) == 1
+
+
 def test_python_numbers_that_change_are_arguments():
     def function(x, count, scale):
         return x * count + scale / count
@@ -176,7 +183,10 @@ def test_it_keeps_no_tensor_alive():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"mode": "max-autotune"}, "has no modes"), ({"options": {"tritn": 1}}, "Did you mean 'triton'")],
+    [
+        ({"mode": "max-autotune"}, "has no modes"),
+        ({"options": {"tritn": 1}}, "Did you mean 'triton'"),
+    ],
 )
 def test_inductors_settings_are_refused(options, message):
     with pytest.raises(Exception, match=message):

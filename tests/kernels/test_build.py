@@ -118,7 +118,9 @@ def test_it_runs_on_emulated_arm64(cc, monkeypatch, tmp_path):
 
         return kernel
 
-    namespace = compilation.script.namespace | {k.name: emulated(k.name) for k in compilation.kernels}
+    namespace = compilation.script.namespace | {
+        k.name: emulated(k.name) for k in compilation.kernels
+    }
     exec(compilation.script.code, namespace)
     *first, last = a_bit_of_everything(*inputs)
     assert_same(namespace["call"](list(inputs)), [*first, *last])

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
+from jitlab.kernels.c.build import processor
+
 from .support import agrees, trained
 
 
@@ -29,10 +31,13 @@ ONE_KERNEL = {
     "middle dimension": (lambda x: x.softmax(1), (3, 40, 21)),
     "all dimensions": (lambda x: (x / x.abs().amax()).sum(), (300, 333)),
     "group norm": (lambda x, w: F.group_norm(x, 2, w).relu(), (3, 6, 5, 7), (6,)),
-    "views": (lambda x: (x.sin().view(6, 4, 10).transpose(0, 1).reshape(4, 60) + 1), (24, 10)),
+    "views": (lambda x: x.sin().view(6, 4, 10).transpose(0, 1).reshape(4, 60) + 1, (24, 10)),
     "slices": (lambda x: (x.exp()[1:, ::3] * 2).sum(1), (9, 50)),
     "siblings": (lambda x, y: (x.sum(1), (x * y).amax(1), x + 1), (9, 50), (9, 50)),
     "rows and columns": (lambda x: (x.softmax(1), x.sum(0)), (70, 50)),
+    "short rows": (lambda a, b: (a[:, None] - b).square().sum(-1), (5, 20), (35, 20)),
+    "transposes": (lambda x, y: x + y.mT + y.mT.sin(), (2, 70, 131), (2, 131, 70)),
+    "rolls": (lambda x: x.roll((1, -2), (0, 1)) - x, (9, 50)),
     "rotary": (rotary, (2, 3, 5, 32), (5, 32)),
     "stencil": (stencil, (19, 23)),
     "update": (update, (99,), (99,), (99,)),
@@ -54,10 +59,30 @@ def test_layer_norm_gets_all_three_gradients_in_one_pass(compilations):
 
 
 def test_cross_entropy_never_stores_the_log_probabilities(compilations):
-    agrees(F.cross_entropy, trained(40, 99), torch.randint(99, (40,)).index_fill(0, torch.tensor(3), -100))
+    agrees(
+        F.cross_entropy,
+        trained(40, 99),
+        torch.randint(99, (40,)).index_fill(0, torch.tensor(3), -100),
+    )
     forward, backward = compilations
     assert max(store.buffer.numel for nest in forward.fused.nests for store in nest.stores) <= 40
     assert len(backward.fused.steps) == 1
+
+
+def test_a_mask_from_lengths_does_not_halve_the_lanes(compilations):
+    lengths = torch.tensor([3, 2**40, -(2**63), 20])
+    agrees(lambda x, n: x * (torch.arange(40) < n[:, None]), randn(4, 40), lengths)
+    (schedule,) = compilations[0].schedules.values()
+    assert schedule.lanes == processor().vector_bytes // 4
+
+
+def test_interleaved_pairs_are_written_out(compilations):
+    agrees(lambda x: x[..., ::2] * x[..., 1::2], trained(5, 3, 38))
+    assert not any(
+        expr.op == "nonnegative"
+        for s in compilations[1].schedules.values()
+        for expr in s.nest.exprs
+    )
 
 
 def test_a_costly_value_is_computed_once_for_all_sweeps(compilations):

@@ -7,7 +7,22 @@ from jitlab.kernels.expr import MATHS
 BINARY = ["atan2", "fmod", "hypot", "pow"]
 UNARY = sorted({*MATHS, "sqrt", "rsqrt", "sigmoid"} - {*BINARY})
 OURS = ["cos", "erf", "exp", "expm1", "log", "log1p", "sin", "tanh"]
-EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e-45, 88.72, 88.73, -103.9, 3e38, np.inf, -np.inf, np.nan]
+EDGES = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    -2.5,
+    1e-45,
+    88.72,
+    88.73,
+    -103.9,
+    3e38,
+    np.inf,
+    -np.inf,
+    np.nan,
+]
 
 
 def floats(step, first=0, stop=2**32):
@@ -88,12 +103,23 @@ def test_softmax_of_large_products_is_not_spoilt_by_contraction():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_rounds_exactly_as_eager_does(dtype):
     def convert(wide, narrow):
-        return wide.to(dtype), narrow.float(), narrow * narrow + narrow
+        return wide.to(dtype), narrow.float(), narrow * narrow, wide.to(dtype).float() - wide
 
     narrow = torch.arange(2**16).to(torch.int16).view(dtype)
     wide = torch.cat([floats(2**12), floats(65521)])
     got = torch.compile(convert, backend="jitlab")(wide, narrow)
     torch.testing.assert_close(got, convert(wide, narrow), rtol=0, atol=0, equal_nan=True)
+
+
+def test_half_precision_is_rounded_before_it_is_compared():
+    def function(x):
+        y = x * 3.3 + x
+        return y.floor(), y == y.amax(1, keepdim=True), y > 1
+
+    x = torch.randn(50, 99).bfloat16() * 9
+    torch.testing.assert_close(
+        torch.compile(function, backend="jitlab")(x), function(x), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(

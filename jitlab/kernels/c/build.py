@@ -23,7 +23,7 @@ from jitlab.kernels.source import UNNAMED, CLauncher, Generated
 
 # No fast-math, and no contraction into FMAs either: `x * y - max(x * y)` has to reach zero.
 FLAGS = [
-    *("-O1", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fwrapv"),
+    *("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fwrapv"),
     *("-fno-strict-aliasing", "-fno-stack-protector", "-fno-asynchronous-unwind-tables"),
     *("-Werror=implicit-function-declaration", "-Wno-psabi", "-pipe", "-fPIC"),
 ]

@@ -1,8 +1,9 @@
 """Pass 5 on a CPU: a scheduled nest as a C function, which every thread of the team runs."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -10,8 +11,8 @@ from jitlab.kernels.c.values import TYPES, Body
 from jitlab.kernels.expr import REDUCTIONS, Expr, cost, identity
 from jitlab.kernels.index import Axis, flatten, volume
 from jitlab.kernels.ir import Buffer, Scalar, Store
-from jitlab.kernels.schedule import Schedule, Sweep
-from jitlab.kernels.sizes import Size, contiguous_strides, exact_quotient
+from jitlab.kernels.schedule import TILE, Schedule, Sweep
+from jitlab.kernels.sizes import Size, exact_quotient
 from jitlab.kernels.source import UNNAMED, CLauncher, Generated, Parameters
 
 _BLOCK = 16
@@ -44,13 +45,21 @@ def emit(schedule: Schedule) -> Generated:
     members = ["pointer" if kind.endswith("*") else kind for kind in types.values()]
     unpacked = ", ".join(f"args[{n}].as_{member}" for n, member in enumerate(members))
     sizes = [(n, name) for n, name in enumerate(types) if name in parameters.sizes]
-    grain = _WORK_PER_THREAD // (cost(nest.exprs) + 2 * len(nest.accesses)) + 1
+    grain = _WORK_PER_THREAD // (cost(nest.exprs) + 2 * len(nest.accesses)) * schedule.batch + 1
+    filled = {
+        s.buffer for s in nest.stores if not s.in_place and volume(s.index.axes) == s.buffer.numel
+    }
     launcher = [
         f"static void {UNNAMED}_thread(const Team *team, const Argument *args) {{",
         f"    {UNNAMED}(team, {unpacked});",
         "}",
         f"int {UNNAMED}_launch(const Argument *args, int threads) {{",
         *(f"    i64 {name} = args[{n}].as_i64;" for n, name in sizes),
+        *(
+            f"    prefer_huge_pages(args[{n}].as_pointer, {value.numel * value.dtype.itemsize});"
+            for n, value in enumerate(parameters.values)
+            if isinstance(value, Buffer) and value in filled
+        ),
         f"    threads = clamp({volume(nest.axes)} / {grain}, 1, threads);",
         f"    return launch({UNNAMED}_thread, args, threads, {' + '.join(kernel.scratch) or 0});",
         "}\n",
@@ -111,65 +120,104 @@ class _Kernel:
     def _tasks(self) -> Iterator[None]:
         """The loop over rows, or over strips of rows."""
         schedule, body = self.schedule, self.body
-        rows = list(self.nest.outer[:-1] if schedule.in_strips else self.nest.outer)
-        extent = self.nest.outer[-1].extent if schedule.in_strips else 1
-        strips = _ceil(extent, schedule.strip)
-        count = _times(volume(rows), strips)
+        outer = self.nest.outer
+        # How many points of each axis a task takes.
+        widths = dict.fromkeys(outer, 1)
+        widths.update(
+            dict.fromkeys(
+                outer[-2:] if schedule.transposed else outer[-1:], schedule.strip * schedule.batch
+            )
+        )
+        counts = [_ceil(axis.extent, width) for axis, width in widths.items()]
         if schedule.shared:
-            header = f"for (i64 task = 0; task < {count}; task++)"
+            header = f"for (i64 task = 0; task < {_times(*counts)}; task++)"
         else:
-            body.line(f"Range tasks = share(team, {count}, 1);")
+            body.line(f"Range tasks = share(team, {_times(*counts)}, 1);")
             header = "for (i64 task = tasks.start; task < tasks.end; task++)"
-        with body.block(header, *rows):
-            for axis, stride in zip(rows, contiguous_strides(a.extent for a in rows), strict=True):
-                step = _times(stride, strips)
-                place = "task" if step == "1" else f"(u64)task / {step}"
-                if axis != rows[0]:
-                    place = f"{'(u64)' * (step == '1')}{place} % {axis.extent}"
-                body.line(f"i64 {axis} = {place};")
-            if schedule.in_strips:
-                strip = f"(u64)task % {strips}" if rows else "task"
-                end = f"min(start + {schedule.strip}, {extent})"
-                start = f"{strip} * {schedule.strip}"
-                bounds = f"0, end = {extent}" if strips == "1" else f"{start}, end = {end}"
-                body.line(f"i64 start = {bounds};")
+        with body.block(header, *outer):
+            for number, (axis, width) in enumerate(widths.items()):
+                step = _times(*counts[number + 1 :])
+                place = f"{'(u64)' * (len(outer) > 1)}task{f' / {step}' * (step != '1')}"
+                place += f" % {counts[number]}" * (number > 0) + f" * {width}" * (width > 1)
+                start, end = ("start", "end") if axis == schedule.vector else ("top", "bottom")
+                if width == 1:
+                    body.line(f"i64 {axis} = {place};")
+                elif not schedule.in_strips:  # the last batch may overlap the one before it
+                    body.line(f"i64 {axis} = min({place}, {axis.extent - width});")
+                elif counts[number] == "1":
+                    body.line(f"const i64 {start} = 0, {end} = {axis.extent};")
+                else:
+                    body.line(
+                        f"i64 {start} = {place}, {end} = min({start} + {width}, {axis.extent});"
+                    )
+            with self._tile() if schedule.transposed else nullcontext():
+                yield
+
+    @contextmanager
+    def _tile(self) -> Iterator[None]:
+        """Turn this task's part of each transposed load, and loop over the tile's rows."""
+        body, (row, column) = self.body, self.nest.outer[-2:]
+        for read in self.schedule.transposed:
+            dtype, kind = read.detail.dtype, body.stored_type(read.detail.dtype)
+            tile = self._array("tile", dtype, str(TILE * TILE // self.lanes), kind)
+            corner = (
+                f"&{body.parameters[read.detail]}[{read.index.text({row: 'top', column: 'start'})}]"
+            )
+            shape = f"{TILE}, {corner}, {read.index.stride(column)}, bottom - top, end - start"
+            body.line(f"transpose_{kind}(({TYPES[dtype]} *){tile}, {shape});")
+            slot = f"({row} - top)*{self.lane_slots} + {self.lane_slot}"
+            self.kept[read] = body.unpacked(f"{tile}[{slot}]", dtype)
+        with body.block(f"for (i64 {row} = top; {row} < bottom; {row}++)", row):
             yield
 
     def _sweep_row(self, sweep: Sweep) -> None:
         """Along a row: each lane reduces its own elements, and then the lanes are combined."""
         body = self.body
         *others, vector = self.nest.inner
+        step = _BLOCK * sweep.ways * self.lanes
+        short = not others and isinstance(vector.extent, int) and vector.extent <= step
         names = {reduction: self._name(reduction) for reduction in sweep.reductions}
-        short = (
-            not others and isinstance(vector.extent, int) and vector.extent <= _BLOCK * self.lanes
-        )
         long = {r: name for r, name in names.items() if _is_float_sum(r) and not short}
-        for reduction, name in names.items():
-            kind = body.type(reduction.dtype)
-            body.line(f"{kind} {name} = {body.value(identity(reduction.op, reduction.dtype))};")
-            if reduction in long:
-                body.line(f"{kind} {name}_lost = {{0}};")
-        parts = names | {reduction: f"{name}_part" for reduction, name in long.items()}
-        keeps = self._keep_arrays(sweep)
-        compute = functools.partial(self._compute, sweep, parts, keeps)
+        turns = {
+            r: [f"{name}_{way}" for way in range(sweep.ways)]
+            if r in long or sweep.ways > 1
+            else [name]
+            for r, name in names.items()
+        }
 
+        def declare(r: Expr, *variables: str) -> None:
+            start = body.value(identity(r.op, r.dtype))
+            first, *rest = variables
+            copies = "".join(f", {variable} = {first}" for variable in rest)
+            body.line(f"{body.type(r.dtype)} {first} = {start}{copies};")
+
+        def joined(r: Expr) -> str:
+            return functools.reduce(
+                functools.partial(body.combine, REDUCTIONS[r.op], r.dtype), turns[r]
+            )
+
+        for r, name in names.items():
+            declare(r, *([name, f"{name}_lost"] if r in long else dict.fromkeys([name, *turns[r]])))
+        keeps = self._keep_arrays(sweep)
+        compute = functools.partial(self._compute, sweep, turns, keeps)
         with self._loops(others), self._range(vector, self.lanes) as (start, end):
             if long:
-                step = _BLOCK * self.lanes
                 with body.block(f"for (i64 block = {start}; block < {end}; block += {step})"):
-                    for reduction in long:
-                        body.line(f"{body.type(reduction.dtype)} {parts[reduction]} = {{0}};")
+                    for r in long:
+                        declare(r, *turns[r])
                     body.line(f"i64 stop = min(block + {step}, {end});")
-                    self._vectors("block", "stop", compute)
+                    self._vectors("block", "stop", compute, sweep.ways)
                     for r, name in long.items():
                         body.line(
-                            self._call("accumulate", r, f"&{name}", f"&{name}_lost", parts[r])
+                            self._call("accumulate", r, f"&{name}", f"&{name}_lost", joined(r))
                         )
             else:
-                self._vectors(start, end, compute)
+                self._vectors(start, end, compute, sweep.ways)
 
         self.kept |= keeps
         for reduction, name in names.items():
+            if sweep.ways > 1 and reduction not in long:
+                body.line(f"{name} = {joined(reduction)};")
             if self.schedule.shared:
                 slot = self._array("partial", reduction.dtype, "1")
                 body.line(f"*{slot} = {name};")
@@ -194,7 +242,8 @@ class _Kernel:
         keeps = self._keep_arrays(sweep)
 
         with self._loops(self.nest.inner if sweep.per_element else ()):
-            self._vectors("start", "end", lambda: self._compute(sweep, elements, keeps))
+            turns = {r: [element] for r, element in elements.items()}
+            self._vectors("start", "end", lambda: self._compute(sweep, turns, keeps))
             if sums:
                 position = flatten(self.nest.inner).text({})
                 with body.block(f"if (({position}) % {_BLOCK} == {_BLOCK - 1})"):
@@ -223,19 +272,20 @@ class _Kernel:
             self._vectors("0", str(vector.extent), lambda: body.line(body.store(store, total)))
 
     def _compute(
-        self, sweep: Sweep, accumulators: dict[Expr, str], keeps: dict[Expr, str] | None = None
+        self,
+        sweep: Sweep,
+        accumulators: dict[Expr, list[str]],
+        keeps: dict[Expr, str] | None = None,
     ) -> None:
         """The body of a sweep. Stores come last, as one may overwrite what a load reads."""
         body = self.body
         statements = [f"{slot} = {body.value(expr)};" for expr, slot in (keeps or {}).items()]
-        for reduction, total in accumulators.items():
-            term, dtype = body.value(reduction.args[0]), reduction.dtype
-            if body.in_tail and not self.schedule.in_strips:
-                neutral = body.value(identity(reduction.op, dtype))
-                term = f"select_{body.type(dtype)}(tail, {term}, {neutral})"
-            statements.append(
-                f"{total} = {body.combine(REDUCTIONS[reduction.op], dtype, total, term)};"
-            )
+        for reduction, turns in accumulators.items():
+            updated = self._accumulated(reduction, turns[0])
+            if len(turns) == 1:
+                statements.append(f"{turns[0]} = {updated};")
+            else:
+                statements.append(f"ROTATE{len(turns)}({', '.join(turns)}, {updated});")
         for store in sweep.stores:
             if store.across:
                 slot = self._element_slot() if store.index.axes else "0"
@@ -249,7 +299,18 @@ class _Kernel:
         for statement in statements:
             body.line(statement)
 
-    def _vectors(self, start: str, end: str, compute: Callable[[], None]) -> None:
+    def _accumulated(self, reduction: Expr, total: str) -> str:
+        body, (term,), dtype = self.body, reduction.args, reduction.dtype
+        if body.in_tail and not self.schedule.in_strips:
+            neutral = body.value(identity(reduction.op, dtype))
+            text = f"select_{body.type(dtype)}(tail, {body.value(term)}, {neutral})"
+        elif (reduction.op, term.op, dtype) == ("sum", "mul", torch.float32) and not body.has(term):
+            return f"fma_{body.type(dtype)}({', '.join(map(body.value, term.args))}, {total})"
+        else:
+            text = body.value(term)
+        return body.combine(REDUCTIONS[reduction.op], dtype, total, text)
+
+    def _vectors(self, start: str, end: str, compute: Callable[[], None], unroll: int = 1) -> None:
         """The innermost loop: whole vectors, then one partial vector if there can be one."""
         body, axis, lanes = self.body, self.schedule.vector, self.lanes
         assert axis
@@ -261,7 +322,7 @@ class _Kernel:
 
         if not isinstance(axis.extent, int) or axis.extent >= lanes:
             header = f"for (i64 {axis} = {start}; {axis} <= {end} - {lanes}; {axis} += {lanes})"
-            with body.block(header, axis):
+            with body.block(header, axis, pragma=f"GCC unroll {unroll}" * (unroll > 1)):
                 iteration()
         if exact_quotient(axis.extent, lanes) is None:
             rest = (
@@ -325,8 +386,8 @@ class _Kernel:
         self.body.line(f"fill_{kind}({name}, {_times(3, slots)}, splat_{kind}(0));")
         return name
 
-    def _array(self, purpose: str, dtype: torch.dtype, slots: str) -> str:
-        name, kind = f"{purpose}_{len(self.arrays)}", self.body.type(dtype)
+    def _array(self, purpose: str, dtype: torch.dtype, slots: str, kind: str = "") -> str:
+        name, kind = f"{purpose}_{len(self.arrays)}", kind or self.body.type(dtype)
         offset = "".join(f" + {size}" for size in self.scratch)
         self.arrays.append(f"{kind} *{name} = ({kind} *)(team->scratch{offset});")
         size = _times(max(dtype.itemsize, 4) * self.lanes, slots)
@@ -346,10 +407,13 @@ def _is_float_sum(reduction: Expr) -> bool:
 
 
 def _ceil(size: Size, step: int) -> str:
-    return str(-(-size // step)) if isinstance(size, int) else f"(({size} + {step - 1}) / {step})"
+    if isinstance(size, int):
+        return str(-(-size // step))
+    return str(size) if step == 1 else f"(({size} + {step - 1}) / {step})"
 
 
-def _times(size: Size, factor: str) -> str:
-    if factor.isdigit():
-        return str(size * int(factor))
-    return factor if size == 1 else f"({size}*{factor})"
+def _times(*factors: Size | str) -> str:
+    texts = list(map(str, factors))
+    number = math.prod(int(text) for text in texts if text.isdigit())
+    parts = [str(number)] * (number != 1) + [text for text in texts if not text.isdigit()]
+    return f"({'*'.join(parts)})" if len(parts) > 1 else "".join(parts) or "1"

@@ -15,6 +15,14 @@ typedef unsigned char u8, b8;
 #define INT32_MIN (-__INT32_MAX__ - 1)
 #define INT64_MIN (-__INT64_MAX__ - 1)
 #define CONVERT __builtin_convertvector
+/* Accumulators take turns, so that no addition has to wait for the one before it. */
+#define ROTATE2(a, b, next) do { __auto_type last = next; a = b, b = last; } while (0)
+#define ROTATE4(a, b, c, d, next) do { __auto_type last = next; a = b, b = c, c = d, d = last; } while (0)
+#ifdef __clang__
+#define SHUFFLE(a, b, integers, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, integers, ...) __builtin_shuffle(a, b, (integers){__VA_ARGS__})
+#endif
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
 
@@ -53,6 +61,16 @@ INLINE i64 checked(const Team *team, i64 index, i64 size) {
     if ((u64)index < (u64)size) return index;
     __atomic_store_n(team->status, INDEX_OUT_OF_RANGE, __ATOMIC_RELAXED);
     return 0;
+}
+
+/* Fresh memory faults on every page, which can take longer than the kernel. As NumPy does for its
+   arrays, ask Linux for huge pages within a large result. */
+INLINE void prefer_huge_pages(void *memory, i64 bytes) {
+#ifdef __linux__
+    extern int madvise(void *, __SIZE_TYPE__, int);
+    const i64 huge = 2 << 20, start = ((i64)memory + huge - 1) & -huge, MADV_HUGEPAGE = 14;
+    if (bytes >= 4 * huge) madvise((void *)start, ((i64)memory + bytes - start) & -huge, MADV_HUGEPAGE);
+#endif
 }
 
 typedef union { void *as_pointer; i64 as_i64; f64 as_f64; } Argument;

@@ -52,12 +52,14 @@ class Body:
         self.blocks[-1].append(text)
 
     @contextmanager
-    def block(self, header: str, *axes: Axis) -> Iterator[None]:
+    def block(self, header: str, *axes: Axis, pragma: str = "") -> Iterator[None]:
         depth = len(self.blocks)
         self.blocks.append([])
         self._depths.update(dict.fromkeys(axes, depth))
         yield
         lines = self.blocks.pop()
+        if pragma:
+            self.line(f"#pragma {pragma}")
         self.blocks[-1] += [f"{header} {{".lstrip(), *(f"    {x}".rstrip() for x in lines), "}"]
         self._depths = {atom: d for atom, d in self._depths.items() if d < depth}
         self._names = {atom: name for atom, name in self._names.items() if atom in self._depths}
@@ -65,6 +67,9 @@ class Body:
     def bind(self, expr: Expr, name: str) -> None:
         """From here to the end of the block, `expr` need not be computed."""
         self._names[expr], self._depths[expr] = name, len(self.blocks) - 1
+
+    def has(self, expr: Expr) -> bool:
+        return expr in self._names
 
     def type(self, dtype: torch.dtype) -> str:
         """Of a vector in a register."""
@@ -88,6 +93,9 @@ class Body:
 
     def combine(self, op: str, dtype: torch.dtype, a: str, b: str) -> str:
         return f"{a} {_INFIX[op]} {b}" if op in _INFIX else f"{op}_{self.type(dtype)}({a}, {b})"
+
+    def unpacked(self, stored: str, dtype: torch.dtype) -> str:
+        return f"unpack_{self.stored_type(dtype)}({stored})" if dtype in _PACKED else stored
 
     def store(self, store: Store, value: str) -> str:
         kind = self.stored_type(store.buffer.dtype)
@@ -178,14 +186,16 @@ class Body:
         element, stride = f"{base}[{expr.index.text(self._names)}]", self._stride(expr.index)
         if not varies:
             text = f"splat_{kind}({f'{mask}[0] ? {element} : 0' if mask else element})"
-        elif self._varies_by_lookup(expr.index) or (mask and stride != "1"):
+        elif self._varies_by_lookup(expr.index):
             every = f"splat_{self.type(torch.bool)}(-1)"
             text = f"gather_{kind}({base}, {self._ramp(expr.index, torch.int64)}, {mask or every})"
+        elif stride != "1" and mask:
+            text = f"load_strided_masked_{kind}(&{element}, {stride}, {mask})"
         elif stride != "1":
             text = f"load_strided_{kind}(&{element}, {stride})"
         else:
             text = f"load_masked_{kind}(&{element}, {mask})" if mask else f"load_{kind}(&{element})"
-        return f"unpack_{kind}({text})" if expr.detail.dtype in _PACKED else text
+        return self.unpacked(text, expr.detail.dtype)
 
 
 def _literal(const: Expr) -> str:

@@ -22,6 +22,17 @@ INLINE void store_strided_$V($T *p, i64 stride, $V x, int count) {
     else for (int lane = 0; lane < count; lane++) p[lane * stride] = x[lane];
 }
 
+//: load_strided_masked any
+INLINE $V load_strided_masked_$V(const $T *p, i64 stride, i32x$N mask) {
+    if (!any_i32x$N(~mask)) return load_strided_$V(p, stride);
+    return any_i32x$N(mask) ? load_some_$V(p, stride, mask) : ($V){0};
+}
+
+//: load_some any
+OUTLINE $V load_some_$V(const $T *p, i64 stride, i32x$N mask) {
+    return ($V){EACH(mask[LANE] ? p[LANE * stride] : 0)};
+}
+
 //: gather any
 OUTLINE $V gather_$V(const $T *p, i64x$N offsets, i32x$N mask) {
     return ($V){EACH(mask[LANE] ? p[offsets[LANE]] : 0)};
@@ -37,10 +48,9 @@ INLINE $V load_masked_$V(const $T *p, i32x16 mask) {
         (const f32 *)p, (f32x16){0}, __builtin_ia32_cvtd2mask512(mask));
 }
 //: load_masked any
-OUTLINE $V load_some_$V(const $T *p, i32x$N mask) { return ($V){EACH(mask[LANE] ? p[LANE] : 0)}; }
 INLINE $V load_masked_$V(const $T *p, i32x$N mask) {
     if (!any_i32x$N(~mask)) return load_$V(p);
-    return any_i32x$N(mask) ? load_some_$V(p, mask) : ($V){0};
+    return any_i32x$N(mask) ? load_some_$V(p, 1, mask) : ($V){0};
 }
 
 //: store_first f32x16 i32x16 if __AVX512F__
@@ -49,6 +59,32 @@ INLINE void store_first_$V($T *p, $V x, int count) {
 }
 //: store_first any
 INLINE void store_first_$V($T *p, $V x, int count) { __builtin_memcpy(p, &x, count * sizeof *p); }
+
+//: zip_low any
+INLINE $V zip_low_$V($V a, $V b) { return SHUFFLE(a, b, $I, 0, 4, 1, 5); }
+
+//: zip_high any
+INLINE $V zip_high_$V($V a, $V b) { return SHUFFLE(a, b, $I, 2, 6, 3, 7); }
+
+//: transpose any
+/* to[row][column] = from[column][row] */
+OUTLINE void transpose_$V($T *to, i64 pitch, const $T *from, i64 stride, i64 rows, i64 columns) {
+    for (i64 column = 0; column < (columns & -4); column += 4)
+        for (i64 row = 0; row < (rows & -4); row += 4) {
+            const $T *p = &from[column * stride + row];
+            ${T}x4 a = load_${T}x4(p), b = load_${T}x4(p + stride);
+            ${T}x4 c = load_${T}x4(p + 2 * stride), d = load_${T}x4(p + 3 * stride);
+            ${T}x4 e = zip_low_${T}x4(a, c), f = zip_high_${T}x4(a, c);
+            ${T}x4 g = zip_low_${T}x4(b, d), h = zip_high_${T}x4(b, d);
+            store_${T}x4(&to[row * pitch + column], zip_low_${T}x4(e, g));
+            store_${T}x4(&to[(row + 1) * pitch + column], zip_high_${T}x4(e, g));
+            store_${T}x4(&to[(row + 2) * pitch + column], zip_low_${T}x4(f, h));
+            store_${T}x4(&to[(row + 3) * pitch + column], zip_high_${T}x4(f, h));
+        }
+    for (i64 row = 0; row < rows; row++)
+        for (i64 column = row < (rows & -4) ? columns & -4 : 0; column < columns; column++)
+            to[row * pitch + column] = from[column * stride + row];
+}
 
 //: any i32x8 if __AVX__
 INLINE int any_$V($V mask) { return __builtin_ia32_movmskps256((f32x8)mask); }
@@ -139,7 +175,8 @@ INLINE i32x$N extend_$V($V x) { return CONVERT(x, i32x$N); }
 
 //: truncate bf16x8 f16x8 i16x8 if __AVX2__
 INLINE $V truncate_$V(u32x8 x) {
-    i32x4 low = {x[0], x[1], x[2], x[3]}, high = {x[4], x[5], x[6], x[7]};
+    i32x4 low = __builtin_ia32_vextractf128_si256((i32x8)x, 0);
+    i32x4 high = __builtin_ia32_vextractf128_si256((i32x8)x, 1);
     return ($V)__builtin_ia32_packusdw128(low, high);
 }
 //: truncate b8x8 u8x8 i8x8 if __AVX2__

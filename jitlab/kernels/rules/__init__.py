@@ -35,7 +35,7 @@ _STATISTICS = """
     _euclidean_dist all aminmax count_nonzero dist linalg_vector_norm logsumexp nansum norm std
     std_mean
 """
-_MOVEMENT = "roll select_backward slice_backward stack"
+_MOVEMENT = "select_backward slice_backward stack"
 _RESPELT = "_unsafe_view clamp_max clamp_min detach transpose"
 """The partitioner knows that these are free to recompute only under their other names."""
 

@@ -13,9 +13,19 @@ from jitlab.kernels.sizes import Polynomial, Size, at_most, exact_quotient, exam
 from jitlab.kernels.symbols import Unsupported
 
 
-@lowers("clone", "_to_copy", "lift_fresh_copy", "prims.convert_element_type", "scalar_tensor")
+@lowers("clone", "lift_fresh_copy", "prims.convert_element_type", "scalar_tensor")
 def _copy(build: Builder, source: Any, *_: Any) -> View:
     return build.result(lambda at: read(source, at, build.dtype))
+
+
+@lowers("_to_copy")
+def _convert(build: Builder, x: View, *_: Any) -> View:
+    """The point of a round trip such as `x.half().float()` is that it rounds."""
+    casts = [build.node, *build.node.all_input_nodes]
+    target = build.node.target
+    if all(n.target == target == n.meta.get("original_aten", target) for n in casts):
+        return build.result(lambda at: apply("exactly", read(x, at, build.dtype)))
+    return _copy(build, x)
 
 
 @lowers("copy", "fill", "full", "full_like")
@@ -97,6 +107,23 @@ def _shifted(x: View, dim: int, start: Size) -> Element:
 def _cat(build: Builder, tensors: Sequence[View], dim: int) -> View:
     dim %= len(build.shape)
     return build.concatenate(dim, [(x.shape[dim], x.at) for x in tensors if 0 not in x.shape])
+
+
+@lowers("roll")
+def _roll(build: Builder, x: View, shifts: Sequence[Any], dims: Sequence[int]) -> View:
+    if not dims or not x.shape:
+        raise Unsupported("it rolls the flattened tensor")
+    for shift, dim in zip(shifts, (dim % len(x.shape) for dim in dims), strict=True):
+        size = x.shape[dim]
+        ahead, behind = _signed(
+            shift % size if isinstance(size, int) and isinstance(shift, int) else shift
+        )
+        if not at_most(ahead + behind, size):
+            raise Unsupported("it may roll more than once round")
+        cut = behind or size - ahead
+        pieces = [(size - cut, _shifted(x, dim, cut)), (cut, x.at)]
+        x = build.concatenate(dim, pieces, build.temporary(x.shape, build.dtype))
+    return build.result(x.at)
 
 
 @lowers("constant_pad_nd")

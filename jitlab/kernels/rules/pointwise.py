@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from jitlab.kernels import internals
 from jitlab.kernels.expr import COMPUTED_AS, MATHS, Expr, apply, cast, const, where
 from jitlab.kernels.ir import Scalar, View
 from jitlab.kernels.rules.builder import RULES, Builder, Coordinates, lowers, read
@@ -98,6 +99,7 @@ _ARITHMETIC: dict[str, Formula] = {
     "fmin": lambda x, y: where((x < y) | apply("ne", y, y), x, y),
     "fmod": _fmod,
     "pow": _power,
+    "prims.fma": lambda x, y, z: x * y + z,
     "reciprocal": _reciprocal,
     "relu": lambda x: apply("maximum", x, 0),
     "remainder": _remainder,
@@ -158,6 +160,9 @@ RULES.update({f"logical_{n}": functools.partial(_logical, n) for n in ["and", "o
 def _div(build: Builder, x: Any, y: Any, rounding: str | None = None) -> View:
     if rounding and build.dtype in (torch.bfloat16, torch.float16):
         raise Unsupported("it rounds a half-precision quotient")
+    if internals.operator_name(build.node.meta.get("original_aten")) == "_softmax":
+        # As in eager. The sum is at least 1, so its reciprocal is safe, and is taken once a row.
+        return _arithmetic(lambda x, total: x * _reciprocal(total), build, x, y)
     formula = {None: _op("div"), "trunc": _truncated_quotient, "floor": _floored_quotient}[rounding]
     return _arithmetic(formula, build, x, y)
 

@@ -90,10 +90,11 @@ def _var(build: Builder, x: View, dims: Dims = None, correction: Any = None, *_:
     def variance(at: Coordinates) -> Expr:
         dtype = squares.buffer.dtype
         count = read(product(x.shape[dim] for dim in over), at, dtype)
-        freedom = count - read(1 if correction is None else correction, at, dtype)
+        spent = 1 if correction is None else correction
+        freedom = apply("maximum", count - read(spent, at, dtype), 0) if spent else count
         total = squares.at(at)
         spread = where(total < torch.inf, total - drift(at) * drift(at) * count, total)
-        return apply("maximum", spread, 0) / apply("maximum", freedom, 0)
+        return apply("maximum", spread, 0) / freedom
 
     result = _finish(build, x, over, variance)
     return result if len(build.results) == 1 else (result, _finish(build, x, over, rough, 1))

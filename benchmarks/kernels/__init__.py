@@ -1,0 +1,1 @@
+"""jitlab's kernel generator against Inductor and eager mode: `python -m benchmarks.kernels -h`."""

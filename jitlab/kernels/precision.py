@@ -1,0 +1,26 @@
+"""Half precision is computed in float32, and rounded only where it is stored or where it shows."""
+
+from dataclasses import replace
+
+from jitlab.kernels.expr import Expr, rewrite, walk
+from jitlab.kernels.ir import Nest
+
+_JUMPS = frozenset({"floor", "ceil", "trunc", "rint", "fmod", "amax", "amin", "exactly"})
+
+
+def skip_roundings(nest: Nest) -> Nest:
+    """Whatever leads to a comparison or a jump keeps eager's roundings, and so eager's answer.
+
+    Without them `x * y == (x * y).amax()` could be false everywhere, and its gradient NaN.
+    """
+    sensitive = (e for e in nest.exprs if e.op in _JUMPS or not e.dtype.is_floating_point)
+    kept = set(walk(sensitive))
+
+    def skipped(expr: Expr) -> bool:
+        return expr.op == "exactly" or (expr.op == "narrow" and expr not in kept)
+
+    if not any(map(skipped, nest.exprs)):
+        return nest
+    values = rewrite((store.value for store in nest.stores), skip=skipped)
+    stores = (store._replace(value=v) for store, v in zip(nest.stores, values, strict=True))
+    return replace(nest, stores=tuple(stores))
