@@ -61,6 +61,9 @@ class Inspector(anywidget.AnyWidget):
             self._follow(feed)
 
     def _follow(self, feed: Feed) -> None:
+        if shell := get_ipython():
+            # The IPython extension is what publishes a feed's news after each cell.
+            shell.extension_manager.load_extension("jitlab")
         self._feed = weakref.ref(feed)
         self.live = True
         weakref.finalize(feed, setattr, self, "live", False).atexit = False

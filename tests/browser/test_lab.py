@@ -7,7 +7,13 @@ import pytest
 from playwright.sync_api import expect
 
 MIME_TYPE = "application/vnd.jitlab.report+json"
-SET_UP = "%load_ext jitlab\nimport torch, jitlab\nfrom torch import nn\nx = torch.randn(4, 8)"
+SET_UP = """
+    %load_ext jitlab
+    import torch, jitlab
+    # From a warm cache, backward's kernels would be there before any `.backward()`.
+    torch._functorch.config.enable_autograd_cache = False
+    x = torch.randn(4, 8)
+"""
 BREAKS = """
     %%jit --backend aot_eager
     def {name}(x):
@@ -180,21 +186,18 @@ def test_palette_commands(lab):
 
 
 def test_a_jit_cell_keeps_pythons_colours_and_completion(lab):
-    source = "def coloured(x):\n    return torch.logsume"
-    plain, jit = lab.add(source), lab.add(f"%%jit --backend aot_eager\n{source}")
-    lines = [
-        lab.cell(index).locator(".cm-line").filter(has_not_text="%%") for index in (plain, jit)
-    ]
-    expect(lines[1].locator("span", has_text="def")).to_be_visible()
-    assert [line.inner_html() for line in lines[1].all()] == [
-        line.inner_html() for line in lines[0].all()
-    ]
-    lines[1].last.click()
+    source = "def coloured(argument):\n    return 2 * argum"
+    drawn = []
+    for text in (source, f"%%jit --backend aot_eager\n{source}"):
+        lines = lab.cell(lab.add(text)).locator(".cm-line").filter(has_not_text="%%")
+        expect(lines.locator("span", has_text="def")).to_be_visible()
+        drawn.append([line.inner_html() for line in lines.all()])
+    assert drawn[0] == drawn[1]
+    lines.last.click()
     lab.page.keyboard.press("End")
     lab.page.keyboard.press("Tab")
-    expect(
-        lab.page.locator(".jp-Completer").or_(lines[1].last).filter(has_text="logsumexp").first
-    ).to_be_visible()
+    offered = lab.page.locator(".jp-Completer").or_(lines.last)
+    expect(offered.filter(has_text="argument").first).to_be_visible()
     lab.page.keyboard.press("Escape")
 
 
@@ -288,3 +291,5 @@ def test_a_saved_notebook_reopens_with_no_kernel(lab):
     expect(summary).to_contain_text("stores only a summary")
     expect(summary).to_contain_text("graph-break")
     lab.page.evaluate("void (panel = original)")
+    # ipywidgets' own extension throws on any notebook that is opened with no kernel.
+    lab.page.problems[:] = [each for each in lab.page.problems if "jupyterlab-manager" not in each]

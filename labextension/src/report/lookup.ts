@@ -40,7 +40,8 @@ export const isInput = (node: Node) => node.op === "placeholder" || node.op === 
 export const isOperation = (node: Node) => !isInput(node) && node.op !== "output";
 
 export const lineKey = ({ file, line }: Pick<Location, "file" | "line">) => `${line} ${file}`;
-export const hookKey = (hook: Hook) => `${hook.kind} ${hook.owner} ${hook.name}`;
+export const hookKey = (hook: Hook) =>
+  `${hook.kind} ${hook.owner} ${hook.name} ${hook.location?.line}`;
 
 export function kernelKey(kernel: Kernel | ProfileRow): string {
   const preview = "preview" in kernel ? kernel.preview : null;
@@ -127,3 +128,6 @@ export const kernelTimes = once((report: Report) => {
   }
   return times;
 });
+
+/** The stage whose nodes are the origins of all others. `jitlab.aot` has no Dynamo stage. */
+export const tracedNodes = ({ stages }: Graph) => (stages.dynamo ?? stages.forward)?.nodes ?? [];

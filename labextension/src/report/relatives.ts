@@ -10,6 +10,7 @@ import {
   lineKey,
   linesOf,
   stagesOf,
+  tracedNodes,
 } from "./lookup";
 import type { Graph, Guard, Hook, Kernel, Location, Node, Report } from "./types";
 
@@ -165,7 +166,7 @@ export class Relatives {
 
   private addLines(graph: Graph | undefined, origins: Set<string>, locations: (Location | null)[]) {
     const lines = locations.filter((location) => location !== null).map(lineKey);
-    const traced = graph?.stages.dynamo?.nodes.filter((node) => origins.has(node.name)) ?? [];
+    const traced = graph ? tracedNodes(graph).filter((node) => origins.has(node.name)) : [];
     this.add([...lines, ...traced.flatMap(linesOf)]);
     const stack = traced.find((node) => node.stack.length)?.stack ?? [];
     const own = stack.some(({ file }) => this.report.sources[file]?.library === false);

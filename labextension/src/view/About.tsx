@@ -1,5 +1,6 @@
 import { STATUS } from "../report/format";
 import { Place } from "./parts/Place";
+import { Prose } from "./parts/Prose";
 import { useStore } from "./store";
 
 const pairs = (values: Record<string, string>, between: string) =>
@@ -7,7 +8,7 @@ const pairs = (values: Record<string, string>, between: string) =>
 
 /** What was compiled, with what, and under which settings. */
 export function About() {
-  const { targets, environment } = useStore().report.value;
+  const { targets, environment, ranks, divergence, logs } = useStore().report.value;
   return (
     <dl class="about">
       {targets.length > 0 && <dt>Targets</dt>}
@@ -22,16 +23,31 @@ export function About() {
       {environment.rank !== null && (
         <>
           <dt>Rank</dt>
-          <dd>{environment.rank}</dd>
+          <dd>
+            {environment.rank}
+            {ranks.length > 1 && ` of ${ranks.length}`}
+          </dd>
         </>
       )}
+      {divergence && <dt>Compile {divergence.index + 1}</dt>}
+      {divergence?.groups.map((numbers) => {
+        const step = ranks.find((rank) => rank.number === numbers[0])?.compiles[divergence.index];
+        return (
+          <dd key={numbers[0]}>
+            {numbers.length > 1 ? "Ranks" : "Rank"} {numbers.join(", ")}:{" "}
+            <Prose text={step ? `\`${step.function}\` ${step.reason}` : "nothing more"} />
+          </dd>
+        );
+      })}
       <dt>Settings</dt>
       {pairs(environment.config, " = ").map((setting) => (
         <dd key={setting}>
           <code>{setting}</code>
         </dd>
       ))}
-      {Object.keys(environment.config).length === 0 && <dd>torch's defaults</dd>}
+      {Object.keys(environment.config).length === 0 && (
+        <dd>{logs.length ? "a log does not tell which were changed" : "torch's defaults"}</dd>
+      )}
     </dl>
   );
 }

@@ -26,6 +26,7 @@ const TABS: Record<Tab, [string, FunctionComponent]> = {
 export function Inspector({ fill }: { fill: boolean }) {
   const store = useStore();
   const summaryOnly = store.summaryOnly.value;
+  const lack = store.report.value.unfilled[store.tab.value];
   const [name, Body] = TABS[store.tab.value];
   return (
     <section
@@ -44,6 +45,11 @@ export function Inspector({ fill }: { fill: boolean }) {
         <>
           <TabBar />
           <div class={fill ? "tab filling" : "tab"} role="tabpanel" aria-label={name}>
+            {lack && (
+              <p class="notice">
+                <Prose text={lack} />
+              </p>
+            )}
             <Contained key={name}>
               <Body />
             </Contained>

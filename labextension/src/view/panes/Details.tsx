@@ -163,14 +163,14 @@ function GuardDetails({ guard }: { guard: Guard }) {
       </span>
       <span class="badge">{guard.kind}</span>
       <Place location={guard.location} />
-      <code>{guard.code}</code>
+      {guard.code && <code>{guard.code}</code>}
     </>
   );
 }
 
 function HookDetails({ hook }: { hook: Hook }) {
   const store = useStore();
-  const [name] = hook.nodes;
+  const inGraph = hook.nodes.length > 0 && graphById(store.report.value, hook.graph);
   const showNodes = () => {
     store.setting<string | null>("pipeline.stage", null).value = hook.stage;
     store.tab.value = "pipeline";
@@ -182,7 +182,7 @@ function HookDetails({ hook }: { hook: Hook }) {
         {hook.kind} hook on <code>{hook.owner === "*" ? "every module" : hook.owner}</code>
       </span>
       <Place location={hook.location} />
-      {name && (
+      {inGraph && (
         <button type="button" class="link" onClick={showNodes}>
           Show its {count(hook.nodes.length, "node")}
         </button>
@@ -190,6 +190,14 @@ function HookDetails({ hook }: { hook: Hook }) {
       <span>
         <Prose text={hook.note} />
       </span>
+      <Fact name="missed by the call at">
+        {hook.skipped_in && <Place location={hook.skipped_in} />}
+      </Fact>
+      {hook.frozen.map(({ source, used, current }) => (
+        <span key={source}>
+          <code>{source}</code> was traced as {used}, but is {current} in backward.
+        </span>
+      ))}
     </>
   );
 }

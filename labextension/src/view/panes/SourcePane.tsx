@@ -1,5 +1,5 @@
 import { useLayoutEffect } from "preact/hooks";
-import { graphNumber, graphsByLine, isOperation, linesOf } from "../../report/lookup";
+import { graphNumber, graphsByLine, isOperation, linesOf, tracedNodes } from "../../report/lookup";
 import type { Graph } from "../../report/types";
 import { LINE_HEIGHT, outdented } from "../parts/Code";
 import { Empty, GraphChip, Select } from "../parts/controls";
@@ -28,7 +28,7 @@ export function SourcePane() {
   const traced = listings.map(({ rows }) => rows.filter(inGraph).length);
   const richest = (traced[0] ?? 0) > 1 ? 0 : traced.indexOf(Math.max(...traced));
   const listing = listings.find(({ id }) => id === chosen.value) ?? listings[richest];
-  const start = graph?.stages.dynamo?.nodes
+  const start = (graph ? tracedNodes(graph) : [])
     .filter(isOperation)
     .flatMap((node) => linesOf(node).reverse())
     .find((key) => listing?.indexes.has(key));

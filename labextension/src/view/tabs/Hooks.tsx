@@ -6,6 +6,7 @@ import { Empty, GraphChip } from "../parts/controls";
 import { Icon } from "../parts/Icon";
 import { Pane, Panes } from "../parts/Panes";
 import { Place } from "../parts/Place";
+import { Prose } from "../parts/Prose";
 import { Rows } from "../parts/Rows";
 import { useStore } from "../store";
 import { flatten, type Module, type Step, stepsOf, treeOf } from "./hooks/flow";
@@ -38,6 +39,7 @@ export function Hooks() {
     ) : (
       <Empty title="No hooks" text={HOW_TO_FILL} />
     );
+  if (report.unfilled.hooks && !report.hooks.length) return null;
   if (!hasModules && !report.hooks.length) return flow;
   return (
     <>
@@ -153,12 +155,15 @@ function Flow() {
         </>
       )}
       {report.functions.length > 0 && <h4>Custom autograd functions</h4>}
-      {report.functions.map(({ name, forward_traced, backward_traced, location }, index) => (
+      {report.functions.map(({ name, forward_traced, backward_traced, location, note }, index) => (
         <p key={index} class="function">
           <b class="mono">{name}</b>
           <span>forward {forward_traced ? "is in the graph" : "runs eagerly"},</span>
           <span>backward {backward_traced ? "is in the graph" : "runs eagerly"}</span>
           <Place location={location} />
+          <span class="muted">
+            <Prose text={note} />
+          </span>
         </p>
       ))}
     </div>
@@ -223,6 +228,7 @@ function HookCard({ hook }: { hook: Hook }) {
         <b class="mono">{hook.name}</b>
         <small>{where}</small>
       </span>
+      {hook.frozen.length > 0 && <span class="badge warning">stale value</span>}
     </button>
   );
 }
