@@ -83,15 +83,19 @@ class InductorProgram(PortableProgram):
             return CppPythonBindingsCodeCache.load_pybinding(argument_types, source)
 
         def triton(_: Any, name: str, source: str, **__: Any) -> Any:
-            return self._autotuner(name, source)
+            return getattr(PyCodeCache.load(source), name)  # Not compiled until it is called.
 
         code = self.code
         for pattern, replacement in _ON_CPU.items() if self.arch else ():
             code = re.sub(pattern, replacement, code)
-        namespace: Namespace = {"__name__": "program", "signatures": signatures}
         with patch.multiple(AsyncCompile, cpp_pybinding=cpp, triton=triton):
-            exec(compile(code, "<program>", "exec"), namespace)
-        namespace |= self.constants
+            # With `attrs`, a program is not shared with another of the same text.
+            module = PyCodeCache.load_by_key_path(*PyCodeCache.write(code), attrs=self.constants)
+        namespace: Namespace = vars(module)
+        for name, definition in read_program(self.code).definitions.items():
+            if definition.language == "triton":
+                namespace[name].triton_interpret = self.arch is not None
+        namespace["signatures"] = signatures
         return namespace
 
     def layouts(self, namespace: Namespace) -> list[Layout | Any]:
@@ -142,7 +146,8 @@ class InductorProgram(PortableProgram):
                 return _load_library(str(file))
         from torch._inductor.runtime.compile_tasks import _reload_python_module
 
-        with patch.dict(os.environ, TRITON_CACHE_DIR=folder.name):
+        caches = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), folder.name)
+        with patch.dict(os.environ, caches):
             autotuner = getattr(_reload_python_module(uuid.uuid4().hex, str(file)), name)
             autotuner.precompile()
         autotuner.jitlab_folder = folder  # Autotuning, at the first call, writes there.

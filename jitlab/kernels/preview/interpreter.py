@@ -50,6 +50,14 @@ def start() -> None:
     JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn).rewrite()(
         *args, **kwargs
     )
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor: Any, scope: Any) -> None:
+        # Triton 3.6 takes `int` of an array of one element, which NumPy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index_too
     interpreter._patch_lang(_tensor)  # It patches the modules that the function can see.
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     for name in [name for name in vars(libdevice) if not name.startswith("_")]:

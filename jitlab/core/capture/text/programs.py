@@ -8,6 +8,7 @@ from jitlab.core.report import Phase
 
 _DEFINITION = re.compile(r"^(\w+) = async_compile\.(\w+)\(.*?'''(.*?)'''", re.MULTILINE | re.DOTALL)
 _FRAGMENT = re.compile(r"^#   %(\w+) .*= call_function|^(\w+) = async_compile", re.MULTILINE)
+_INLINE = re.compile(r"^@triton_heuristics\..*?^def (\w+)\(", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"\s+(?:\w+ = )?([\w.]+)\(")
 _LIBRARY = re.compile(r"extern_kernels\.(\w+)|(?:torch\.ops\.\w+|aten)\.(\w+)(?:\.\w+)?")
 _BUFFER = re.compile(r"\b\w*buf\d+\b")
@@ -55,6 +56,12 @@ def read_program(code: str) -> PrintedProgram:
         language: Literal["c++", "triton"] = "triton" if builder == "triton" else "c++"
         definitions[name] = Definition(language, source.strip("\n"), listed[name])
         body = body.replace(found[0], "\n" * found[0].count("\n"), 1)
+    # From 2.16, a Triton kernel is not a string, but code between pairs of blank lines.
+    for block in body.split("\n\n\n"):
+        if inline := _INLINE.search(block):
+            source = re.sub(r"\A(#.*\n|\n)*", "", block).rstrip("\n")
+            nodes = [node for node, _ in _FRAGMENT.findall(block)]
+            definitions[inline[1]] = Definition("triton", source, nodes)
 
     calls = []
     for number, line in enumerate(body.split("\n"), start=1):
