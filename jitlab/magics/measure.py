@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
@@ -20,6 +21,8 @@ _BACKWARD = argument("--backward", action="store_true", help="Run backward after
 
 @magics_class
 class MeasureMagics(Magics):
+    shell: InteractiveShell
+
     @magic_arguments()
     @argument(
         "--backward",

@@ -62,7 +62,7 @@ def _row(timing: Timing) -> list[str]:
         timing.name,
         seconds(timing.median_s) if timing.median_s else "not timed",
         _speedup(timing),
-        "{:.2f} to {:.2f}".format(*timing.interval) if timing.interval else "",
+        " to ".join(map(_ratio, timing.interval)) if timing.interval else "",
         "" if timing.compile_s is None else seconds(timing.compile_s),
         "never" if timing.verdict == "slower" else repaid,
         "" if timing.peak_nbytes is None else nbytes(timing.peak_nbytes),
@@ -71,7 +71,11 @@ def _row(timing: Timing) -> list[str]:
 
 
 def _speedup(timing: Timing) -> str:
-    return f"{timing.speedup:.2f}x" if timing.speedup else ""
+    return f"{_ratio(timing.speedup)}x" if timing.speedup else ""
+
+
+def _ratio(value: float) -> str:
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
 def _sweep(bench: Bench) -> Table:

@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 
 import jitlab
@@ -33,7 +34,7 @@ def test_nested_outputs_and_gradients_are_compared():
     result = jitlab.check(jit(f), (torch.randn(4, requires_grad=True),), {"scale": 2})
     assert result.ok and not result.differences and not result.caveats
     subjects = {each.subject for each in result.comparisons}
-    assert {"result.logits", "result.extra['top'][0].indices", "the gradient of x"} <= subjects
+    assert {"result.logits", "result.extra['top'][0].indices", "grad(x)"} <= subjects
 
 
 def wrong_value(x):
@@ -103,7 +104,7 @@ def test_a_wrong_buffer_and_a_wrong_gradient_are_named():
 
     net = jitlab.jit(Net(), backend="aot_eager")
     result = jitlab.check(net, (torch.ones(3),))
-    assert different(result) == {("buffer", "net.seen"), ("gradient", "the gradient of net.w")}
+    assert different(result) == {("buffer", "net.seen"), ("gradient", "grad(net.w)")}
     assert different(jitlab.check(net, (torch.ones(3),), backward=False)) == {
         ("buffer", "net.seen")
     }
@@ -305,3 +306,27 @@ def test_other_strides_are_a_note():
     target = jit(lambda x: when_compiled(x.t().contiguous().t(), x.clone()))
     result = jitlab.check(target, (torch.ones(2, 3),))
     assert result.ok and "strides [1, 2] compiled and [3, 1] in eager" in result.notes[0]
+
+
+def reentrant(x):
+    return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True)
+
+
+def through_numpy(x):
+    return x.detach().double().numpy().sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "compared"),
+    [
+        (reentrant, "grad(x)"),
+        (through_numpy, "result"),
+        (lambda x: torch.distributions.Normal(x * 2, 1.0), "result.loc"),
+        (lambda x: (x.cfloat().conj(), x[:0], x[x > 0]), "result[2]"),
+    ],
+)
+def test_unusual_results_are_no_false_alarm(fn, compared):
+    x = torch.randn(4, requires_grad=True)
+    result = jitlab.check(jit(fn), (x,))
+    assert result.ok and compared in {each.subject for each in result.comparisons}
+    assert x.grad is None

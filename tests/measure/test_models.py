@@ -70,9 +70,10 @@ def test_a_fault_in_any_kernel_is_laid_on_it(build):
         for name in [kernel.name for kernel in program.kernels if kernel.language == "c++"]:
             kernel = program.namespace[name]
 
-            def broken(*buffers, kernel=kernel):
+            def broken(*arguments, kernel=kernel):
+                buffers = [each for each in arguments if isinstance(each, torch.Tensor)]
                 before = [buffer.clone() for buffer in buffers]
-                kernel(*buffers)
+                kernel(*arguments)
                 for buffer, old in zip(buffers, before, strict=True):
                     if buffer.is_floating_point() and not torch.equal(buffer, old):
                         buffer.data.mul_(1.05)

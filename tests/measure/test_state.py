@@ -234,3 +234,11 @@ def test_nothing_is_kept_alive_or_left_compiled(tool):
     del model, x
     gc.collect()
     assert [reference() for reference in references] == [None, None] and result.target
+
+
+def test_a_private_compile_leaves_the_targets_history_of_sizes():
+    target = jit(lambda x: x.sin())
+    target(torch.ones(4, 5))
+    TOOLS["bench"](target, (torch.ones(7, 5),), backends=["eager"])
+    target(torch.ones(4, 9))
+    assert [len(graph.symbols) for graph in jitlab.report(target).graphs] == [0, 1]

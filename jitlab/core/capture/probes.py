@@ -10,6 +10,7 @@ import torch
 import torch._inductor
 from torch._C._autograd import _unsafe_set_version_counter
 from torch._C._dynamo.eval_frame import set_guard_complete_hook
+from torch._dynamo import pgo
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.eval_frame import OptimizedModule
@@ -115,6 +116,17 @@ def cache_lookups() -> Iterator[list[bool]]:
         set_guard_complete_hook(earlier)
 
 
+@contextlib.contextmanager
+def keeping_size_history() -> Iterator[None]:
+    """A throw-away target wipes the sizes that Dynamo has seen for its code. This undoes that."""
+    history = dict(pgo.get_code_state())
+    try:
+        yield
+    finally:
+        for code, sizes in history.items():
+            pgo.get_code_state().setdefault(code, sizes)
+
+
 def inductor_modes() -> list[str]:
     return list(torch._inductor.list_mode_options())
 
@@ -183,14 +195,14 @@ def as_kernel() -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def activity(cuda: bool) -> Iterator[Activity]:
+def activity(cuda: bool, flops: bool) -> Iterator[Activity]:
     """Yields an `Activity` that is filled in when the block ends.
 
     This uses the profiler that predates Kineto. Kineto writes to the terminal each time that it
     starts, and on a GPU it leaves CUPTI attached, which slows every later launch.
     """
     seen = Activity()
-    settings = profiler_legacy.profile(use_cuda=cuda, profile_memory=True, with_flops=True)
+    settings = profiler_legacy.profile(use_cuda=cuda, profile_memory=True, with_flops=flops)
     torch.autograd._enable_profiler_legacy(settings.config())
     try:
         yield seen

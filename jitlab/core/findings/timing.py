@@ -36,7 +36,7 @@ def _findings(bench: Bench, timing: Timing) -> Iterator[Finding]:
     parts = [outcome(bench, timing), *(reason.text for reason in causes)]
     if timing.break_even_calls:
         parts.append(f"Compiling is repaid after {timing.break_even_calls:,} calls.")
-    message, fix = " ".join([*parts, *bench.notes]), causes[0].fix if causes else ""
+    message, fix = " ".join([*parts, *bench.caveats, *bench.notes]), causes[0].fix if causes else ""
     location = next((reason.location for reason in causes if reason.location), bench.location)
     if timing.verdict == "slower":
         yield Finding("slower", "warning", message, location, fix, evidence)

@@ -86,7 +86,8 @@ class Arguments:
                     whole = self._stand_in(base, made)
                     new = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
                 elif tensor.grad_fn is not None:
-                    new = _Attach.apply(tensor.data, self.leaves[id(tensor)][1])
+                    leaf = self.leaves[id(tensor)][1]
+                    new = _Attach.apply(tensor.data, leaf)  # type: ignore[no-untyped-call]
                 else:
                     new = tensor if tensor.requires_grad else tensor.data
             vars(new).update(vars(tensor))  # `mark_dynamic` keeps its marks here.

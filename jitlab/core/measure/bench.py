@@ -11,6 +11,7 @@ from jitlab.core.capture import probes
 from jitlab.core.capture.options import backend_name
 from jitlab.core.errors import UsageError, unknown
 from jitlab.core.measure import stats
+from jitlab.core.measure.machine import Crowding
 from jitlab.core.measure.race import Lane, block_length, race
 from jitlab.core.measure.reach import State
 from jitlab.core.measure.reasons import reasons
@@ -149,8 +150,10 @@ class Contest:
                 lanes = [Lane(rig, side) for side in (self._subject.eager, *self._sides())]
                 self._warm_up(lanes)
                 running = [lane for lane in lanes if lane.error is None]
+                crowding = Crowding()
                 race(running, self._budget_s, lambda done: self._progress("Timing", done))
                 result = self._result(trial, lanes)
+                result.caveats += [] if trial.clock.cuda else crowding.caveats()
                 for lane in running[1:]:
                     timing = result.timings[lane.side.name]
                     timing.reasons = reasons(lane, timing, result.baseline, self._budget_s / 20)
@@ -201,7 +204,7 @@ class Contest:
             backward=self._backward,
             threads=torch.get_num_threads(),
             notes=notes,
-            caveats=trial.state.caveats,
+            caveats=list(trial.state.caveats),
             location=trial.location,
         )
 

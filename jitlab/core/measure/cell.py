@@ -126,8 +126,8 @@ class _Watch:
             return []
         with trial, silence():
             judge = Judge(trial, backward=True)
-            if error := judge.eager.error:
-                self._eager_error = first_line(error)
+            if judge.eager.error:
+                self._eager_error = first_line(judge.eager.error)
                 return []
             examination = Examination(judge, subject.compiled())
             if examination.seen.error:
@@ -146,6 +146,7 @@ class _Watch:
         entry = (name, weakref.ref(output), location)
         self._cut = [*(each for each in self._cut if each[1]()), entry]
         look = weakref.WeakMethod(self._look_for_gradient)
+        assert output.grad_fn is not None
         output.grad_fn.register_prehook(lambda _: (method := look()) and method(*entry))
 
     def _look_for_gradient(

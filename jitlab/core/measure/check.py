@@ -18,6 +18,9 @@ from jitlab.core.measure.trial import (
 )
 from jitlab.core.report.measurements import Check, Comparison
 
+_UNREMARKABLE = 1e-5
+"""A difference that `torch.testing.assert_close` passes in any case."""
+
 
 def check(
     fn: Callable[..., Any],
@@ -152,8 +155,12 @@ def _remarks(comparisons: list[Comparison]) -> list[str]:
     if changed := [f"`{each.subject}`" for each in comparisons if each.aspect == "mutation"]:
         names = ", ".join(changed[:3]) + (f" and {len(changed) - 3} more" if changed[3:] else "")
         remarks.append(f"The call mutates {names}. Each side started from the same values.")
-    for agreement in ("rounding", "not-comparable"):
-        if found := [each for each in comparisons if each.agreement == agreement]:
+    rounded = [each for each in comparisons if each.agreement == "rounding"]
+    for found in (
+        [each for each in rounded if (each.max_error or 0) > _UNREMARKABLE],
+        [each for each in comparisons if each.agreement == "not-comparable"],
+    ):
+        if found:
             more = f" The same goes for {len(found) - 1} more." if found[1:] else ""
             remarks.append(found[0].text + more)
     return remarks

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from jitlab.core.measure.compare import comparable, compare, excuse_rounding
-from jitlab.core.measure.observe import Key, Observation, observe
+from jitlab.core.measure.observe import Key, Observation, Outline, observe
 from jitlab.core.measure.reach import torch_generators
 from jitlab.core.measure.shadow import Shadow
 from jitlab.core.measure.trial import Side, Trial, first_line
@@ -80,10 +80,12 @@ class Judge:
         pairs = {}
         for key in left | right:
             # A gradient that is absent and one of zeros say the same.
-            present = left.get(key, right.get(key))
+            present = left[key] if key in left else right[key]
             absent = torch.zeros_like(present) if key[0] == "gradient" else "absent"
-            if key[0] != "aliasing" or (key in left and key in right):
-                pairs[key] = (left.get(key, absent), right.get(key, absent))
+            pair = left.get(key, absent), right.get(key, absent)
+            same_outline = all(isinstance(each, Outline) for each in pair) and pair[0] == pair[1]
+            if not same_outline and (key[0] != "aliasing" or (key in left and key in right)):
+                pairs[key] = pair
         return pairs
 
     def _shadow(self, blur: int, seen: Observation) -> dict[Key, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import mmap
+import operator
 import platform
 import resource
 import time
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 
 from jitlab.core.report.measurements import Machine
+
+_BUSY_PREEMPTIONS_PER_S = 75
 
 
 class Clock:
@@ -45,6 +48,25 @@ class Clock:
 
 def page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+class Crowding:
+    """Tells whether other work has been taking the CPU away since this was made."""
+
+    def __init__(self) -> None:
+        self._start = self._read()
+
+    def _read(self) -> tuple[float, int]:
+        return time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+
+    def caveats(self) -> list[str]:
+        seconds, preemptions = map(operator.sub, self._read(), self._start)
+        if preemptions < _BUSY_PREEMPTIONS_PER_S * max(seconds, 1):
+            return []
+        return [
+            f"The machine was busy: other work took the CPU {preemptions / seconds:,.0f} times "
+            "a second. Code that uses several threads suffers most, so time it again when idle."
+        ]
 
 
 @functools.cache

@@ -22,6 +22,10 @@ Named = tuple[str, torch.Tensor]
 _SPELT_OUT = (torch.dtype, torch.device, torch.layout, enum.Enum)
 
 
+class Outline(str):
+    """The phrase for a container. It is worth a word only where the two sides' differ."""
+
+
 @dataclass
 class Observation:
     """Each value is a private copy of a tensor, or a phrase that describes something else."""
@@ -68,7 +72,7 @@ def observe(trial: Trial, side: Side, backward: bool, shadow: Shadow | None = No
             if backward and seen.differentiable:
                 try:
                     with side.stance():
-                        gradients = _gradients(outputs, trial.inputs)
+                        gradients = _gradients(trial, outputs)
                 except Exception as error:
                     seen.backward_error = error
         seen.values = {("output", name): _copy(part, shadow) for name, part in parts}
@@ -103,14 +107,16 @@ def flatten(
     elif id(value) in within:
         yield name, f"the {kind} that contains it"
     elif isinstance(value, dict):
-        yield name, f"a {kind} of {len(value)}"
+        yield name, Outline(f"a {kind} of {len(value)}")
         parts += members.entries(name, value, attributes=False)
     elif isinstance(value, members.SEQUENCES):
-        yield name, f"a {kind} of {len(value)}"
+        yield name, Outline(f"a {kind} of {len(value)}")
         unordered = isinstance(value, set | frozenset)
         parts += members.items(name, sorted(value, key=repr) if unordered else value)
+    elif isinstance(value, Iterator):
+        yield name, Outline("an iterator")
     else:
-        yield name, f"a {kind}"
+        yield name, Outline(f"a {kind}")
         if members.is_record(value):
             found = {slot: getattr(value, slot, None) for slot in members.slots(value)}
             parts += members.entries(name, found | getattr(value, "__dict__", {}), attributes=True)
@@ -141,30 +147,22 @@ def cotangent(name: str, output: torch.Tensor) -> torch.Tensor:
     return torch.randn(output.shape, generator=generator, device="cpu").to(output.detach())
 
 
-def _gradients(outputs: Sequence[Named], inputs: Sequence[Named]) -> list[Named]:
-    roots = [(name, output) for name, output in outputs if output.requires_grad]
-    if not inputs:
+def _gradients(trial: Trial, outputs: Sequence[Named]) -> list[Named]:
+    if not trial.inputs:
         return []
-
-    def differentiate(retain: bool) -> Sequence[torch.Tensor | None]:
-        return torch.autograd.grad(
-            [output for _, output in roots],
-            [tensor for _, tensor in inputs],
-            [cotangent(name, output) for name, output in roots],
-            retain_graph=retain,
-            allow_unused=True,
-        )
-
+    roots = [output for _, output in outputs if output.requires_grad]
+    sent = [cotangent(name, output) for name, output in outputs if output.requires_grad]
+    inputs = [tensor for _, tensor in trial.inputs]
     # A backward that is first compiled without `retain_graph` refuses it ever after, so
     # asking for it leaves the user both choices.
     try:
-        found = differentiate(retain=True)
+        found = trial.backward(roots, inputs, sent, retain=True)
     except RuntimeError as error:
         if "donated buffer" not in str(error):
             raise
-        found = differentiate(retain=False)
-    pairs = zip(inputs, found, strict=True)
-    return [(f"the gradient of {name}", each) for (name, _), each in pairs if each is not None]
+        found = trial.backward(roots, inputs, sent)
+    pairs = zip(trial.inputs, found, strict=True)
+    return [(f"grad({name})", each) for (name, _), each in pairs if each is not None]
 
 
 def _aliasing(outputs: Sequence[Named], others: Sequence[Named]) -> dict[Key, str]:
@@ -216,7 +214,7 @@ def _read(cell: cells.Cell, state: State, shadow: Shadow | None) -> dict[Key, An
 
 
 def _copy(part: Any, shadow: Shadow | None) -> Any:
-    if isinstance(part, float):
+    if isinstance(part, float) and not isinstance(part, np.number):
         # It was most likely read from a float32 tensor, so it deserves no finer a tolerance.
         exact = shadow.scalars.get(part, part) if shadow else part
         return torch.tensor(exact, dtype=torch.float64 if shadow else torch.float32, device="cpu")

@@ -11,7 +11,7 @@ import torch
 from jitlab.core.measure.bench import require_budget
 from jitlab.core.measure.breakdown import Breakdown, break_down
 from jitlab.core.measure.lines import line_times
-from jitlab.core.measure.machine import roofs
+from jitlab.core.measure.machine import Crowding, roofs
 from jitlab.core.measure.race import Lane
 from jitlab.core.measure.rig import Rig
 from jitlab.core.measure.trial import Progress, Subject, Trial, no_progress, silence
@@ -53,7 +53,9 @@ def profile(
         with trial.blaming(f"with {lane.side.name}"):
             lane.warm_up(budget_s / 50)
         progress("Timing kernels", 0.1)
+        crowding = Crowding()
         parts = break_down(rig, lane.side, 0.6 * budget_s)
+        crowded = [] if trial.clock.cuda else crowding.caveats()
         progress("Timing eager", 0.6)
         calls = max(1, round(0.02 * budget_s / parts.total_s))
         eager_s = statistics.median(rig.block(subject.eager, calls).time_s for _ in range(5))
@@ -75,7 +77,7 @@ def profile(
             timeline=parts.timeline,
             backward=backward,
             notes=_notes(subject, lane, parts),
-            caveats=trial.state.caveats,
+            caveats=trial.state.caveats + crowded,
             location=trial.location,
         )
     subject.attach(result)

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -102,9 +102,11 @@ class Rig:
         return Block(seconds / calls, faults / calls)
 
     def activity(self, side: Side) -> probes.Activity:
+        # Counting FLOPs reads sizes, which a nested tensor refuses, loudly.
+        nested = any(tensor.is_nested for _, tensor in self.trial.state.tensors)
         with side.stance():
             work = self.prepare(side)
-            with probes.activity(self.clock.cuda) as seen:
+            with probes.activity(self.clock.cuda, flops=not nested) as seen:
                 work()
         return seen
 
@@ -115,7 +117,7 @@ class Rig:
             work()
         return sum(hits)
 
-    def _differentiate(self, result: Any) -> tuple[torch.Tensor | None, ...]:
+    def _differentiate(self, result: Any) -> Sequence[torch.Tensor | None]:
         roots = differentiable(result, self.trial.state.objects)
         if not (roots and self._inputs):
             return ()
@@ -123,7 +125,7 @@ class Rig:
             if name not in self._cotangents or self._cotangents[name].shape != root.shape:
                 self._cotangents[name] = cotangent(name, root)
         sent = [self._cotangents[name] for name in roots]
-        return torch.autograd.grad([*roots.values()], self._inputs, sent, allow_unused=True)
+        return self.trial.backward([*roots.values()], self._inputs, sent)
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ class Shadow(probes.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, blur: int = 0) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._blur = blur
         self._memory: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self.drew = False

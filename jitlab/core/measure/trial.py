@@ -17,7 +17,7 @@ from jitlab.core.capture.options import backend_name
 from jitlab.core.errors import JitlabError, UsageError
 from jitlab.core.measure.arguments import Arguments
 from jitlab.core.measure.machine import Clock
-from jitlab.core.measure.reach import State
+from jitlab.core.measure.reach import State, autograd_nodes
 from jitlab.core.report import Bench, Check, Graph, Profile
 
 Progress = Callable[[str, float | None], None]
@@ -83,13 +83,14 @@ class Subject:
         key = repr(options)
         if key not in self._variants:
             source = self.target.subject if self.target and self.target.is_module else self.eager.fn
+            self._scratch.enter_context(probes.keeping_size_history())
             target = self._scratch.enter_context(targets.scratch(source, **options))
             self._variants[key] = Side(backend_name(options), target.call, target)
         return self._variants[key]
 
     def with_backend(self, backend: Any, **more: Any) -> dict[str, Any]:
         """The subject's options for tracing, with another backend behind them."""
-        kept = {key: self.options[key] for key in ("dynamic", "fullgraph") if key in self.options}
+        kept = {k: v for k, v in self.options.items() if k in ("dynamic", "fullgraph")}
         return {**kept, "backend": backend, **more}
 
     def attach(self, result: Check | Bench | Profile) -> None:
@@ -120,6 +121,7 @@ class Trial:
             if tensor.requires_grad and not name.startswith("a leaf of")
         ]
         """What gradients are taken with respect to."""
+        self._reentrant: bool | None = None
 
     def snapshot(self) -> State:
         callee = (self.subject.name, self.subject.fn)
@@ -143,6 +145,23 @@ class Trial:
         args, kwargs = self.arguments.fresh()
         with side.stance():
             return side.fn(*args, **kwargs)
+
+    def backward(
+        self,
+        roots: list[torch.Tensor],
+        inputs: list[torch.Tensor],
+        sent: list[torch.Tensor],
+        retain: bool = False,
+    ) -> Sequence[torch.Tensor | None]:
+        """The gradient of each of `inputs`. The first call must be for the eager side."""
+        if self._reentrant is None:
+            names = (node.name() for node in autograd_nodes(roots))
+            self._reentrant = "CheckpointFunctionBackward" in names
+        if not self._reentrant:
+            return torch.autograd.grad(roots, inputs, sent, retain_graph=retain, allow_unused=True)
+        # A reentrant checkpoint can only accumulate into `.grad`.
+        torch.autograd.backward(roots, sent, retain_graph=retain)
+        return [tensor.grad if tensor.is_leaf else None for tensor in inputs]
 
     def raised(self, error: Exception) -> JitlabError:
         """The error for a call that fails with no compiler involved."""

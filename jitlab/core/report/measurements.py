@@ -18,7 +18,8 @@ class Comparison(Data):
     """One thing that a call returned or changed, compiled against eager."""
 
     subject: str
-    """As the user would write it: `result[0]`, `x.grad`, `net.bn.running_mean`."""
+    """As the user would write it: `result[0]`, `net.bn.running_mean`. The gradient that the result
+    sends to `x` is `grad(x)`; one that the call itself stores is `x.grad`."""
     aspect: Aspect
     agreement: Agreement
     """Within the dtype's tolerance is "close"; beyond it but cleared by float64 is "rounding"."""
@@ -142,7 +143,7 @@ class Bench(Charted):
     interrupted: bool = False
     notes: list[str] = []
     caveats: list[str] = []
-    """What could not be put back."""
+    """What could not be put back, and what disturbed the timing."""
     location: Location | None = None
 
     def speedup(self, backend: str | None = None) -> float:
