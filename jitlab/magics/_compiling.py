@@ -1,6 +1,9 @@
-"""Says which phase a slow compile is in, in whichever cell makes the call."""
+"""What a cell shows while it compiles: the present phase, and none of torch's redundant logs."""
+
+import logging
 
 from jitlab.core.capture.compiles import Compile
+from jitlab.core.capture.entries import running_target
 from jitlab.core.capture.graph import function_name
 from jitlab.core.capture.listener import listener
 from jitlab.core.capture.records import Record
@@ -18,4 +21,12 @@ def _follow(compiled: Compile, record: Record) -> None:
         cell.progress.show(f"Compiling `{function_name(compiled)}`: {compiled.phases.current}")
 
 
+def _is_news(logged: logging.LogRecord) -> bool:
+    """For a target, these two say at length what a finding is about to say."""
+    repeats = str(logged.msg).startswith(("torch._dynamo hit config", "failed while attempting"))
+    return not (repeats and running_target() and not _session.running.is_over)
+
+
 listener.observers.append(_follow)
+for _logger in ("torch._dynamo.convert_frame", "torch._subclasses.fake_tensor"):
+    logging.getLogger(_logger).addFilter(_is_news)

@@ -2,13 +2,16 @@
 
 import argparse
 import ast
+import re
 import shlex
 from typing import Any, NoReturn
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.display import display
 
 from jitlab.core.errors import UsageError, unknown
 from jitlab.core.imports import import_whole
+from jitlab.magics import _session
 from jitlab.magics.calls import parse_call
 
 
@@ -98,4 +101,11 @@ class JitMagics(Magics):
             %jit_why step(torch.randn(20, 32), w)
         """
         why = import_whole("jitlab.core.capture.why").why
-        return why(*parse_call(self.shell, line))
+        answer = why(*parse_call(self.shell, line))
+        # A value is shown only at the end of a cell, and this is often asked inside a `with`.
+        own_line = rf"^[ \t]*%jit_why[ \t]+{re.escape(line.strip())}[ \t]*$"
+        cell = _session.running.text.rstrip()
+        found = re.search(own_line, cell, re.MULTILINE)
+        if found and (found.end() < len(cell) or found[0][0] != "%"):
+            return display(answer)
+        return answer

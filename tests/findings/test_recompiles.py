@@ -167,3 +167,25 @@ def test_guards_are_grouped_under_the_users_names(shell):
         ),
     } <= listed
     assert not [guard for guard in guards if "L['" in guard.text or "G['" in guard.text]
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "severity", "advice"),
+    [
+        ("x + 1 if x.shape[0] > 10 else x - 1", "--dynamic", "info", "each range of sizes"),
+        ("x + 1", "--no-dynamic", "warning", "Drop `--no-dynamic`"),
+    ],
+)
+def test_the_fix_for_a_size_fits_the_options(shell, body, options, severity, advice):
+    report = shell.jit(
+        f"def f(x):\n    return {body}\n[f(torch.ones(n)) for n in (7, 9, 11)]", options
+    )
+    (finding,) = report.findings
+    assert finding.severity == severity and advice in finding.fix
+    assert finding.evidence.item in [guard.source for guard in report.graphs[0].guards]
+
+
+def test_why_shows_its_answer_from_inside_a_block(shell):
+    shell.jit("def f(x):\n    return x + 1\nf(torch.ones(1))")
+    assert "grad mode" in shell.run("with torch.no_grad():\n    %jit_why f(torch.ones(1))").shown
+    assert shell.run("answer = %jit_why f(torch.ones(1))\nanswer.hit").result is True

@@ -12,6 +12,7 @@ import torch
 
 import jitlab.core.capture.hooks  # noqa: F401 (It listens to every target.)
 from jitlab.core.capture import raised, recordings
+from jitlab.core.capture.entries import target_of
 from jitlab.core.capture.options import check_options
 from jitlab.core.capture.places import current_stack, locate
 from jitlab.core.capture.targets import Target, find
@@ -48,6 +49,8 @@ def make_target(subject: Any, name: str, options: dict[str, Any], location: Loca
     if target := find(subject):
         target.configure(name, options, location)
         return subject
+    if undone := target_of(subject):
+        subject = undone.subject
     if inspect.isclass(subject):
         raise UsageError(f"`{name}` is a class. Compile an instance of it, or one of its methods.")
     if not callable(subject):
@@ -93,6 +96,8 @@ def target_for(subject: Any) -> Target:
     if target := find(subject):
         return target
     name = getattr(subject, "__name__", f"This {type(subject).__name__}")
+    if target_of(subject):
+        raise UsageError(f"{name} was made eager by `unjit`. Compile it again to get a report.")
     raise UsageError(f"{name} is not a jitlab target. Compile it with `%%jit` or `jitlab.jit`.")
 
 

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
@@ -43,15 +44,25 @@ def _equal_only_to_itself(backend_class: type) -> type:
     return type(backend_class.__name__, (backend_class,), members)
 
 
-def forgive_cleared_globals(compiled: Compile, record: Record) -> None:
-    """Dynamo deletes its globals when a graph is freed, and complains if `%reset` got there first."""
+class _Installed(NamedTuple):
+    backend: Any
+    cleanups: list[Callable[[], None]]
+    """Each deletes one of the globals that Dynamo has added for the rewritten code."""
+
+
+_installed: weakref.WeakKeyDictionary[Compile, _Installed] = weakref.WeakKeyDictionary()
+
+
+def note_globals(compiled: Compile, record: Record) -> None:
     if record.kind == "dynamo_cpp_guards_str" and compiled.target:
         cleanups = stack.locals_of("_compile_inner", "convert_frame.py")["output"].cleanups
         cleanups[:] = [functools.partial(_clean_up, cleanup) for cleanup in cleanups]
+        backend = compat.innermost_backend(stack.compile_call()["compiler_fn"])
+        _installed[compiled] = _Installed(backend, cleanups)
 
 
 def _clean_up(cleanup: Any) -> None:
-    if cleanup.name in cleanup.scope:
+    if cleanup.name in cleanup.scope:  # Dynamo would complain if `%reset` had got there first.
         cleanup()
 
 
@@ -71,22 +82,21 @@ def entries_of(code: CodeType, compiles: list[Compile]) -> Iterator[tuple[Any, C
 def evict(compiles: list[Compile], backend: Any) -> None:
     """Forget `compiles`, as if they had never happened. Other functions keep their code."""
     cached_backends.pop(id(backend), None)
+    # The target may have called functions that have a `torch.compile` of their own.
+    own = [c for c in compiles if c not in _installed or _installed[c].backend is backend]
     with compile_lock:
-        for code in filter(None, {c.code() for c in compiles if c.code is not None}):
-            own = [e for e, _ in entries_of(code, compiles) if _is_from(e, backend)]
-            for entry in own:
-                gone = DeletedGuardManagerWrapper("its jitlab target is gone")
-                entry.guard_manager.extra_state.invalidate(entry, gone)
+        for code in filter(None, {c.code() for c in own if c.code is not None}):
+            for entry, _ in list(entries_of(code, own)):
+                compat.invalidate(entry, DeletedGuardManagerWrapper("its jitlab target is gone"))
             start_afresh(code)
-    for compiled in compiles:
+    for compiled in own:
+        # Dynamo waits for the rewritten code to be freed, which after a graph break it never is.
+        cleanups = _installed.pop(compiled).cleanups if compiled in _installed else []
+        while cleanups:
+            cleanups.pop()()
         compiled.portable = None
         for program in compiled.programs:
             program.namespace = None
-
-
-def _is_from(entry: Any, backend: Any) -> bool:
-    """False for a function that the target called, and that has a `torch.compile` of its own."""
-    return compat.entry_backend(entry, default=backend) is backend
 
 
 def start_afresh(code: CodeType) -> None:

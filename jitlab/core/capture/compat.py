@@ -22,12 +22,8 @@ def innermost_backend(callback: Any) -> Any:
     """The backend object that `torch.compile` made, from under Dynamo's wrappers."""
     while hasattr(callback, "_torchdynamo_orig_backend"):
         callback = callback._torchdynamo_orig_backend
-    return callback
-
-
-def entry_backend(entry: Any, default: Any) -> Any:
-    """The backend of one of Dynamo's cache entries, where torch tells."""
-    return getattr(entry, "backend", default)
+    under_ddp = getattr(getattr(callback, "__self__", None), "backend_compile_fn", None)
+    return innermost_backend(under_ddp) if under_ddp else callback
 
 
 def compile_id_of(function: Any, depth: int = 4) -> str | None:
@@ -45,3 +41,11 @@ def compile_id_of(function: Any, depth: int = 4) -> str | None:
         closure = getattr(getattr(function, "forward", function), "__closure__", None)
         inner = [cell.cell_contents for cell in closure or ()]
     return next(filter(None, (compile_id_of(each, depth - 1) for each in inner if depth)), None)
+
+
+def invalidate(entry: Any, replacement: Any) -> None:
+    """Empty one of Dynamo's cache entries, and give it guards that always fail."""
+    if by_guards := getattr(torch._C._dynamo.eval_frame, "_invalidate_cache_entry", None):
+        by_guards(entry.guard_manager, replacement)
+    else:
+        entry.guard_manager.extra_state.invalidate(entry, replacement)

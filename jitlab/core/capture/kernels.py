@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -106,15 +107,21 @@ def _inferred_work(program: PrintedProgram, nodes: Sequence[Node]) -> list[list[
     """With the text alone: library calls match their nodes by name, and the rest lie in between."""
     calls = program.calls
     computing = [node for node in nodes if node.op == "call_function"]
+    inputs = {node.name: node.name for node in nodes if node.op == "placeholder"}
+    for node in filter(is_view, computing):
+        if node.inputs and node.inputs[0] in inputs:
+            inputs[node.name] = inputs[node.inputs[0]]
     placed: dict[str, int] = {}
     for index, call in enumerate(calls):
         if call.generated:
             placed |= dict.fromkeys(program.definitions[call.name].nodes, index)
             continue
-        for node in computing:
-            if node.name not in placed and call.name in node.target.split("."):
-                placed[node.name] = index
-                break
+        named = [n for n in computing if n.name not in placed and call.name in n.target.split(".")]
+        given = set(inputs.values()) & set(re.findall(r"\w+", call.code))
+        # Inductor reorders calls, so go by the graph inputs that each one is given.
+        fitting = [n for n in named if {inputs.get(name) for name in n.inputs} - {None} == given]
+        if named:
+            placed[(fitting or named)[0].name] = index
 
     # Each other node runs after its inputs, and before the first library call that needs it.
     latest: dict[str, int] = {}

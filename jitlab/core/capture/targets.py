@@ -255,4 +255,4 @@ def _note_inlined(compiled: Compile, record: Record) -> None:
 
 
 listener.find_owner = entries.running_target
-listener.observers += [_note_inlined, stale.note_methods, caches.forgive_cleared_globals]
+listener.observers += [_note_inlined, stale.note_methods, caches.note_globals]

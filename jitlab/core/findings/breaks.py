@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from jitlab.core.report import Break, Evidence, Finding, Report
+from jitlab.core.report import Break, EagerCode, Evidence, Finding, Report
 
 # The first pattern found in torch's reason and context gives what the line does, and the fix.
 _ADVICE = [
@@ -106,15 +106,17 @@ def _intended(found: Break, report: Report) -> Finding | None:
 def _unintended(found: Break, report: Report) -> Finding:
     described = f"{found.reason} {found.context}"
     subject, inside = _subject(found, report), _library_frame(found)
+    skipped = any(code.cause == "skipped" and _holds(code, found) for code in report.eager)
+    outcome = "and Dynamo cannot trace that" if skipped else "so the graph ends here"
     advice = next((entry for entry in _ADVICE if re.search(entry[0], described)), None)
     if advice:
         _, does, fix = advice
-        message = f"{subject} {inside and f'calls {inside}, which '}{does}, so the graph ends here."
+        message = f"{subject} {inside and f'calls {inside}, which '}{does}, {outcome}."
         if "does not trace" in does and (name := re.search(r"qualname: ([\w.]+)", found.context)):
             message = message.replace("a function that", f"`{name[1]}`, which")
     else:
         explanation = found.explanation.rstrip(".")
-        message = f"{subject} ends the graph{inside and f', inside {inside}'}. {found.reason}"
+        message = f"{subject} cannot be traced{inside and f', inside {inside}'}. {found.reason}"
         message += f": {explanation}." if explanation else "."
         hints = (hint for hint in found.hints if not re.search(_BOILERPLATE, hint))
         fix = next(hints, "Move this out of the compiled function.")
@@ -123,6 +125,11 @@ def _unintended(found: Break, report: Report) -> Finding:
             f"The cause is in library code; call it outside the compiled function, or there: {fix}"
         )
     return Finding("graph-break", "warning", message, found.location, fix, Evidence("pipeline"))
+
+
+def _holds(code: EagerCode, found: Break) -> bool:
+    lines = range(code.location.line, code.last_line + 1)
+    return any(frame.file == code.location.file and frame.line in lines for frame in found.stack)
 
 
 def _library_frame(found: Break) -> str:

@@ -37,9 +37,9 @@ def rule(report: Report) -> Iterator[Finding]:
         series.setdefault(key, []).append(recompile)
     for recompiles in series.values():
         if _is_runaway([recompile.failures[0] for recompile in recompiles]):
-            yield _runaway(recompiles)
+            yield _runaway(recompiles, report)
         else:
-            yield from map(_bounded, recompiles)
+            yield from (_bounded(recompile, report) for recompile in recompiles)
 
     for hit in report.limits:
         newest = hit.failures[0] if hit.failures else None
@@ -55,8 +55,10 @@ def rule(report: Report) -> Iterator[Finding]:
         raise_it = "Raise `torch._dynamo.config.recompile_limit` only if the values are few."
         if newest:
             message += f" The last time, {newest.text}."
-        fix = f"{_fix(newest, repeated=True)} {raise_it}" if newest else raise_it
-        yield Finding("recompile-limit", "error", message, hit.location, fix, _evidence(newest))
+        fix = f"{_fix(newest, report, repeated=True)} {raise_it}" if newest else raise_it
+        yield Finding(
+            "recompile-limit", "error", message, hit.location, fix, _evidence(newest, report)
+        )
 
 
 def _is_runaway(failures: Sequence[GuardFailure]) -> bool:
@@ -64,7 +66,7 @@ def _is_runaway(failures: Sequence[GuardFailure]) -> bool:
         return False
     if failures[0].cause == "size":
         # After the first change a size is left open, unless the code pins it.
-        return len([f for f in failures if not _is_special_size(f)]) >= 2
+        return len([f for f in failures if f.expected and not _is_special_size(f)]) >= 2
     return len(failures) >= 3
 
 
@@ -79,7 +81,7 @@ def _budget(recompile: Recompile) -> str:
     return f" {left} of its {recompile.limit} compiles {'is' if left == 1 else 'are'} left."
 
 
-def _bounded(recompile: Recompile) -> Finding:
+def _bounded(recompile: Recompile, report: Report) -> Finding:
     newest = recompile.failures[0]
     changes = list({failure.source: failure for failure in reversed(recompile.failures)}.values())
     reason = newest.text + "".join(
@@ -87,11 +89,11 @@ def _bounded(recompile: Recompile) -> Finding:
     )
     called = f" for the call at {recompile.call}" if recompile.call else ""
     message = f"`{recompile.function}` was compiled again{called}: {reason}.{_budget(recompile)}"
-    fix = _fix(newest, repeated=False)
-    return Finding("recompile", "info", message, recompile.location, fix, _evidence(newest))
+    fix = _fix(newest, report, repeated=False)
+    return Finding("recompile", "info", message, recompile.location, fix, _evidence(newest, report))
 
 
-def _runaway(recompiles: Sequence[Recompile]) -> Finding:
+def _runaway(recompiles: Sequence[Recompile], report: Report) -> Finding:
     failures = [recompile.failures[0] for recompile in recompiles]
     last, newest = recompiles[-1], failures[-1]
     values = [value for value in (failures[0].expected, *(f.actual for f in failures)) if value]
@@ -100,14 +102,21 @@ def _runaway(recompiles: Sequence[Recompile]) -> Finding:
         f"`{last.function}` has been compiled again {len(recompiles)} times, because "
         f"`{newest.source}` keeps changing{seen}.{_budget(last)}"
     )
-    fix = _fix(newest, repeated=True)
-    return Finding("recompile", "warning", message, last.location, fix, _evidence(newest))
+    fix = _fix(newest, report, repeated=True)
+    return Finding("recompile", "warning", message, last.location, fix, _evidence(newest, report))
 
 
-def _fix(failure: GuardFailure, repeated: bool) -> str:
+def _fix(failure: GuardFailure, report: Report, repeated: bool) -> str:
     if _is_special_size(failure):
         return "Sizes 0 and 1 always get a graph of their own. This happens once for each."
-    if failure.cause == "size" and repeated:
+    if failure.cause == "size" and not failure.expected:
+        return "This line depends on how large the size is, so each range of sizes gets a graph."
+    if failure.cause == "size" and failure.group == "module":
+        return "The shapes of a module's tensors are compiled in, so each shape gets a graph."
+    static = report.environment.config.get("torch._dynamo.config.automatic_dynamic_shapes")
+    if failure.cause == "size" and static == "False":
+        return "Dynamic sizes are turned off, so each size gets a graph. Drop `--no-dynamic`."
+    if failure.cause == "size" and (repeated or _had_symbols(failure, report)):
         return (
             "This line needs the size as a Python number, as a loop or `range` over it does, so "
             "each size gets its own graph. Use a tensor operation, or pad to a few fixed sizes."
@@ -129,5 +138,20 @@ def _fix(failure: GuardFailure, repeated: bool) -> str:
     return _FIXES[failure.cause]
 
 
-def _evidence(failure: GuardFailure | None) -> Evidence:
-    return Evidence("guards", failure and failure.graph, failure and failure.source)
+def _had_symbols(failure: GuardFailure, report: Report) -> bool:
+    """Whether the cached graph began with this size left open."""
+    graphs = (graph for graph in report.graphs if graph.id == failure.graph)
+    return any(symbol.source == failure.source for graph in graphs for symbol in graph.symbols)
+
+
+def _evidence(failure: GuardFailure | None, report: Report) -> Evidence:
+    """`x.shape[0]` is checked by the guard on `x`."""
+    if failure is None:
+        return Evidence("guards")
+    guards = [g for graph in report.graphs if graph.id == failure.graph for g in graph.guards]
+    within = (
+        g.source
+        for g in guards
+        if re.search(rf"(?<![\w.]){re.escape(g.source)}(?!\w)", failure.source)
+    )
+    return Evidence("guards", failure.graph, max(within, key=len, default=None))

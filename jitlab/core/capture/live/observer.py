@@ -41,8 +41,6 @@ def begin(compiled: Compile, call: dict[str, Any]) -> None:
     compiled.last_line = _last_line(code)
     compiled.stack = (*current_stack(), Frame(code.co_filename, code.co_firstlineno, code.co_name))
     backend = compat.innermost_backend(call["compiler_fn"])
-    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)  # DDP's.
-    backend = compat.innermost_backend(backend)
     compiled.backend = getattr(backend, "compiler_name", getattr(backend, "__name__", "custom"))
     compiled.raised = bool(call["one_graph"])
     compiled.limit = torch._dynamo.config.recompile_limit
