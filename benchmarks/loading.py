@@ -87,7 +87,7 @@ def compare(folder: Path, tlparse: str) -> None:
         for empty, small, large in zip(*ours.values(), strict=True)
     )
     print(
-        f"Beyond start-up, {size:.1f}x the log takes {seconds:.1f}x the time, {memory:.1f}x the memory."
+        f"Beyond start-up: {size:.1f}x the log, {seconds:.1f}x the time, {memory:.1f}x the memory."
     )
 
 

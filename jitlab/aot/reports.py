@@ -79,7 +79,7 @@ class Entry:
     def _line_of(self, guard: SizeGuard) -> Location | None:
         """torch cuts the start off each file's name. A range has a remark for either end."""
         files = {frame.file for frame in self.frames}
-        named = re.findall(r"([^#]+?):(\d+) in (\w+)", guard.remark)
+        named = re.findall(r"([^#(]+?):(\d+) in (\w+)", guard.remark)
         return locate([
             Frame(file, int(line), function)
             for end, line, function in named

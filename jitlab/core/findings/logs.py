@@ -23,7 +23,7 @@ def rule(report: Report) -> Iterator[Finding]:
             yield Finding("capture-incomplete", "warning", message, fix=fix)
         if log.altered:
             message = f"Records of {name} do not match their checksums: {log.altered:,}."
-            fix = "The file was changed after torch wrote it, so parts may be misread. Copy it afresh."
+            fix = "The file has been changed since torch wrote it. Copy it afresh."
             yield Finding("capture-incomplete", "warning", message, fix=fix)
         if log.unknown:
             kinds = _some([f"`{kind}` ({number:,})" for kind, number in log.unknown.items()])

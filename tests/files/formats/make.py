@@ -67,7 +67,7 @@ LATER = [
     "%jit_profile net(x)",
     "%jit_triton net",
     """kernel = next(k for k in jitlab.report(net).kernels if k.language == "c++")
-get_ipython().run_cell_magic("jit_kernel", f"net {kernel.name}", kernel.code + "\\n// Edited.\\n")""",
+get_ipython().run_cell_magic("jit_kernel", f"net {kernel.name}", kernel.code + "// Edited.")""",
     "Layer.activate = lambda self, h: h.tanh()",
     "net(x)",
 ]

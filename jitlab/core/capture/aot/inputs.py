@@ -1,6 +1,5 @@
 """The fake tensors that a function is traced with, and which real ones they can stand for."""
 
-import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -90,14 +89,8 @@ class FakeInputs:
             langs=("verbose_python",),
         )
         guards = (SizeGuard(*text.partition("  # ")[::2]) for text in found.exprs)
-        return SizeGuards([guard for guard in guards if not self._is_idle(guard.code)])
-
-    def _is_idle(self, code: str) -> bool:
-        """Offsets are settled by `placement`. A dimension of one element never takes its step."""
-        if stride := re.match(r"L\['(\w+)'\]\.stride\(\)\[(\d+)\] == ", code):
-            size = self._symbolic[LocalSource(stride[1])].shape[int(stride[2])]
-            return isinstance(size, int) and size == 1
-        return "storage_offset()" in code
+        # Offsets are a matter for `placement`.
+        return SizeGuards([guard for guard in guards if "storage_offset()" not in guard.code])
 
     def examples(self) -> dict[str, int]:
         """The value of each symbol in the call that was traced."""
@@ -124,7 +117,7 @@ def placement(tensors: Sequence[torch.Tensor]) -> Hashable:
         family = first.setdefault(id(base), index), base is tensor, base.requires_grad
         extent = tensor.untyped_storage().nbytes()
         layout.append((owner, family, extent, _geometry(tensor), _geometry(base)))
-    return layout and tuple(layout)
+    return tuple(layout)
 
 
 def _geometry(tensor: torch.Tensor) -> Hashable:
