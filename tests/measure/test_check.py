@@ -322,7 +322,7 @@ def through_numpy(x):
         (reentrant, "grad(x)"),
         (through_numpy, "result"),
         (lambda x: torch.distributions.Normal(x * 2, 1.0), "result.loc"),
-        (lambda x: (x.cfloat().conj(), x[:0], x[x > 0]), "result[2]"),
+        (lambda x: (x.cfloat() * 1j, x[:0], x[x > 0]), "result[2]"),
     ],
 )
 def test_unusual_results_are_no_false_alarm(fn, compared):

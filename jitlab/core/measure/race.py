@@ -14,6 +14,7 @@ from jitlab.core.report.measurements import Timing
 
 _ROUNDS = 50
 _WARM_UPS = 4
+_LONG_CALL_S = 0.1
 _MOST_RECOMPILES = 10
 
 
@@ -25,6 +26,7 @@ class Lane:
         self.blocks: dict[int, Block] = {}
         """By round. Those in which the compiler ran, or the code fell back to eager, are absent."""
         self.calls = 1
+        self._lead_in = 0
         self.frames = 0
         """How many compiled frames a call runs."""
         self.recompiles = self.fallbacks = 0
@@ -49,12 +51,15 @@ class Lane:
         while (call_s := rig.block(side, self.calls).time_s) * self.calls < block_s / 4:
             self.calls *= 4
         self.calls = max(1, round(block_s / call_s))
+        self._lead_in = 1 + self.calls // 4 if call_s < _LONG_CALL_S else 0
         known = [graph.compile_s for graph in side.graphs() if graph.id in activity.regions]
         if known or compiling_s:
             self.compile_s = sum(known) or max(compiling_s - call_s, 0.0)
 
     def run(self, round_: int) -> None:
         with probes.CompileCounter() as compiles:
+            if self._lead_in:  # The other side has just had the caches and the allocator.
+                self.rig.block(self.side, self._lead_in)
             block = self.rig.block(self.side, self.calls)
         # Past its limit, Dynamo falls back without a word. Looking costs a call, so it is done
         # where that is cheap or there is cause.
