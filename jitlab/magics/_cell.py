@@ -65,9 +65,9 @@ class CellRun:
             header = f"%%jit {line}".rstrip() + "\n"
         comments = "".join(f"# {magic}\n" for magic in header.splitlines())
         source = self.shell.transform_cell(comments + body)
-        self.file = self.shell.compile.cache(
-            source, self.number, raw_code=header + body.rstrip("\n")
-        )
+        # A kernel names a cell's file after its raw text, so the magic's own frame shows it too.
+        raw = typed if typed.lstrip().startswith("%%jit") else header + body
+        self.file = self.shell.compile.cache(source, self.number, raw_code=raw)
         places.cells[self.file] = places.Cell(self.number, header + body, _session.running.id)
         with _as_cell_error(self.shell):
             tree: ast.Module = self.shell.transform_ast(

@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -123,6 +124,6 @@ def _modules_in(namespace: dict[str, Any]) -> Iterator[torch.nn.Module]:
             items = value.values() if isinstance(value, dict) else value
         else:
             items = [value]
-        for item in items:
+        for item in itertools.islice(items, 1000):  # A long list is data.
             if issubclass(type(item), torch.nn.Module):
                 yield from item.modules()

@@ -205,6 +205,28 @@ def test_record_sees_plain_compiles_and_a_later_backward():
     assert [graph.function for graph in report.graphs] == ["wave"]
 
 
+def test_a_recording_in_which_nothing_compiles_says_so():
+    class Stepper(Net):
+        def twice(self, x):
+            return self(x) + self(x)
+
+    with jitlab.record() as report:
+        torch.compile(Stepper(), backend="eager").twice(torch.ones(4))
+    assert [(f.code, f.severity) for f in report.findings] == [("not-compiled", "info")]
+
+
+def test_a_recording_shows_stock_modules_sharing_one_budget():
+    torch._dynamo.reset()
+    with jitlab.record() as report:
+        for _ in range(9):
+            act = type("Act", (nn.Tanh,), {})()
+            torch.compile(nn.Sequential(act), backend="eager")(torch.ones(2))
+    assert len(report.graphs) == 8
+    assert report.findings[0].code == "recompile-limit"
+    assert "a new class that is also called Act" in report.findings[0].message
+    torch._dynamo.reset()
+
+
 def test_graph_ids_stay_distinct_across_a_reset():
     with jitlab.record() as report:
         for _ in range(2):

@@ -21,7 +21,9 @@ def function_name(compiled: Compile) -> str:
     wrapper = is_jitlab(root.file) or root.file.endswith("external_utils.py")
     if wrapper and compiled.target:
         return compiled.target
-    owner = compiled.names.aliases.get("self")
+    owner = compiled.names.aliases.get("fn" if wrapper else "self")
+    if wrapper and owner:
+        return owner
     function = place(root).function
     return f"{owner}.{function}" if owner not in (None, "self") else function
 

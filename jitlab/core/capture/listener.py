@@ -55,11 +55,11 @@ class Listener(logging.Handler):
             weakref.WeakKeyDictionary()
         )
 
-    def hold(self, holder: object) -> None:
-        """Listen for as long as `holder` lives."""
+    def hold(self, holder: object) -> Callable[[], object]:
+        """Listen for as long as `holder` lives, or until the returned function is called."""
         self._holders += 1
         _TRACE.addHandler(self)
-        weakref.finalize(holder, self._release).atexit = False
+        return weakref.finalize(holder, self._release)
 
     def _release(self) -> None:
         self._holders -= 1
@@ -71,12 +71,13 @@ class Listener(logging.Handler):
         self, journal: Journal, wants: Callable[[Compile], bool] = lambda _: True
     ) -> Iterator[None]:
         """File the compiles that start within the block, on any thread, in `journal` too."""
-        self.hold(journal)
+        release = self.hold(journal)
         self._recordings.append((journal, wants))
         try:
             yield
         finally:
             self._recordings.remove((journal, wants))
+            release()
 
     def is_recording(self, journal: Journal) -> bool:
         return any(journal is recorded for recorded, _ in self._recordings)

@@ -23,13 +23,15 @@ def recording() -> Iterator[Report]:
     journal.feeds.append(feed)
     report = feed.report()
     _recordings[journal] = weakref.ref(report)
-    # The journal lives as long as the report, for a backward that is compiled after the block.
-    weakref.finalize(report, id, journal).atexit = False
     try:
         with listener.recording(journal):
             yield report
     finally:
         _refresh(journal)
+        if any(graph.backward_pending for graph in report.graphs):
+            # Go on listening while the report lives, for a backward that comes after the block.
+            weakref.finalize(report, id, journal)
+            listener.hold(report)
 
 
 def _refresh(journal: Journal) -> None:

@@ -61,7 +61,7 @@ class Target:
         self._entry: Callable[[], Any] = lambda: None
         self._abandon: weakref.finalize[..., Target] | None = None
         self.configure(name, options, location)
-        listener.hold(self)
+        self._stop_listening = listener.hold(self)
         alive.add(self)
 
     def configure(self, name: str, options: dict[str, Any], location: Location | None) -> None:
@@ -111,6 +111,7 @@ class Target:
 
     def deactivate(self) -> None:
         self.release()
+        self._stop_listening()
         self.active = False
         self.run = self._compiled = self.subject
 

@@ -33,6 +33,11 @@ def rule(report: Report) -> Iterator[Finding]:
         if code.cause in ("skipped", "not-resumed"):
             yield _gave_up(code)
 
+    if not (report.targets or report.graphs or report.breaks or report.failures or report.gaps):
+        message = "Nothing was compiled: no compiled code ran, or all of it had been compiled before."
+        fix = "`torch.compile(module)` covers `module(...)` alone, not the module's other methods."
+        yield Finding("not-compiled", "info", message, fix=fix)
+
     explained = {item.target for item in (*report.eager, *report.failures, *report.limits)}
     for target in report.targets:
         if target.status != "not-compiled" or target.name in explained:

@@ -142,6 +142,8 @@ def describe(miss: Miss, names: Names) -> str:
             before, now = (set(re.findall(r"\w+", keys)) for keys in (miss.expected, miss.actual))
             was, became = (", ".join(sorted(k)) or "plain" for k in (before - now, now - before))
             return f"the device or mode of {changed} changed from {was} to {became}"
+    if miss.cause == "type" and miss.expected == miss.actual != "":
+        return f"{changed} is a new class that is also called {miss.actual}"
     if miss.expected and miss.actual:
         return f"{changed} changed from {miss.expected} to {miss.actual}"
     if miss.expected:
