@@ -127,7 +127,8 @@ def _sweep(bench: Bench) -> go.Figure:
                 showarrow=False,
             )
     return figure.update_layout(
-        xaxis={"type": "log", "title": {"text": "size"}}, yaxis={"type": "log", **_TIME}
+        xaxis={"type": "log", "dtick": 1, "title": {"text": "size"}},
+        yaxis={"type": "log", "dtick": 1, **_TIME},
     )
 
 

@@ -71,7 +71,10 @@ def _html(block: Remark | Table) -> Markup:
         return Markup().join([tag("p", prose(block.text), kind=block.kind), *fix])
     if not block.rows:
         return Markup()
-    return details(block.folded, table(*block.filled())) if block.folded else table(*block.filled())
+    header, rows = block.filled()
+    # A number must not wrap away from its unit.
+    rows = [[c.replace(" ", "\xa0") if c[:1].isdigit() else c for c in row] for row in rows]
+    return details(block.folded, table(header, rows)) if block.folded else table(header, rows)
 
 
 def _columns(header: list[str], rows: list[list[str]]) -> list[str]:

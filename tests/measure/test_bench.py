@@ -2,8 +2,11 @@
 
 import functools
 import itertools
+import os
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -245,3 +248,17 @@ def test_a_call_that_empties_its_input_gets_it_back_each_time():
     queue = {"next": torch.ones(2)}
     result = bench(jit(lambda: queue.pop("next") + 1), ())
     assert result.speedup() > 0 and list(queue) == ["next"]
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux's scheduler")
+def test_a_busy_machine_is_reported():
+    target, cores = jit(lambda x: x + 1), os.sched_getaffinity(0)
+    target(torch.ones(2))
+    os.sched_setaffinity(0, {min(cores)})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            result = bench(target, (torch.ones(2),), budget_s=0.3)
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cores)
+    assert "machine was busy" in result.caveats[0]

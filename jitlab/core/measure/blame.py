@@ -35,6 +35,12 @@ _DECOMPOSITION = Culprit(
     "graph, before any kernel is generated.",
     f'{_REPORT}. `backend="aot_eager"` avoids it.',
 )
+_ALIASING = Culprit(
+    "kernels",
+    "The values are right, and so are Dynamo's and AOTAutograd's graphs. The backend changed which "
+    "tensors share memory, so writing to one of them later has another effect than in eager.",
+    f"`clone()` the result outside the compiled function before you write to it. {_REPORT}.",
+)
 _STALE = Culprit(
     "dynamo",
     "Dynamo reused a graph that does not fit this call: its guards passed, yet a fresh compile "
@@ -71,6 +77,8 @@ def blame(
     reference = subject.with_backend(probes.decomposing_backend(suspects.see), **tracing)
     if fails(reference) and backend == "inductor" and not subject.foreign:
         return _DECOMPOSITION
+    if all(aspect == "aliasing" for aspect, _ in wrong):
+        return _ALIASING
     values = seen.including(list(seen.changes), judge.trial.state)
     results = [values[key] for key in wrong if isinstance(values.get(key), torch.Tensor)]
     return _kernels(side, suspects, results)

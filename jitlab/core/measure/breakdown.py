@@ -1,6 +1,7 @@
 """Splits the time of a compiled call into kernels, library calls, guards and the rest."""
 
 import collections
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from jitlab.core.capture.targets import Program
 from jitlab.core.measure.rig import Rig, no_collections
 from jitlab.core.measure.taps import tapped
 from jitlab.core.measure.trial import Side
-from jitlab.core.report import Kernel
+from jitlab.core.report import Graph, Kernel
 from jitlab.core.report.measurements import ProfileRow, Span
 
 _FEWEST_CALLS, _MOST_CALLS, _STREAK = 9, 3000, 3
@@ -133,7 +134,7 @@ def _watch(
 def _kernel_rows(
     side: Side, calls: list[_Call], traffic: dict[int, tuple[int, int]]
 ) -> list[ProfileRow]:
-    dynamic = {graph.id for graph in side.graphs() if graph.symbols}
+    graphs = {graph.id: graph for graph in side.graphs()}
     by_kernel: dict[int, list[_Launch]] = collections.defaultdict(list)
     for launch in (launch for call in calls for launch in call.launches):
         by_kernel[id(launch.kernel)].append(launch)
@@ -141,8 +142,9 @@ def _kernel_rows(
     for key, launches in by_kernel.items():
         kernel, count = launches[0].kernel, len(launches) / len(calls)
         operand_bytes, counted_flops = traffic.get(key, (0, 0))
-        nbytes, flops = kernel.nbytes or operand_bytes, kernel.flops or 0
-        if kernel.graph in dynamic and nbytes:
+        graph = graphs[kernel.graph]
+        nbytes, flops = kernel.nbytes or operand_bytes, kernel.flops or _rough_flops(kernel, graph)
+        if graph.symbols and nbytes:
             # The compiler's estimates are for the sizes that it first saw.
             nbytes, flops = operand_bytes, flops * operand_bytes // nbytes
         rows.append(
@@ -161,6 +163,15 @@ def _kernel_rows(
             )
         )
     return rows
+
+
+def _rough_flops(kernel: Kernel, graph: Graph) -> int:
+    """One per element of each node. A kernel that plain torch cached has no better estimate."""
+    if kernel.language == "library" or kernel.stage not in graph.stages:
+        return 0
+    shapes = (node.shape for node in graph.stages[kernel.stage].nodes if node.name in kernel.nodes)
+    sizes = ([size for size in shape if isinstance(size, int)] for shape in shapes if shape)
+    return 0 if graph.symbols else sum(map(math.prod, sizes))
 
 
 def _operator_rows(operators: list[probes.Operator]) -> list[ProfileRow]:

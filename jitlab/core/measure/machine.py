@@ -1,5 +1,6 @@
 """The clock, and what this machine can do."""
 
+import contextlib
 import functools
 import mmap
 import operator
@@ -7,13 +8,14 @@ import platform
 import resource
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from jitlab.core.report.measurements import Machine
 
-_BUSY_PREEMPTIONS_PER_S = 75
+_BUSY = 0.25
 
 
 class Clock:
@@ -51,22 +53,29 @@ def page_faults() -> int:
 
 
 class Crowding:
-    """Tells whether other work has been taking the CPU away since this was made."""
+    """Tells whether other work has been taking the CPU away since this was made. Linux only."""
 
     def __init__(self) -> None:
-        self._start = self._read()
-
-    def _read(self) -> tuple[float, int]:
-        return time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+        self._start = _scheduled()
 
     def caveats(self) -> list[str]:
-        seconds, preemptions = map(operator.sub, self._read(), self._start)
-        if preemptions < _BUSY_PREEMPTIONS_PER_S * max(seconds, 1):
+        running, waiting = map(operator.sub, _scheduled(), self._start)
+        if waiting <= _BUSY * running:
             return []
         return [
-            f"The machine was busy: other work took the CPU {preemptions / seconds:,.0f} times "
-            "a second. Code that uses several threads suffers most, so time it again when idle."
+            f"The machine was busy: {waiting / (running + waiting):.0%} of the time went on "
+            "waiting for a core. Code that uses several threads suffers most, so time it again."
         ]
+
+
+def _scheduled() -> tuple[int, int]:
+    """The nanoseconds that this process's threads have run for, and have waited to run for."""
+    running = waiting = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The thread has ended.
+            ran, waited, _ = map(int, path.read_text().split())
+            running, waiting = running + ran, waiting + waited
+    return running, waiting
 
 
 @functools.cache

@@ -48,9 +48,13 @@ class Lane:
             compiling_s += time.perf_counter() - start
         activity = rig.activity(side)
         self.peak_nbytes, self.frames = activity.peak_nbytes, len(activity.regions)
-        while (call_s := rig.block(side, self.calls).time_s) * self.calls < block_s / 4:
+        while True:  # By the wall clock, since putting state back comes out of the budget too.
+            start = time.perf_counter()
+            call_s = rig.block(side, self.calls).time_s
+            if (wall_s := time.perf_counter() - start) >= block_s / 4:
+                break
             self.calls *= 4
-        self.calls = max(1, round(block_s / call_s))
+        self.calls = max(1, round(self.calls * block_s / wall_s))
         self._lead_in = 1 + self.calls // 4 if call_s < _LONG_CALL_S else 0
         known = [graph.compile_s for graph in side.graphs() if graph.id in activity.regions]
         if known or compiling_s:

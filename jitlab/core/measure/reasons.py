@@ -86,7 +86,7 @@ def _no_gain(lane: Lane, timing: Timing, baseline: Timing, budget_s: float) -> I
     scale = timing.median_s / parts.total_s
     gap_s = max(timing.median_s - baseline.median_s, 0.0)
     overhead_s = parts.time_s("guards", "wrapper") * scale
-    costly = overhead_s >= max(gap_s / 2, 0.1 * timing.median_s)
+    costly = overhead_s >= (gap_s / 2 if timing.verdict == "slower" else timing.median_s / 4)
     library = parts.time_s("library") / parts.total_s
     breaks = lane.side.target.report().breaks if lane.side.target else []
     if breaks or lane.frames > 1:
