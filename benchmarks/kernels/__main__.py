@@ -24,7 +24,7 @@ COMPILERS = {"eager": lambda function: function} | {
 }
 EDITED = {
     "activation": "h = F.gelu(x * {constant})\n    return h * x.sigmoid()",
-    "norm and softmax": "h = F.layer_norm(F.gelu(x + {constant}), (1024,))\n    return h.softmax(-1)",
+    "norm, softmax": "h = F.layer_norm(F.gelu(x + {constant}), (1024,))\n    return h.softmax(-1)",
     "column statistics": "h = x - {constant} * x.mean(0)\n    return h / h.std(0)",
 }
 

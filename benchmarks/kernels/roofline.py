@@ -11,7 +11,7 @@ from jitlab.core.measure.machine import roofs
 
 @functools.cache
 def streaming_s(nbytes, device):
-    """The best time in which a plain loop reads and writes this much, in whichever cache it fits."""
+    """The best time for a plain loop to read and write this much, in whichever cache it fits."""
     source = torch.ones(max(nbytes // 8, 1), device=device)
     sink, times = torch.ones_like(source), []
     for _ in range(30):

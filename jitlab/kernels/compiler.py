@@ -19,6 +19,7 @@ from jitlab.kernels.schedule import Schedule, order_loops, schedule
 from jitlab.kernels.source import Generated, Parameters
 from jitlab.kernels.triton import build as triton_build
 from jitlab.kernels.triton import emit as triton_emit
+from jitlab.kernels.triton.split import in_two_stages
 
 
 @dataclass
@@ -43,6 +44,11 @@ def generate(module: fx.GraphModule, triton: bool = False, guarded: bool = True)
 
     lowered = lower(module)
     inlined = inline(lowered)
+    inlined.steps = [
+        stage
+        for step in inlined.steps
+        for stage in (in_two_stages(step) if isinstance(step, Nest) and not in_c(step) else [step])
+    ]
     fused = fuse(inlined, sum_across_rows=all(map(in_c, inlined.nests)))
     width, threads = c_build.processor().vector_bytes, torch.get_num_threads()
     schedules = {nest: schedule(nest, width, threads) for nest in filter(in_c, fused.nests)}

@@ -171,6 +171,11 @@ def load(buffer: "Buffer", index: Index, mask: Expr | None = None) -> Expr:
     return Expr("load", COMPUTED_AS[buffer.dtype], () if mask is None else (mask,), buffer, index)
 
 
+def masked(mask: Expr, read: Expr) -> Expr:
+    """The same load, made only where `mask` holds."""
+    return load(read.detail, read.index, mask & read.args[0] if read.args else mask)
+
+
 def cast(value: Expr, dtype: torch.dtype) -> Expr:
     """`value` as a tensor of `dtype` would hold it."""
     computed = COMPUTED_AS[dtype]

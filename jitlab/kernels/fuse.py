@@ -71,12 +71,12 @@ def _grow(group: _Group, groups: list[_Group], refusals: dict[Value, str], acros
         return False
     partners = [
         (saved, other, other.step)
-        for other in groups[-_REACH:]
+        for other in reversed(groups[-_REACH:])
         if other is not group
         and isinstance(other.step, Nest)
         and (saved := _shared(other.step, nest))
     ]
-    for _, other, partner in sorted(partners[::-1], key=lambda entry: -entry[0]):
+    for _, other, partner in sorted(partners, key=lambda entry: -entry[0]):
         try:
             if between := _between(other, group, groups) or _between(group, other, groups):
                 raise Refusal(f"{between.step.nodes[-1].name} has to run in between")

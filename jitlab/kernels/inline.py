@@ -20,7 +20,7 @@ from jitlab.kernels.expr import (
     apply,
     const,
     cost,
-    load,
+    masked,
     nonnegative,
     rewrite,
     where,
@@ -145,16 +145,12 @@ def _evaluate(buffer: Buffer, pieces: list[Nest], address: Index) -> Expr:
                 axes |= solve(wanted, own)
             elif own.axes:
                 axes[own.axes[0]] = wanted
-        masked = None if inside.op == "const" else functools.partial(_mask, inside)
-        (value,) = rewrite([nest.stores[0].value], axes, masked)
+        guard = None if inside.op == "const" else functools.partial(masked, inside)
+        (value,) = rewrite([nest.stores[0].value], axes, guard)
         result = value if result is None else where(inside, value, result)
     if result is None:
         raise Unsolvable
     return result
-
-
-def _mask(inside: Expr, read: Expr) -> Expr:
-    return load(read.detail, read.index, inside & read.args[0] if read.args else inside)
 
 
 def _unroll(nest: Nest) -> Nest:

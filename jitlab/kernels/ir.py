@@ -142,7 +142,7 @@ class Nest:
         return list(dict.fromkeys(e.detail for e in self.exprs if e.op in ("load", "scalar")))
 
     @cached_property
-    def writes(self) -> list[Value]:
+    def writes(self) -> list[Buffer]:
         return list(dict.fromkeys(store.buffer for store in self.stores))
 
     def rewrite(
@@ -217,14 +217,18 @@ class Program:
         return [step for step in self.steps if isinstance(step, Nest)]
 
 
-def values_in(tree: Any) -> Iterator[Value]:
-    if isinstance(tree, View):
-        yield tree.buffer
-    elif isinstance(tree, Value):
-        yield tree
-    elif isinstance(tree, list | tuple | dict):
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple | dict) and not isinstance(tree, View):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from values_in(item)
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def values_in(tree: Any) -> Iterator[Value]:
+    for leaf in leaves(tree):
+        if isinstance(leaf, View | Value):
+            yield leaf.buffer if isinstance(leaf, View) else leaf
 
 
 def memory_of(value: Value) -> set[Value]:

@@ -67,13 +67,10 @@ class _Lowering:
         try:
             return self._generate(node, args, kwargs)
         except Unsupported as reason:
-            is_torch = internals.is_operator(node.target) or "higher_order" in str(
-                getattr(node.target, "namespace", "")
-            )
             result = self._variable(node, fake)
             if _may_return_view(node.target):
                 result.aliases = list(values_in((args, kwargs)))
-            note = f"Runs in ATen because {reason}." if is_torch else ""
+            note = f"Runs in ATen because {reason}." if hasattr(node.target, "namespace") else ""
             self.steps.append(Call(node, tuple(args), dict(kwargs), result, note))
             return _whole(result)
 
@@ -87,14 +84,10 @@ class _Lowering:
             )
         fake = node.meta.get("val")
         fakes = list(fake) if isinstance(fake, list | tuple) else [fake]
-        # Every operand is a tensor that kernels can address, or this raises with the reason.
-        operands = [
-            self._buffer(source.name, source.meta.get("val"))
-            for source in node.all_input_nodes
-            if type(self.values[source]) is Value
-        ]
-        if operands:
-            raise Unsupported("an operand's layout is not known until it runs")
+        for source in node.all_input_nodes:
+            if type(self.values[source]) is Value:
+                self._buffer(source.name, source.meta.get("val"))  # raises with the reason
+                raise Unsupported("an operand's layout is not known until it runs")
         if is_view:
             views = [self._view(node, args[0], each) for each in fakes]
             return views if isinstance(fake, list | tuple) else views[0]

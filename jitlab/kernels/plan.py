@@ -1,4 +1,4 @@
-"""Pass 6: decide when each buffer is allocated, which dead one it can take over, and its end."""
+"""Pass 5: decide when each buffer is allocated, which dead one it can take over, and its end."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -3,14 +3,14 @@
 import math
 import operator
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from jitlab.core.errors import JitlabError
 from jitlab.kernels import internals
-from jitlab.kernels.ir import Buffer, Call, Nest, Program, Step, Value, View
+from jitlab.kernels.ir import Buffer, Call, Nest, Program, Step, Value, View, leaves
 from jitlab.kernels.plan import WRITE_TO_OUT, Plan, fills_buffer
 from jitlab.kernels.sizes import Polynomial
 
@@ -29,9 +29,14 @@ class Script:
         return "\n    ".join(self.lines) + "\n"
 
 
-def with_strides(tensor: Any, shape: Sequence[int], strides: tuple[int, ...]) -> Any:
+def as_traced(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
     """`tensor` in the layout that tracing predicted, which the kernels have been built for."""
-    if tensor is None or tensor.stride() == strides or tensor.shape != shape or not tensor.numel():
+    if tensor.shape != shape or tensor.dtype != dtype:
+        raise JitlabError(
+            f"An operator returned {tensor.dtype} of shape {tuple(tensor.shape)}, but its fake"
+            f" implementation promised {dtype} of shape {shape}."
+        )
+    if tensor.stride() == strides or not tensor.numel():
         return tensor
     if all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
         return tensor
@@ -52,45 +57,48 @@ def write_program(
         "math": math,
         "empty_cpu": internals.empty_cpu,
         "view_of": internals.view,
-        "with_strides": with_strides,
+        "as_traced": as_traced,
         **{value.name: constant for value, constant in program.constants.items()},
     }
     if program.inputs:
         lines += [f"[{', '.join(value.name for value in program.inputs)}] = args", "args.clear()"]
     lines += [f"{name} = {source}" for name, source in program.symbols.items()]
-    if not trust_inputs:
-        lines += [f"{v.name} = {_conformed(v.name, v)}" for v in program.inputs if _has_layout(v)]
+    addressed = _addressed(program)
+
+    def conform(value: Value) -> None:
+        if isinstance(value, Buffer) and value in addressed:
+            layout = f"{value.shape}, {value.strides}, {value.dtype}"
+            lines.append(f"{value.name} = as_traced({value.name}, {layout})")
+
+    for value in () if trust_inputs else program.inputs:
+        conform(value)
     for step in program.steps:
         for buffer in plan.allocations[step]:
             lines.append(_allocation(buffer, plan.takes_over.get(buffer)))
         lines.append(launches[step] if isinstance(step, Nest) else _call(step, script))
         script.line_of[step] = len(lines)
-        if isinstance(step, Call) and _has_layout(step.result) and _may_differ(step):
-            lines.append(f"{step.result.name} = {_conformed(step.result.name, step.result)}")
+        if isinstance(step, Call) and not fills_buffer(step):
+            conform(step.result)
         if released := plan.releases[step]:
             lines.append(f"del {', '.join(value.name for value in released)}")
     lines.append(f"return {_text(program.outputs, script.namespace)}")
     return script
 
 
-def _has_layout(value: Value) -> bool:
-    return isinstance(value, Buffer) and bool(value.shape)
-
-
-def _may_differ(call: Call) -> bool:
-    return not fills_buffer(call) and not internals.mutates(call.node.target)
-
-
-def _conformed(text: str, buffer: Value) -> str:
-    assert isinstance(buffer, Buffer)
-    return f"with_strides({text}, {buffer.shape}, {buffer.strides})"
+def _addressed(program: Program) -> set[Value]:
+    """The buffers whose strides the program relies on. ATen copes with any."""
+    operands = [(s.args, s.kwargs) for s in program.steps if isinstance(s, Call)]
+    views = (view for view in leaves([operands, program.outputs]) if isinstance(view, View))
+    windowed = {view.buffer for view in views if view != view.buffer.whole}
+    return {*windowed, *(buffer for nest in program.nests for buffer, _ in nest.accesses)}
 
 
 def _allocation(buffer: Buffer, old: Buffer | None) -> str:
     layout = f"{buffer.shape}, {buffer.strides}"
     if old:
         same = (old.shape, old.strides) == (buffer.shape, buffer.strides)
-        return f"{buffer.name} = {old.name if same else f'view_of({old.name}, {layout}, 0)'}; del {old.name}"
+        memory = old.name if same else f"view_of({old.name}, {layout}, 0)"
+        return f"{buffer.name} = {memory}; del {old.name}"
     if buffer.device.type == "cpu":
         return f"{buffer.name} = empty_cpu({layout}, {buffer.dtype})"
     options = f"dtype={buffer.dtype}, device='{buffer.device}'"
@@ -105,9 +113,8 @@ def _call(call: Call, script: Script) -> str:
         return f"{result} = {args[0]}[{args[1]}]"
     operator_name = internals.operator_name(target)
     label = re.sub(r"\W", "_", operator_name or getattr(target, "__name__", "function"))
-    name = script.name_of[call] = (
-        f"{'aten' if call.note else 'python'}_{label}_{len(script.name_of)}"
-    )
+    prefix = "aten" if call.note else "python"
+    name = script.name_of[call] = f"{prefix}_{label.strip('_')}_{len(script.name_of)}"
     if fills_buffer(call):
         script.namespace[name] = WRITE_TO_OUT[operator_name]
         return f"{name}({', '.join(args)}, out={result})"

@@ -14,7 +14,7 @@ _WORTH_KEEPING = 8
 _MOST_KEPT = 1 << 20
 """Elements per thread."""
 _STRIP = 2048
-TILE = 64
+_TILE = 64
 
 
 @dataclass
@@ -77,7 +77,9 @@ def schedule(nest: Nest, vector_bytes: int, threads: int) -> Schedule:
     if vector and nest.inner:
         if plan.in_strips:
             _keep_row_values(plan, vector)
-        if example(volume(nest.inner)) * plan.strip <= _MOST_KEPT:
+        # A strip's scratch can be far larger than the tensor, so its height must be known.
+        bounded = not plan.in_strips or isinstance(volume(nest.inner), int)
+        if bounded and example(volume(nest.inner)) * plan.strip <= _MOST_KEPT:
             _keep_costly_values(plan)
         if not plan.in_strips:
             _add_accumulators(plan, vector)
@@ -115,17 +117,17 @@ def _tile_transposes(plan: Schedule, vector: Axis) -> None:
         turned = [read for read in far if read.index.stride(axis) == 1]
         if turned and example(axis.extent) >= 8:
             plan.nest = _innermost(plan.nest, axis, vector)
-            plan.transposed, plan.strip = turned, TILE
+            plan.transposed, plan.strip = turned, _TILE
             return
 
 
 def order_loops(nest: Nest) -> Nest:
     """Longest strides outermost. Neighbours that every index walks as one become one."""
     weight: Counter[Axis] = Counter()
+    most = max(len(index.axes) for _, index in nest.accesses)
     for _, index in nest.accesses:
-        if len(index.axes) == len(nest.axes) or len(index.axes) > 1:
-            for axis in index.axes:
-                weight[axis] += abs(example(index.stride(axis))) * len(index.axes) ** 4
+        if len(index.axes) == most:
+            weight.update({axis: abs(example(index.stride(axis))) for axis in index.axes})
     nest = replace(
         nest,
         outer=tuple(sorted(nest.outer, key=lambda axis: -weight[axis])),

@@ -1,12 +1,12 @@
 """What the C and Triton emitters have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from jitlab.kernels.expr import REDUCTIONS
 from jitlab.kernels.index import volume
-from jitlab.kernels.ir import Buffer, Nest, Value
+from jitlab.kernels.ir import Buffer, Nest, Scalar
 from jitlab.kernels.sizes import Size, example, symbols
 
 UNNAMED = "unnamed_kernel"
@@ -17,15 +17,18 @@ UNNAMED = "unnamed_kernel"
 class Parameters:
     """A kernel's arguments: tensors that it reads, tensors that it writes, numbers, sizes."""
 
-    values: dict[Value, str]
+    values: dict[Buffer | Scalar, str]
     sizes: list[str]
 
     @staticmethod
     def of(nest: Nest) -> "Parameters":
         read = [value for value in nest.reads if value not in nest.writes]
-        values = {v: f"in{n}" for n, v in enumerate(v for v in read if isinstance(v, Buffer))}
-        values |= {v: f"out{n}" for n, v in enumerate(nest.writes)}
-        values |= {v: f"number{n}" for n, v in enumerate(v for v in read if v not in values)}
+        groups: dict[str, Iterable[Buffer | Scalar]] = {
+            "in": (value for value in read if isinstance(value, Buffer)),
+            "out": nest.writes,
+            "number": (value for value in read if isinstance(value, Scalar)),
+        }
+        values = {v: f"{role}{n}" for role, group in groups.items() for n, v in enumerate(group)}
         return Parameters(values, [symbol.name for symbol in symbols(_sizes_in(nest))])
 
     @property

@@ -31,6 +31,8 @@ for name in [*MATHS, "trunc", "copysign", "rint"]:
 TRITON = {"options": {"triton": True}}
 agrees(F.cross_entropy, trained(5, 5000), torch.randint(5000, (5,)), **TRITON)
 agrees(lambda x: x.add_(x.std(0)) * x.prod(), 1 + torch.randn(300, 7) / 99, **TRITON)
+agrees(lambda x: (x - x.mean(), x.amax()), torch.randn(40_009) - 9, **TRITON)
+agrees(lambda x: x[:, 1:].sum(), torch.randn(9, 5000), dynamic=True, **TRITON)
 holes = torch.tensor([[1, torch.nan, 2], [torch.inf, 0, 1]])
 agrees(lambda x: (x.amax(1), x.sum(1), x.relu(), x.argmin(1)), holes, **TRITON)
 lookup = agrees(F.embedding, torch.tensor([2, 0]), torch.randn(3, 5), **TRITON)

@@ -64,23 +64,24 @@ def trained(*shape, **options):
 
 
 _ANY = """
-    {x} + {y}; {x} - {y} * 2; {x} * {y}; torch.maximum({x}, {y}); -{x}; {x}.abs(); {x}.clamp(-1, 2)
-    torch.where({mask}, {x}, {y}); {x}.masked_fill({mask}, 1); {x}.clone(); {x}.relu()
-    {x}.transpose({d}, {e}); {x}.flatten(); {x}.reshape({shape}); {x}.unsqueeze({d}); {x}.flip({d})
-    {x}.transpose({d}, {e}).contiguous(); {x}.select({d}, -1); {x}[..., 1:]; {x}[::2]; {x}[..., 1::2]
-    {x}.narrow({d}, 1, {x}.shape[{d}] - 2); {x}.chunk(2, {d})[1]; {x}.expand(2, *{x}.shape)
-    {x}.unfold({d}, 2, 1); {x}.diagonal(0, {d}, {e}); {x}.roll(1, {d}); {x}.tril(); {x}.repeat(2, 1)
-    torch.cat([{x}, {y}], {d}); torch.stack([{x}, {y}], {d}); F.pad({x}, (2, 1), value=1)
-    F.pad({x}, (1, -1, 0, 2)); {x}.index_select({d}, places); {x}[..., places - 1]
-    {x}.sum({d}); {x}.sum({d}, keepdim=True); {x}.sum(); {x}.sum(({d}, {e})); {x}.cumsum({d})
-    {x} - {x}.amax({d}, keepdim=True); {x} + torch.arange({x}.shape[-1], device={x}.device); {x} * {x}.shape[0]
+    {x} + {y}; {x} - {y} * 2; {x} * {y}; torch.maximum({x}, {y}); -{x}; {x}.abs()
+    {x}.clamp(-1, 2); torch.where({mask}, {x}, {y}); {x}.masked_fill({mask}, 1); {x}.clone()
+    {x}.relu(); {x}.transpose({d}, {e}); {x}.flatten(); {x}.reshape({shape}); {x}.unsqueeze({d})
+    {x}.flip({d}); {x}.transpose({d}, {e}).contiguous(); {x}.select({d}, -1); {x}[..., 1:]
+    {x}[::2]; {x}[..., 1::2]; {x}.narrow({d}, 1, {x}.shape[{d}] - 2); {x}.chunk(2, {d})[1]
+    {x}.expand(2, *{x}.shape); {x}.unfold({d}, 2, 1); {x}.diagonal(0, {d}, {e}); {x}.roll(1, {d})
+    {x}.tril(); {x}.repeat(2, 1); torch.cat([{x}, {y}], {d}); torch.stack([{x}, {y}], {d})
+    F.pad({x}, (2, 1), value=1); F.pad({x}, (1, -1, 0, 2)); {x}.index_select({d}, places)
+    {x}[..., places - 1]; {x}.sum({d}); {x}.sum({d}, keepdim=True); {x}.sum(); {x}.sum(({d}, {e}))
+    {x}.cumsum({d}); {x} - {x}.amax({d}, keepdim=True)
+    {x} + torch.arange({x}.shape[-1], device={x}.device); {x} * {x}.shape[0]
 """
 _FLOATS = """
     {x}.sigmoid(); {x}.tanh(); F.gelu({x}); F.silu({x}); {x}.tanh().exp(); ({x}.abs() + 1).log()
     {x} / ({y}.abs() + 1); ({x} * {x} + 1).rsqrt(); {x}.tanh().sin(); {x}.softmax({d})
     {x}.log_softmax({d}); {x}.mean({d}, keepdim=True); {x}.var({d}, correction=0); {x}.mean()
-    {x} - {x}.mean({d}, keepdim=True); F.layer_norm({x}, {x}.shape[-1:], eps=0.1); {x}.logsumexp({d})
-    {x}.double().cos().to({x}.dtype); {x} @ {x}.mT / 8
+    {x} - {x}.mean({d}, keepdim=True); F.layer_norm({x}, {x}.shape[-1:], eps=0.1)
+    {x}.logsumexp({d}); {x}.double().cos().to({x}.dtype); {x} @ {x}.mT / 8
 """
 _INTEGERS = """
     {x} & {y}; {x} // 3; {x} % 5; ({x} > {y}).to({x}.dtype); {x}.argmax({d}); {x}.min({d}).values

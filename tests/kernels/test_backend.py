@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import jitlab
-from jitlab.kernels.program import with_strides
+from jitlab.core.errors import JitlabError
+from jitlab.kernels.program import as_traced
 
 from .support import agrees, assert_same, outcome, trained
 
@@ -169,8 +170,18 @@ def test_saved_tensors_may_come_back_in_another_layout():
     x = randn(6, 9).T.requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
         agrees(torch.sin, x)
-    expanded = with_strides(torch.ones(3, 4), (3, 4), (0, 1))
+    expanded = as_traced(torch.ones(3, 4), (3, 4), (0, 1), torch.float32)
     assert expanded.stride() == (0, 1) and expanded.sum() == 12
+
+
+def test_a_custom_op_that_breaks_its_promise_is_caught_before_a_kernel_reads_it():
+    @torch.library.custom_op("jitlab_kernel_tests::shorten", mutates_args=())
+    def shorten(x: torch.Tensor) -> torch.Tensor:
+        return x[:2].clone()
+
+    shorten.register_fake(torch.empty_like)
+    with pytest.raises(JitlabError, match=r"shape \(2,\), but its fake implementation promised"):
+        torch.compile(lambda x: shorten(x) + 1, backend="jitlab")(randn(9))
 
 
 def test_it_keeps_no_tensor_alive():

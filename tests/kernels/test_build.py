@@ -85,7 +85,8 @@ int omp_get_num_threads(void) { return 1; }
 int KERNEL(void **, int);
 int main(int count, char **sizes) {
     void *args[32];
-    for (int i = 1; i < count; i++) fread(args[i - 1] = malloc(atol(sizes[i])), 1, atol(sizes[i]), stdin);
+    for (int i = 1; i < count; i++)
+        fread(args[i - 1] = malloc(atol(sizes[i])), 1, atol(sizes[i]), stdin);
     int status = KERNEL(args, 1);
     for (int i = 1; i < count; i++) fwrite(args[i - 1], 1, atol(sizes[i]), stdout);
     return status;

@@ -15,7 +15,10 @@ from .support import TOLERANCE, assert_same, outcome
 
 pytestmark = pytest.mark.slow
 
-VIEWS = "chunk diagonal expand narrow permute reshape select slice split squeeze t transpose unbind unfold unsqueeze view"
+VIEWS = """
+    as_strided chunk diagonal expand narrow permute reshape select slice split squeeze t unbind
+    unfold unsqueeze view
+"""
 COMPOSITES = """
     __getitem__ batch_norm bfloat16 bool byte char cosine_similarity cross_entropy double float
     group_norm half instance_norm int isfinite kl_div l1_loss layer_norm log_softmax logsigmoid long

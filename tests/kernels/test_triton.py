@@ -52,6 +52,11 @@ def test_kernels_compile_to_ptx(symbolic):
     assert len(assert_compiles_to_ptx(function, *inputs, symbolic=symbolic)) == 1
 
 
+def test_a_long_reduction_is_spread_over_the_gpu():
+    kernels = generate(aten_graph(torch.sum, torch.empty(10**6)), triton=True).kernels
+    assert [kernel.launcher.example_grid for kernel in kernels] == [123, 1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_programs_compile_to_ptx(seed):

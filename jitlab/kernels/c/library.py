@@ -84,7 +84,7 @@ def _definition(name: str, scalar: str, count: str, vector_bytes: int) -> str:
     variants = [v for v in _templates().get(name, []) if {"any", scalar, vector} & set(v.types)]
     if not variants:
         function = name.removeprefix("library_")
-        native = size * lanes == vector_bytes
+        native = 16 <= size * lanes <= vector_bytes
         return _from_library(name, function, scalar, lanes, native) if function in MATHS else ""
     if len(variants) == 1 or not variants[0].condition:
         text = variants[0].text

@@ -10,7 +10,7 @@ import torch
 
 from jitlab.kernels.expr import Expr, fits_int32, walk
 from jitlab.kernels.index import Atom, Axis, Index
-from jitlab.kernels.ir import Store, Value
+from jitlab.kernels.ir import Buffer, Scalar, Store
 
 TYPES = {
     torch.float64: "f64",
@@ -34,10 +34,16 @@ _INFIX = {
 # fmt: on
 
 
+def in_register(dtype: torch.dtype) -> torch.dtype:
+    return torch.int32 if dtype == torch.bool else dtype
+
+
 class Body:
     """A function body in the making. Each value is placed in the outermost block that it can be."""
 
-    def __init__(self, parameters: dict[Value, str], vector: Axis | None, lanes: int) -> None:
+    def __init__(
+        self, parameters: dict[Buffer | Scalar, str], vector: Axis | None, lanes: int
+    ) -> None:
         self.parameters = parameters
         self.vector = vector
         self.lanes = lanes
@@ -60,7 +66,7 @@ class Body:
         lines = self.blocks.pop()
         if pragma:
             self.line(f"#pragma {pragma}")
-        self.blocks[-1] += [f"{header} {{".lstrip(), *(f"    {x}".rstrip() for x in lines), "}"]
+        self.blocks[-1] += [f"{header} {{".lstrip(), *(f"    {x}" for x in lines), "}"]
         self._depths = {atom: d for atom, d in self._depths.items() if d < depth}
         self._names = {atom: name for atom, name in self._names.items() if atom in self._depths}
 
@@ -73,7 +79,7 @@ class Body:
 
     def type(self, dtype: torch.dtype) -> str:
         """Of a vector in a register."""
-        return self.stored_type(torch.int32 if dtype == torch.bool else dtype)
+        return self.stored_type(in_register(dtype))
 
     def stored_type(self, dtype: torch.dtype) -> str:
         return f"{TYPES[dtype]}x{self.lanes}"

@@ -9,7 +9,14 @@ from jitlab.kernels.expr import Expr, apply, cast, nonnegative, position, where
 from jitlab.kernels.index import Index
 from jitlab.kernels.ir import View
 from jitlab.kernels.rules.builder import Builder, Coordinates, Element, lowers, read, replaced
-from jitlab.kernels.sizes import Polynomial, Size, at_most, exact_quotient, example
+from jitlab.kernels.sizes import (
+    Polynomial,
+    Size,
+    at_most,
+    contiguous_strides,
+    exact_quotient,
+    example,
+)
 from jitlab.kernels.symbols import Unsupported
 
 
@@ -38,7 +45,7 @@ def _new_full(build: Builder, _like: Any, _shape: Any, value: Any, *_: Any) -> V
     return _copy(build, value)
 
 
-@lowers("zeros", "zeros_like", "new_zeros", "zero")
+@lowers("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
 def _zeros(build: Builder, *_: Any) -> View:
     return _copy(build, 0)
 
@@ -83,20 +90,13 @@ def _flip(build: Builder, x: View, dims: Sequence[int]) -> View:
 @lowers("repeat")
 def _repeat(build: Builder, x: View, repeats: Sequence[Size]) -> View:
     result = build.results[0]
-    sizes = (1,) * (len(repeats) - len(x.shape)) + x.shape
-    # Each dimension of the result is two: which copy, and where in it.
-    dims = list(zip(repeats, sizes, result.strides, strict=True))
-    shape = [n for copies, size, _ in dims for n in (copies, size)]
-    tiles = build.temporary(shape, build.dtype)
-    build.results[0] = tiles
-    build.result(lambda at: x.at(at[1::2]))
-    if not _same_layout(result.whole, build.temporary(result.shape, build.dtype).whole):
+    if result.strides != contiguous_strides(result.shape):
         raise Unsupported("its result is not contiguous")
-    return View(tiles, result.shape, result.strides)
-
-
-def _same_layout(a: View, b: View) -> bool:
-    return all(n == 1 or s == t for n, s, t in zip(a.shape, a.strides, b.strides, strict=True))
+    # Each dimension of the result is two: which copy, and where in it.
+    sizes = (1,) * (len(repeats) - len(x.shape)) + x.shape
+    shape = [size for pair in zip(repeats, sizes, strict=True) for size in pair]
+    build.results[0] = build.temporary(shape, build.dtype)
+    return View(build.result(lambda at: x.at(at[1::2])).buffer, result.shape, result.strides)
 
 
 def _shifted(x: View, dim: int, start: Size) -> Element:
@@ -115,9 +115,8 @@ def _roll(build: Builder, x: View, shifts: Sequence[Any], dims: Sequence[int]) -
         raise Unsupported("it rolls the flattened tensor")
     for shift, dim in zip(shifts, (dim % len(x.shape) for dim in dims), strict=True):
         size = x.shape[dim]
-        ahead, behind = _signed(
-            shift % size if isinstance(size, int) and isinstance(shift, int) else shift
-        )
+        known = isinstance(size, int) and isinstance(shift, int)
+        ahead, behind = _signed(shift % size if known else shift)
         if not at_most(ahead + behind, size):
             raise Unsupported("it may roll more than once round")
         cut = behind or size - ahead
@@ -158,12 +157,12 @@ def _signed(size: Any) -> tuple[Size, Size]:
 def _from_start(place: Any, size: Size) -> Size:
     """A Python index into `size` elements, as a slice would clamp it."""
     ahead, behind = _signed(place)
-    place = ahead if behind == 0 else size - behind
-    if at_most(place, 0):
+    start = ahead if behind == 0 else size - behind
+    if at_most(start, 0):
         return 0
-    if at_most(0, place) and at_most(place, size):
-        return ahead if behind == 0 else size - behind
-    if at_most(size, place):
+    if at_most(0, start) and at_most(start, size):
+        return start
+    if at_most(size, start):
         return size
     raise Unsupported("a slice may be cut short when it runs")
 

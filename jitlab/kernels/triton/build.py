@@ -1,4 +1,4 @@
-"""From Triton source to Python callables. Triton compiles on the first call, and has its own cache."""
+"""From Triton source to Python callables. Triton compiles and caches on the first call."""
 
 import contextlib
 import hashlib

@@ -1,4 +1,4 @@
-"""Pass 5 on a GPU: a nest as a Triton function.
+"""Pass 6 on a GPU: a nest as a Triton function.
 
 A program instance takes XBLOCK rows. It sweeps over their elements RBLOCK at a time, or, where a
 row fits in one block, loads it once and keeps it in registers through all its reductions.
@@ -11,7 +11,7 @@ import torch
 
 from jitlab.kernels.expr import MATHS, REDUCTIONS, Expr, identity, walk
 from jitlab.kernels.index import Atom, Axis, Index, volume
-from jitlab.kernels.ir import Buffer, Nest, Scalar, Store
+from jitlab.kernels.ir import Buffer, Nest, Store
 from jitlab.kernels.schedule import Sweep, cut_into_sweeps
 from jitlab.kernels.sizes import contiguous_strides, example
 from jitlab.kernels.source import UNNAMED, Generated, Parameters, TritonLauncher
@@ -69,7 +69,6 @@ def emit(nest: Nest) -> Generated:
 
     types = {}
     for value, name in parameters.values.items():
-        assert isinstance(value, Buffer | Scalar)
         types[name] = "*" * isinstance(value, Buffer) + _TYPES[value.dtype][1]
     types |= dict.fromkeys(parameters.sizes, "i64")
     checks = any(expr.op == "checked" for expr in nest.exprs)
