@@ -159,6 +159,23 @@ def test_what_only_some_torch_versions_trace(function):
     assert found.backward_traced == (not report.breaks) == (not found.note)
 
 
+def test_one_that_is_allowed_in_the_graph_is_traced_by_aot_autograd():
+    @torch.compiler.allow_in_graph
+    class Allowed(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2
+
+    compiled = jitlab.jit(lambda x: Allowed.apply(x), backend="aot_eager")
+    compiled(torch.ones(2, requires_grad=True))
+    [found] = jitlab.report(compiled).functions
+    assert (found.name, found.forward_traced, found.backward_traced) == ("Allowed", True, True)
+
+
 def test_without_gradients_only_forward_is_traced():
     _, found = apply(Square, requires_grad=False)
     assert (found.forward_traced, found.backward_traced, found.subgraphs) == (True, False, [])

@@ -42,7 +42,8 @@ def _skipped(hooks: list[Hook]) -> Finding:
             f"{hook.kind} hook."
         )
     evidence = Evidence("hooks", hook.graph, hook.name)
-    return Finding("hook-skipped", "error", message, hook.location, _fix(hook), evidence)
+    location = hook.location or hook.skipped_in
+    return Finding("hook-skipped", "error", message, location, _fix(hook), evidence)
 
 
 def _fix(hook: Hook) -> str:

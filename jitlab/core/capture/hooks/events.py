@@ -10,7 +10,7 @@ from jitlab.core.capture.compiles import Compile
 from jitlab.core.capture.hooks import scan, traced
 from jitlab.core.capture.hooks.callbacks import of_callable, start_of
 from jitlab.core.capture.hooks.frozen import Body, find_reads
-from jitlab.core.capture.hooks.functions import sight_functions
+from jitlab.core.capture.hooks.functions import left_to_aot_autograd, sight_functions
 from jitlab.core.capture.hooks.inlined import InlinedModules
 from jitlab.core.capture.hooks.ledger import Ledger, ledger_of, ledgers
 from jitlab.core.capture.hooks.sites import find_site
@@ -98,7 +98,7 @@ def _on_guards(compiled: Compile, record: Record, own: list[Ledger]) -> None:
     """By now the trace is final."""
     tracing = stack.locals_of("_compile_inner", "convert_frame.py")
     output, code = tracing["output"], tracing["code"]
-    compiled.traced = set(map(start_of, output.traced_code))
+    compiled.traced = {*map(start_of, output.traced_code), *left_to_aot_autograd(output.graph)}
     if compiled.torch_id.startswith("!"):
         _on_backward_graph(compiled, output, own)
         return
@@ -114,7 +114,7 @@ def _on_guards(compiled: Compile, record: Record, own: list[Ledger]) -> None:
         scan.scan(ledger, tensors, scope.namespace)
         traced.sight_inputs(ledger, compiled, output, scope)
 
-    bodies = [*_hook_bodies(compiled, record, own), *_function_bodies(compiled, own)]
+    bodies = [*_hook_bodies(compiled, own), *_function_bodies(compiled, own)]
     reads = find_reads(bodies, output, scope, code)
     if modules.sources or reads:
         target = entries.running_target()
@@ -125,7 +125,7 @@ def _on_guards(compiled: Compile, record: Record, own: list[Ledger]) -> None:
         watches[compiled] = Watch(compiled, Tripwire(output.cleanups), modules, reads, fixed)
 
 
-def _hook_bodies(compiled: Compile, record: Record, own: list[Ledger]) -> list[Body]:
+def _hook_bodies(compiled: Compile, own: list[Ledger]) -> list[Body]:
     attempt, hooks = _intermediates.pop(compiled, (0, []))
     hooks = hooks if attempt == compiled.attempt else []
     sightings = [traced.sight_intermediates(ledger, compiled, hooks) for ledger in own]
@@ -149,8 +149,7 @@ def _on_backward_graph(compiled: Compile, output: Any, own: list[Ledger]) -> Non
     for journal, ledger in list(ledgers.items()):
         if not ledger.under_compiled_autograd:
             continue
-        hooks = [(h, h.callback) for h in ledger.sightings.values() if "forward" not in h.kind]
-        for each, callback in (*hooks, *((a, a.backward) for a in ledger.applications.values())):
+        for each, callback in ledger.backward_code():
             claimed.add(callback.start)
             if callback.start in compiled.traced:
                 each.backward_in = compiled

@@ -31,12 +31,20 @@ def sight_functions(
     return list(dict.fromkeys(found))
 
 
+def left_to_aot_autograd(graph: torch.fx.Graph) -> Iterator[Frame]:
+    """The halves of `allow_in_graph` functions, which Dynamo passes on for AOTAutograd to trace."""
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "") == "trampoline_autograd_apply":
+            function = inspect.getclosurevars(node.target).nonlocals["fn_cls"]
+            yield from (of_callable(function.forward).start, _backward_of(function).start)
+
+
 def _backward_of(function: Any) -> Callback:
     has_vjp = function.vjp is not torch.autograd.Function.vjp
     return of_callable(function.vjp if has_vjp else function.backward)
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -62,7 +62,7 @@ class InlinedModules:
 
 
 def _is_cached(compiled: Compile) -> bool:
-    code = compiled.code and compiled.code()
+    code = compiled.code() if compiled.code else None
     return code is not None and any(caches.entries_of(code, [compiled]))
 
 

@@ -139,6 +139,10 @@ class Ledger:
         self._by_handle[id(table), handle_id] = sighting
         sighting.table, sighting.handle_id = weakref.ref(table), handle_id
 
+    def backward_code(self) -> Iterator[tuple[Sighting | Application, Callback]]:
+        yield from ((s, s.callback) for s in self.sightings.values() if "forward" not in s.kind)
+        yield from ((each, each.backward) for each in self.applications.values())
+
     def forget_alarms(self) -> bool:
         """Drop what went wrong in earlier calls. Returns whether there was anything."""
         readers: list[Sighting | Application] = [*self.sightings.values()]

@@ -26,7 +26,8 @@ def describe(journal: Journal) -> Report:
 
 class _Listing:
     def __init__(self, journal: Journal, ledger: Ledger) -> None:
-        self._ledger, self._target = ledger, journal.target and journal.target.name
+        self._ledger = ledger
+        self._target = journal.target.name if journal.target else None
         finished = [compiled for compiled in journal.compiles if compiled.metrics]
         self._kept = [each for each in finished if each.succeeded and digest(each).graphs]
         self._roots = {each.stack[-1]: each for each in self._kept}

@@ -11,6 +11,7 @@ from jitlab.core.capture import compat
 from jitlab.core.capture.compiles import Compile
 from jitlab.core.capture.hooks.callbacks import Callback, of_code, of_variable
 from jitlab.core.capture.hooks.ledger import TENSOR_TABLES, Ledger, Sighting, Table
+from jitlab.core.capture.hooks.scan import closure_of
 from jitlab.core.capture.hooks.sites import METHODS, site_at, sites_in
 from jitlab.core.capture.hooks.sources import Scope
 from jitlab.core.capture.live.hook_ops import hook_body
@@ -43,9 +44,7 @@ def intermediates(compiled: Compile, module: Any, output: Any) -> Iterator[Inter
             continue
         callback, frames = Callback(written.hook if written else "hook"), []
         if deferred:
-            names = node.target.__code__.co_freevars
-            name = node.target.__closure__[names.index("hook_name")].cell_contents
-            callback = of_variable(output.backward_state[name])
+            callback = of_variable(output.backward_state[closure_of(node.target)["hook_name"]])
         else:
             body = site.removesuffix(node.name) + body
             frames = _frames_within(compiled, body, len(stack)) or _guarded_within(output, stack)

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo.utils import CleanupHook
 
 OnRun = Callable[[FrameType, Any], None]
@@ -54,4 +53,5 @@ def _is_wrapper(function: Any) -> bool:
 
 
 _WATCHED = _wrap(print, print).__code__
-set_code_exec_strategy(_WATCHED, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+# It runs while Dynamo is on, which must trace neither it nor anything that it calls.
+set_code_exec_strategy(_WATCHED, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -85,12 +85,11 @@ class Watch:
             return Scope(held | cells, namespace)
 
         namespace = scope.namespace
-        check = functools.partial(self._on_backward, used, now)
+        check = functools.partial(_untraced_check, self, used, now)
         for node in set(_autograd_nodes(outputs)):
             node.register_prehook(check)
 
-    @torch.compiler.disable
-    def _on_backward(self, used: list[Any], now: Any, gradients: Any) -> None:
+    def _on_backward(self, used: list[Any], now: Callable[[], Scope], gradients: Any) -> None:
         if (compiled := self._compiled()) is None:
             return
         with noting_gaps(compiled.notes, f"the hooks of graph {compiled.id}"):
@@ -99,6 +98,10 @@ class Watch:
                     reader.frozen[read.source] = value
                 for journal in listener.journals_of(compiled):
                     journal.touch()
+
+
+# Backward may be called from compiled code.
+_untraced_check = torch.compiler.disable(Watch._on_backward)
 
 
 def _autograd_nodes(outputs: Any) -> Iterator[Any]:
