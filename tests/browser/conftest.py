@@ -82,8 +82,12 @@ class Server:
         self.app, self.token = app, secrets.token_hex(16)
         config = home / "config"
         (config / "labconfig").mkdir(parents=True)
-        off = dict.fromkeys(["@jupyterlab/apputils-extension:announcements", *disabled], True)
+        off = dict.fromkeys(disabled, True)
         (config / "labconfig/page_config.json").write_text(json.dumps({"disabledExtensions": off}))
+        # JupyterLab would otherwise lay a question about its news feed over the page.
+        news = config / "lab/user-settings/@jupyterlab/apputils-extension"
+        news.mkdir(parents=True)
+        (news / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
         folders = {
             "JUPYTER_CONFIG_DIR": config,
             "JUPYTER_DATA_DIR": home / "data",

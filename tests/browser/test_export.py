@@ -316,6 +316,11 @@ def test_empty_tabs_say_how_to_fill_them(export):
         expect(show_tab(page, tab)).to_contain_text("No ")
 
 
+def test_a_tab_that_a_log_cannot_fill_says_so(export):
+    page = export(Report(unfilled={"hooks": "A log does not tell where hooks ran."}))
+    expect(show_tab(page, "Hooks")).to_have_text("A log does not tell where hooks ran.")
+
+
 def poisoned(value, kind):
     """`value` with markup added to each of its free strings, dictionary keys aside."""
     kinds = msgspec.inspect

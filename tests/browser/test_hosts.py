@@ -45,3 +45,6 @@ def test_notebook_7(start_lab):
     expect(notebook.cell(1).locator(".jitlab-marker")).to_contain_text("h.sum() > 100")
     notebook.command("jitlab:open-inspector")
     expect(notebook.page.locator("#jp-right-stack jitlab-inspector h2")).to_have_text("f")
+    # Notebook 7.7 throws this as it starts, with jitlab disabled too.
+    problems = notebook.page.problems
+    problems[:] = [each for each in problems if "(reading 'schema')" not in each]

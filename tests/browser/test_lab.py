@@ -226,6 +226,23 @@ def test_it_follows_the_theme(lab):
         expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
 
 
+def test_a_damaged_output_still_shows_its_summary(lab):
+    output = {MIME_TYPE: {"title": "torn", "facts": ["2 graphs"], "packed": "H4sI"}}
+    inspector = lab.inspector(lab.execute(f"display({output}, raw=True)"))
+    expect(inspector).to_contain_text("2 graphs")
+    expect(inspector).to_contain_text("damaged")
+
+
+@pytest.mark.slow
+def test_a_triton_preview_opens_on_its_kernel(lab):
+    pytest.importorskip("triton")
+    lab.execute("%%jit --backend aot_eager\ndef previewed(x):\n    return x.sin()\npreviewed(x);")
+    inspector = lab.inspector(lab.execute("%jit_triton previewed"))
+    expect(inspector.get_by_role("option", selected=True)).to_contain_text("preview sm_")
+    inspector.get_by_role("combobox", name="Code form").select_option("ptx")
+    expect(inspector.get_by_role("listbox", name="Kernel code")).to_contain_text(".target sm_")
+
+
 def test_the_file_browser_opens_a_saved_report(lab):
     lab.execute(BREAKS.format(name="saved"))
     lab.execute("jitlab.report(saved).save('run.json')")

@@ -1,7 +1,7 @@
 /** Where in the model each node belongs, which is what a diagram folds by. */
 
-import { isOperation, isWithin, nodesOf, once, stagesOf } from "./lookup";
-import type { Graph, Location, Node, Stage } from "./types";
+import { isOperation, isWithin, once, stagesOf } from "./lookup";
+import type { Graph, Location, Node } from "./types";
 
 const DECORATOR = /wrap|inner|decorat|^</;
 
@@ -17,18 +17,6 @@ function helperOf({ stack }: Node): { name: string; call?: Location } | undefine
     .slice(caller + 1)
     .find((f) => !isTorchFile(f) && !DECORATOR.test(f.function));
   return helper?.function ? { name: helper.function, call: stack[caller] } : undefined;
-}
-
-/**
- * If `node` adds a gradient to a running sum, that gradient's node. torch credits every such sum to
- * its first term, which would tie all the blocks of a residual network to its last.
- */
-function accumulated(node: Node, stage: Stage): Node | undefined {
-  const [sum, term] = node.inputs.map((name) => nodesOf(stage).get(name));
-  const adds = node.target === "aten.add.Tensor" && sum?.origin === node.origin;
-  return adds && term && isOperation(term) && !node.recomputed && stage.phase === "backward"
-    ? term
-    : undefined;
 }
 
 /** A dotted path for each node: its module's, and then any helper call's, as in "net.mask()". */
@@ -47,10 +35,7 @@ export const homesOf = once((graph: Graph) => {
   }
   const homes = new Map<Node, string>();
   for (const stage of stagesOf(graph).values()) {
-    for (const node of stage.nodes) {
-      const last = accumulated(node, stage);
-      homes.set(node, (last && homes.get(last)) || (helpers.get(node.origin) ?? node.module));
-    }
+    for (const node of stage.nodes) homes.set(node, helpers.get(node.origin) ?? node.module);
   }
   return homes;
 });

@@ -135,8 +135,8 @@ function TabBar() {
   );
 }
 
-/** A tab that cannot be drawn says so, and leaves the others usable. */
-function Contained({ children }: { children: ComponentChildren }) {
+/** A part that cannot be drawn says so, and leaves the rest usable. */
+export function Contained({ children }: { children: ComponentChildren }) {
   const [error] = useErrorBoundary((thrown) => console.error(thrown));
-  return error ? <Empty title="jitlab could not draw this tab" text={String(error)} /> : children;
+  return error ? <Empty title="jitlab could not draw this" text={String(error)} /> : children;
 }

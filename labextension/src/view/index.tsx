@@ -4,7 +4,7 @@ import { batch } from "@preact/signals";
 import { render } from "preact";
 import { readReport, readSnapshot, unpack } from "../report/read";
 import type { Content, Evidence } from "../report/types";
-import { Inspector } from "./Inspector";
+import { Contained, Inspector } from "./Inspector";
 import { type Host, Store, StoreContext } from "./store";
 import styles from "./styles/index.css?inline";
 import { followTheme } from "./theme";
@@ -37,10 +37,15 @@ export class View {
   /** Show a notebook output's snapshot. `overflow` is the report, if that was too large for it. */
   async showSnapshot(json: unknown, overflow: string) {
     const { packed, title, facts, findings, targets, note, opening } = readSnapshot(json);
-    if (packed || overflow) return this.showPacked(packed || overflow, opening);
-    this.packed = "";
-    const report = { ...readReport({}), title, findings, targets };
-    this.show({ report, charts: [] }, { facts, note });
+    const showSummary = (why: string) => {
+      this.packed = "";
+      const report = { ...readReport({}), title, findings, targets };
+      this.show({ report, charts: [] }, { facts, note: why });
+    };
+    if (!packed && !overflow) return showSummary(note);
+    await this.showPacked(packed || overflow, opening).catch((error) =>
+      showSummary(`The report that this output stores is damaged (${error}). Run its cell again.`),
+    );
   }
 
   async showPacked(packed: string, opening: Evidence | null = null) {
@@ -71,7 +76,9 @@ export class View {
     render(
       <StoreContext.Provider value={this.store}>
         <style>{styles}</style>
-        <Inspector fill={this.fill} />
+        <Contained>
+          <Inspector fill={this.fill} />
+        </Contained>
       </StoreContext.Provider>,
       this.root,
     );

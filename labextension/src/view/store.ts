@@ -68,10 +68,16 @@ export class Store {
       this.tab.value = evidence?.tab ?? "pipeline";
       if (location) this.selectLine(location);
       if (evidence?.graph) this.graphId.value = evidence.graph;
-      if (evidence?.tab === "guards") this.setting("guards.view", "guards").value = "guards";
+      if (evidence?.tab === "guards") this.showGuardList();
       const item = evidence?.item && this.find(evidence.tab, evidence.item);
       if (item) this.select(item);
     });
+  }
+
+  /** So that a guard can be seen, whatever the Guards tab was showing or filtering by. */
+  showGuardList() {
+    this.setting("guards.view", "guards").value = "guards";
+    this.setting("guards.query", "").value = "";
   }
 
   private find(tab: Tab, name: string): Selection | undefined {

@@ -3,6 +3,28 @@
 import { Graph, layout } from "@dagrejs/dagre";
 import type { Layout, LayoutRequest, Point, Rect } from "./layout";
 
+/**
+ * A module's parameters depend on nothing, so dagre would raise them beside the module before.
+ * An unseen arrow from whatever feeds the module keeps modules stacked, and the diagram narrow.
+ */
+function anchorInputs(graph: Graph, boxes: LayoutRequest["boxes"]) {
+  const around = (id: string): string[] => {
+    const parent = graph.parent(id);
+    return parent ? [parent, ...around(parent)] : [];
+  };
+  const inputs = new Set(boxes.flatMap(({ id }) => (graph.predecessors(id)?.length ? [] : id)));
+  const arrows = graph.edges().filter(({ v }) => !inputs.has(v));
+  for (const { id, parent } of boxes.filter((box) => box.parent && inputs.has(box.id))) {
+    const downstream = new Set([id]);
+    for (const each of downstream)
+      for (const next of graph.successors(each) ?? []) downstream.add(next);
+    const feed = arrows.find(
+      ({ v, w }) => around(w).includes(parent) && !around(v).includes(parent) && !downstream.has(v),
+    );
+    if (feed) graph.setEdge(feed.v, id, { weight: 0.01 });
+  }
+}
+
 function place({ boxes, frames, arrows }: LayoutRequest): Layout {
   const graph = new Graph({ compound: frames.length > 0 });
 
@@ -13,6 +35,7 @@ function place({ boxes, frames, arrows }: LayoutRequest): Layout {
   for (const { from, to, width } of arrows) {
     graph.setEdge(from, to, { width, height: width ? 14 : 4, labelpos: "c" });
   }
+  anchorInputs(graph, boxes);
   layout(graph);
 
   const rects: Record<string, Rect> = {};

@@ -130,7 +130,7 @@ function EditButton({ kernel }: { kernel: Kernel }) {
   const { report, live, host } = useStore();
   const copied = useSignal(false);
   const cell = editingCell(report.value, kernel);
-  if (!cell || !live.value) return null;
+  if (!cell || !live.value || !(host.insertCell || navigator.clipboard)) return null;
   // Only the extension can add a cell. Elsewhere the text goes to the clipboard.
   const edit = async () => {
     if (host.insertCell) return host.insertCell(cell);

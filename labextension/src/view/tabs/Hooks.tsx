@@ -191,7 +191,11 @@ function Phase({ name, steps, lanes }: { name: string; steps: Step[]; lanes: Lan
           <path d={path.join("")} />
         </svg>
         {steps.map((step, row) => (
-          <div key={row} style={{ gridRow: row + 1, gridColumn: lanes.indexOf(laneOf(step)) + 1 }}>
+          <div
+            key={row}
+            class={laneOf(step) === lanes.at(-1) ? "last" : undefined}
+            style={{ gridRow: row + 1, gridColumn: lanes.indexOf(laneOf(step)) + 1 }}
+          >
             {"hook" in step ? (
               <HookCard hook={step.hook} />
             ) : (

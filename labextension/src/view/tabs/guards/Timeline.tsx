@@ -106,8 +106,7 @@ function FailedGuard({ failure }: { failure: GuardFailure }) {
   if (!graph || !guard) return null;
   const show = () =>
     batch(() => {
-      store.setting("guards.view", "guards").value = "guards";
-      store.setting("guards.query", "").value = "";
+      store.showGuardList();
       store.select({ kind: "guard", graph: graph.id, source: guard.source, code: guard.code });
     });
   return (
