@@ -117,9 +117,11 @@ def _describe(values: Iterable[Any], symbols: dict[sympy.Symbol, Symbol]) -> lis
             return value
         expression, shapes = value.node.expr, value.node.shape_env
         for symbol in expression.free_symbols:
-            bounds = shapes.var_to_range[symbol]
-            example = shapes.backed_var_to_val.get(symbol, min(_UNBACKED_SIZE, bounds.upper))
-            symbols[symbol] = Symbol(int(example), bounds.lower, bounds.upper)
+            example = shapes.backed_var_to_val.get(symbol, _UNBACKED_SIZE)
+            if not isinstance(example, int | sympy.Integer):
+                raise _Obstacle("one of its sizes is ragged, or comes from a float")
+            least, most = shapes.var_to_range[symbol].lower, shapes.var_to_range[symbol].upper
+            symbols[symbol] = Symbol(int(min(max(example, least), most)), least, most)
         return expression if expression.free_symbols else int(expression)
 
     def describe(value: Any) -> Layout | Size:
@@ -158,7 +160,9 @@ def _attribute(value: Any) -> Body | Layout:
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         raise _Obstacle(f"it holds a `{type(value).__name__}`")
     with _disable_current_modes():
-        values = value.tolist() if value.numel() <= _INLINED_ELEMENTS else None
+        values = (
+            value.tolist() if value.numel() <= _INLINED_ELEMENTS and not value.is_meta else None
+        )
     return Layout(tuple(value.shape), value.stride(), value.dtype, str(value.device), values=values)
 
 

@@ -81,7 +81,7 @@ def run(
         (folder / "job").write_bytes(pickling.dumps(job))
         environment = os.environ | {cache: str(folder / cache) for cache in _CACHES}
         environment |= {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TRITON_INTERPRET": "0"}
-        environment |= {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        environment |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONWARNINGS": "ignore"}
         environment |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
         for logging in ("TORCH_TRACE", "TORCH_LOGS", "TORCH_LOGS_OUT", "TORCH_COMPILE_DEBUG"):
             environment.pop(logging, None)

@@ -11,6 +11,7 @@ from jitlab.core.capture import pickling, portable
 from jitlab.core.capture.compiles import LoggedProgram
 from jitlab.core.capture.kernels import inductor_kernels
 from jitlab.core.capture.text.graphs import PrintedGraph
+from jitlab.core.capture.text.programs import read_program
 from jitlab.core.measure.trial import first_line
 from jitlab.core.report import Kernel, Node, Phase, Stage
 from jitlab.core.report.measurements import Comparison
@@ -95,6 +96,10 @@ class _Work:
         nodes = [Node(node.name, node.op, str(node.target)) for node in lowered.module.graph.nodes]
         logged = LoggedProgram(lowered.code, "", None, lowered.steps)
         kernels = inductor_kernels(logged, PrintedGraph(Stage("", nodes)), "", {})
+        # Inductor's own list also covers a kernel that only writes into another's buffer.
+        listed = read_program(lowered.code).definitions
+        for kernel in kernels:
+            kernel.nodes = listed[kernel.name].nodes if kernel.name in listed else kernel.nodes
         return self._add(program, kernels, lowered.module)
 
     def _add_own(self, phase: Phase, aten: fx.GraphModule, _: Any) -> Callable[[list[Any]], Any]:

@@ -52,7 +52,8 @@ def _on_cpu(value: Any) -> Any:
 
 def sites_of(module: fx.GraphModule) -> dict[str, str]:
     """The Dynamo site of each node, in a graph that was made from a rebuilt one."""
-    sites = {}
+    bodies = (sites_of(body) for body in module.children() if isinstance(body, fx.GraphModule))
+    sites = {name: site for body in bodies for name, site in body.items()}
     for node in reversed(module.graph.nodes):
         # A node that a pass made up belongs with one that it serves.
         own = _SITE.findall(node.meta.get("stack_trace") or "")

@@ -22,14 +22,13 @@ def against_eager(graph: PortableGraph, compiled: Callable[..., Any]) -> list[Co
     positive = not all_finite(_observe(graph, eager, False).values())
     expected, actual = _observe(graph, eager, positive), _observe(graph, compiled, positive)
     reseeded = _observe(graph, eager, positive, seed=1)
-    random = any(compare(*k, expected[k], reseeded.get(k)).agreement != "equal" for k in expected)
 
     comparisons = []
     for key in expected | actual:
         pair = expected.get(key), actual.get(key)
         comparison = compare(*key, *pair)
         if comparison.agreement == "different" and comparable(*pair):
-            if random:
+            if compare(*key, pair[0], reseeded.get(key)).agreement != "equal":
                 excuse(comparison, "it depends on random numbers, which a kernel draws otherwise")
             elif (exact := _in_float64(graph, eager, positive).get(key)) is not None:
                 excuse_rounding(comparison, *pair, exact, [])

@@ -35,8 +35,7 @@ _edits: dict[str, tuple["weakref.ref[Journal]", list[Edit]]] = {}
 class Slot(ABC):
     target: Target
     kernel: Kernel
-
-    on_gpu = False
+    on_gpu: bool
 
     @abstractmethod
     def pickled_program(self) -> bytes:
@@ -52,12 +51,14 @@ class Slot(ABC):
 
 def slots_of(target: Target) -> list[Slot]:
     live: dict[tuple[str, ...], Slot] = {}
+    on_gpu = {graph.id: graph.device.startswith("cuda") for graph in target.report().graphs}
     for program in target.programs():
         for kernel in program.kernels:
             if kernel.language != "library" and kernel.name in program.namespace:
-                live.setdefault(_key(kernel), LiveSlot(target, kernel, program))
-    previews = target.journal.notes.previews
-    return [*live.values(), *(PreviewSlot(target, k) for k in previews if _key(k) not in live)]
+                slot = LiveSlot(target, kernel, on_gpu[program.graph], program)
+                live.setdefault(_key(kernel), slot)
+    previews = (kernel for kernel in target.journal.notes.previews if _key(kernel) not in live)
+    return [*live.values(), *(PreviewSlot(target, kernel, on_gpu=False) for kernel in previews)]
 
 
 def _key(kernel: Kernel) -> tuple[str, ...]:
@@ -69,10 +70,6 @@ class LiveSlot(Slot):
     """Each compile has a namespace of its own, though torch's caches share the kernels in it."""
 
     program: Program
-
-    def __post_init__(self) -> None:
-        [graph] = (g for g in self.target.report().graphs if g.id == self.kernel.graph)
-        self.on_gpu = graph.device.startswith("cuda")
 
     @property
     def _compile(self) -> Compile:
