@@ -1,5 +1,6 @@
 import pytest
 
+DYNAMOS_GLOBALS = ("__compiled_fn", "__resume_at", "__builtins_dict")
 MODEL = """
 class Net(nn.Module):
     def __init__(self):
@@ -41,6 +42,15 @@ def lab(shell):
         if name.startswith("_global_") and isinstance(table, dict):
             table.clear()
     torch.nn.modules.module._global_is_full_backward_hook = None
+    # Freeing a graph deletes its globals, which must not happen while IPython is deleting them.
+    for name in [name for name in shell.names if name.startswith(DYNAMOS_GLOBALS)]:
+        shell.names.pop(name, None)
+
+
+@pytest.fixture
+def hook_operator():
+    """Without it, as in torch 2.11, stacked hooks and hooks with symbolic values go wrong."""
+    pytest.importorskip("torch._higher_order_ops.register_hook")
 
 
 @pytest.fixture

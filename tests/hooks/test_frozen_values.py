@@ -28,6 +28,7 @@ def test_a_value_that_changes_between_forward_and_backward(shell, alarms, value)
     assert "was 5.0" in finding.message
 
 
+@pytest.mark.usefixtures("hook_operator")
 def test_changing_it_between_steps_is_the_fix(shell, alarms):
     steps = f"step(w, state).backward()\n{CHANGE}\nw.grad = None\nstep(w, state).backward()"
     assert alarms(shell.jit(CELL.format(hook="lambda g: g * scale", run=steps))) == []
@@ -47,6 +48,7 @@ def test_a_value_that_eager_freezes_too(shell, alarms, hook):
     assert alarms(shell.jit(CELL.format(hook=hook, run=BETWEEN))) == []
 
 
+@pytest.mark.usefixtures("hook_operator")
 def test_a_later_cell_is_told_even_once_the_value_is_symbolic(shell):
     steps = "for scale in (1.5, 2.5, 3.5):\n    step(w, state).backward()"
     shell.jit(CELL.format(hook="lambda g: g * scale", run=steps))

@@ -128,6 +128,7 @@ def test_a_hook_on_an_intermediate_is_in_backward_under_its_own_lines(placed):
     ]
 
 
+@pytest.mark.usefixtures("hook_operator")
 def test_neighbouring_hooks_each_have_their_own_nodes(placed):
     def function(x):
         first = x.sin()
