@@ -21,7 +21,7 @@ _PUBLIC = {
     "bench": "core.measure.bench",
     "profile": "core.measure.profile",
     "load": "core.loading",
-    "diff": "core.report.diff",
+    "diff": "core.loading",
     "Report": "core.report",
     "JitlabError": "core.errors",
     "triton_preview": "kernels.preview",

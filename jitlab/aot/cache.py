@@ -1,11 +1,9 @@
 """The compile cache. It lasts as long as the function or module that it is for."""
 
-import contextlib
 import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jitlab.aot.calls import Call, Key
@@ -64,13 +62,14 @@ class Cache:
 
 _caches: dict[int, list[tuple[object, Cache]]] = {}
 """By the `id` of the function, module or method's object. None of them need be hashable."""
+_kept: list[object] = []
 
 
 def cache_for(subject: Function, settings: Settings) -> Cache:
-    owner: Callable[..., Any] | object = subject.callable
+    owner: Any = subject.callable
     method = None
     if inspect.ismethod(owner):  # A new object at every access.
-        owner, method = owner.__self__, owner.__func__
+        method, owner = owner.__func__, owner.__self__
     if id(owner) not in _caches:
         _caches[id(owner)] = []
         try:
@@ -78,14 +77,12 @@ def cache_for(subject: Function, settings: Settings) -> Cache:
         except TypeError:  # It takes no weak references, so it stays, and keeps its id.
             _kept.append(owner)
     wanted = type(subject), method, settings
-    with contextlib.suppress(StopIteration):
-        return next(cache for found, cache in _caches[id(owner)] if found == wanted)
+    for found, cache in _caches[id(owner)]:
+        if found == wanted:
+            return cache
     cache = Cache(subject, settings)
     _caches[id(owner)].append((wanted, cache))
     return cache
-
-
-_kept: list[object] = []
 
 
 def clear_all() -> None:

@@ -24,7 +24,7 @@ class Fact(NamedTuple):
     cause: Cause
     subject: str
     """What it is about, in words, with `{}` for the source."""
-    value: Hashable
+    value: object
     group: GuardGroup = "argument"
 
 

@@ -17,7 +17,7 @@ _DEPTH = 8
 class Value:
     """An object as it was at the time of one call."""
 
-    frozen: Hashable
+    frozen: object
     text: str = field(compare=False)
 
     @classmethod
@@ -41,7 +41,7 @@ class _Same:
         return id(self.value)
 
 
-def _freeze(value: Any, seen: set[int], depth: int) -> Hashable:
+def _freeze(value: Any, seen: set[int], depth: int) -> object:
     """`==` alone would confuse 1, 1.0 and True, or 0.0 and -0.0, and miss an object's edits."""
     if isinstance(value, float | complex):
         return type(value), repr(value)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from jitlab.core.errors import UsageError, unknown
 from jitlab.core.findings._codes import CODES
-from jitlab.core.loading import load
-from jitlab.core.report.diff import diff
+from jitlab.core.loading import diff, load
 from jitlab.widgets import diff as diff_view
 from jitlab.widgets import ranks, static
 from jitlab.widgets.units import count

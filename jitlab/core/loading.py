@@ -1,4 +1,4 @@
-"""`load`: a saved report, a `TORCH_TRACE` log, or a folder with one of either for each rank."""
+"""`load` and `diff`: reports from a saved file, a `TORCH_TRACE` log, or a folder of ranks."""
 
 import io
 import itertools
@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from jitlab.core.capture.logs.lines import is_record
 from jitlab.core.capture.logs.reader import read_log
 from jitlab.core.findings import explain
+from jitlab.core.imports import import_whole
 from jitlab.core.report import Finding, Report
+from jitlab.core.report.diff import Diff, compare
 from jitlab.core.report.disk import FileError, reading
 from jitlab.core.report.files import NotAReport, parse
 from jitlab.core.report.jobs import Divergence, Rank
@@ -34,6 +36,19 @@ def load(path: str | os.PathLike[str]) -> Report:
     """
     source = Path(path).expanduser()
     return _load_folder(source) if source.is_dir() else _load_file(source)
+
+
+def diff(a: object, b: object) -> Diff:
+    """What changed from `a` to `b`. Each is a report, a target, or a path for `jitlab.load`."""
+    return compare(_report_of(a), _report_of(b))
+
+
+def _report_of(subject: object) -> Report:
+    if isinstance(subject, Report):
+        return subject
+    if isinstance(subject, str | os.PathLike):
+        return load(subject)
+    return import_whole("jitlab.core.capture.api").report(subject)  # type: ignore[no-any-return]
 
 
 def _load_file(path: Path) -> Report:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from IPython.display import display
 
 from jitlab.core.report import Report
-from jitlab.core.report.diff import diff
+from jitlab.core.report.diff import compare
 from jitlab.widgets.diff import edit_line
 
 _last_runs: weakref.WeakKeyDictionary[object, dict[Hashable, Report]] = weakref.WeakKeyDictionary()
@@ -19,5 +19,5 @@ def show_change(shell: object, report: Report, cell_id: str | None) -> None:
         cell = cell_id or frozenset(target.name for target in report.targets)
         runs = _last_runs.setdefault(shell, {})
         if cell in runs:
-            display(edit_line(diff(runs[cell], report)), raw=True)
+            display(edit_line(compare(runs[cell], report)), raw=True)
         runs[cell] = report

@@ -1,13 +1,11 @@
 """What changed between two reports."""
 
 import difflib
-import os
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
 
-import jitlab
 from jitlab.core.report.base import Data, Location, Shown
 from jitlab.core.report.graphs import Graph, Saved, Stage
 from jitlab.core.report.kernels import Kernel
@@ -65,9 +63,7 @@ class Diff(Shown):
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
 
-def diff(a: Any, b: Any) -> Diff:
-    """What changed from `a` to `b`. Each is a report, a target, or a path for `jitlab.load`."""
-    old, new = _report(a), _report(b)
+def compare(old: Report, new: Report) -> Diff:
     result = Diff(
         counts=_figures(_counts(old), _counts(new)),
         breaks=_listed(_breaks(old), _breaks(new)),
@@ -94,14 +90,6 @@ def diff(a: Any, b: Any) -> Diff:
     if old.previews and new.previews:
         result.kernels += _kernel_changes(old.previews, new.previews)
     return result
-
-
-def _report(subject: Any) -> Report:
-    if isinstance(subject, Report):
-        return subject
-    is_path = isinstance(subject, str | os.PathLike)
-    report: Report = jitlab.load(subject) if is_path else jitlab.report(subject)
-    return report
 
 
 def _paired(
@@ -198,7 +186,7 @@ def _config(report: Report, other: Report) -> list[Item]:
     elif report.logs or other.logs:
         return [(f"`{name}`", settings.get(name, ""), None) for name in ("python", "torch")]
     settings |= report.environment.config
-    backends = (each.backend for each in (*report.targets, *report.graphs))
+    backends = [target.backend for target in report.targets] + [g.backend for g in report.graphs]
     settings["backend"] = ", ".join(sorted(set(filter(None, backends))))
     settings["device"] = ", ".join(sorted({graph.device for graph in report.graphs} - {""}))
     for target in report.targets:

@@ -1,13 +1,15 @@
 """The fake tensors that a function is traced with, and which real ones they can stand for."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.source import LocalSource
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+from jitlab.core.capture import compat
 
 
 class SizeGuard(NamedTuple):
@@ -50,7 +52,7 @@ class FakeInputs:
         self.mode = FakeTensorMode(
             shape_env=self._shapes, allow_non_fake_inputs=True, static_shapes=True
         )
-        self._symbolic: dict[LocalSource, torch.Tensor] = {}
+        self._symbolic: dict[LocalSource, Any] = {}
         self.tensors = [
             self.mode.from_tensor(tensor) if exact else self._alone(tensor, f"t{index}", is_dynamic)
             for index, (tensor, is_dynamic) in enumerate(zip(tensors, dynamic, strict=True))
@@ -59,9 +61,12 @@ class FakeInputs:
     def _alone(self, tensor: torch.Tensor, name: str, dynamic: bool) -> torch.Tensor:
         source = LocalSource(name)
         model = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
-        sizes, strides = model.shape, model.stride()
+        sizes: Sequence[int | torch.SymInt] = model.shape
+        strides: Sequence[int | torch.SymInt] = model.stride()
         if dynamic:
-            context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * tensor.ndim)
+            context: Any = StatelessSymbolicContext(
+                dynamic_sizes=[DimDynamic.DYNAMIC] * tensor.ndim
+            )
             sizes, strides, _ = self._shapes.create_symbolic_sizes_strides_storage_offset(
                 model, source, symbolic_context=context
             )
@@ -98,8 +103,10 @@ class FakeInputs:
         values = shapes.get("backed_var_to_val", shapes.get("var_to_val", {}))
         return {str(symbol): int(value) for symbol, value in values.items() if value.is_integer}
 
-    def symbol_sources(self) -> dict[str, list[LocalSource]]:
-        return {str(symbol): found for symbol, found in self._shapes.var_to_sources.items()}
+    def symbols(self) -> dict[str, str]:
+        """The size or stride that each of those symbols stands for."""
+        sources = {str(symbol): found for symbol, found in self._shapes.var_to_sources.items()}
+        return {symbol: compat.source_name(sources[symbol][0]) for symbol in self.examples()}
 
 
 def sharing(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -12,7 +12,6 @@ from torch._functorch import config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, active_fake_mode, tracing
 
-from jitlab.core.capture import compat
 from jitlab.core.capture.aot.inputs import FakeInputs, SizeGuards, placement, sharing
 from jitlab.core.capture.aot.watch import AotError, Site, Watch
 
@@ -108,7 +107,7 @@ class _Flattened(torch.nn.Module):
         super().__init__()
         self.forward = forward
 
-    def __call__(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+    def __call__(self, *tensors: torch.Tensor) -> Any:
         return self.forward(*tensors)  # Global module hooks must not fire for this stand-in.
 
 
@@ -147,8 +146,7 @@ class _Compilation:
         finally:
             del self.function, self.tensors
         program.sizes, program.examples = inputs.guards(), inputs.examples()
-        sources = inputs.symbol_sources()
-        program.symbols = {name: compat.source_name(sources[name][0]) for name in program.examples}
+        program.symbols = inputs.symbols()
         rest = time.perf_counter() - start - sum(program.phases.values())
         program.phases = {"AOTAutograd": rest, **program.phases}
         return program
