@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from IPython.display import display
 
@@ -9,15 +10,21 @@ from jitlab.core.report import Report
 from jitlab.core.report.diff import compare
 from jitlab.widgets.diff import edit_line
 
-_last_runs: weakref.WeakKeyDictionary[object, dict[Hashable, Report]] = weakref.WeakKeyDictionary()
-"""By shell and cell, as each cell ended: what later cells called is not a change."""
+
+class _Run(NamedTuple):
+    number: int
+    report: Report
+    """As the cell ended: what later cells called is not a change."""
 
 
-def show_change(shell: object, report: Report, cell_id: str | None) -> None:
+_last_runs: weakref.WeakKeyDictionary[object, dict[Hashable, _Run]] = weakref.WeakKeyDictionary()
+
+
+def show_change(shell: object, report: Report, number: int, cell_id: str | None) -> None:
     """Where the front end sends no cell id, a cell is known by the names of its targets."""
     if report.graphs or report.breaks or report.failures:
         cell = cell_id or frozenset(target.name for target in report.targets)
         runs = _last_runs.setdefault(shell, {})
-        if cell in runs:
-            display(edit_line(compare(runs[cell], report)), raw=True)
-        runs[cell] = report
+        if last := runs.get(cell):
+            display(edit_line(compare(last.report, report), last.number), raw=True)
+        runs[cell] = _Run(number, report)

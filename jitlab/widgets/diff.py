@@ -121,7 +121,7 @@ def _item(change: Change) -> Markup:
     return tag("li", *parts)
 
 
-def edit_line(diff: Diff) -> dict[str, str]:
+def edit_line(diff: Diff, earlier_cell: int) -> dict[str, str]:
     """The output above the inspector of a cell that has been run before."""
-    line = f"Since the last run: {headline(diff)}."
+    line = f"Since the last run, In[{earlier_cell}]: {headline(diff)}."
     return {"text/plain": printable(line), "text/html": panel(prose(line))}

@@ -188,7 +188,8 @@ def _config(report: Report, other: Report) -> list[Item]:
     settings |= report.environment.config
     backends = [target.backend for target in report.targets] + [g.backend for g in report.graphs]
     settings["backend"] = ", ".join(sorted(set(filter(None, backends))))
-    settings["device"] = ", ".join(sorted({graph.device for graph in report.graphs} - {""}))
+    if other.graphs and report.graphs:
+        settings["device"] = ", ".join(sorted({graph.device for graph in report.graphs} - {""}))
     for target in report.targets:
         prefix = f"{target.name}: " if len(report.targets) > 1 else ""
         settings |= {prefix + name: v for name, v in target.options.items() if name != "backend"}
