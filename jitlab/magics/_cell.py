@@ -137,7 +137,7 @@ class CellRun:
                 cell.end_progress()
                 report = feed.report()
                 _session.mark_as_shown(self.journals, report)
-                _reruns.show_change(self.shell, report, cell.id)
+                _reruns.show_change(self.shell, report, self.number, cell.id)
                 display(report)
 
 

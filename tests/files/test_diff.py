@@ -103,11 +103,11 @@ def test_a_rerun_says_what_the_edit_changed(shell):
 
     assert line(BRANCHING) == []
     (mended,) = line(STRAIGHT)
-    assert mended.startswith("Since the last run: graphs 2 → 1, breaks 1 → 0, guards ")
+    assert mended.startswith("Since the last run, In[2]: graphs 2 → 1, breaks 1 → 0, guards ")
     shell.run("step(torch.ones(7))")
     assert line(STRAIGHT) == [
-        "Since the last run: no change in graphs, breaks, guards, kernels or config."
+        "Since the last run, In[3]: no change in graphs, breaks, guards, kernels or config."
     ]
-    assert line(STRAIGHT.replace("+ 1", "+ 2")) == ["Since the last run: 1 graph changed."]
+    assert line(STRAIGHT.replace("+ 1", "+ 2")) == ["Since the last run, In[5]: 1 graph changed."]
     assert line(STRAIGHT, "--quiet") == []
     assert line(STRAIGHT.replace("step", "other")) == []
