@@ -4,6 +4,8 @@ Expressions are interned, so equal ones are the same object and common subexpres
 without a pass for it. The functions that build them also simplify them.
 """
 
+import math
+import operator
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -47,6 +49,11 @@ _COSTS = {
     **dict.fromkeys(["const", "scalar", "load", "exactly"], 0),
     **dict.fromkeys(["div", "sqrt"], 4),
     **dict.fromkeys([*MATHS, "quotient"], 20),
+}
+_FOLDED: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "maximum": max,
 }
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 INT32_MAX = 2**31 - 1
@@ -220,6 +227,8 @@ def apply(op: str, *operands: Operand) -> Expr:
         return folded
     if dtype == torch.int64 and op in COMPARISONS and (halved := _as_int32(args)):
         return apply(op, *halved)
+    if op in _FOLDED and all(e.op == "const" and math.isfinite(e.detail) for e in args):
+        return const(_FOLDED[op](*(e.detail for e in args)), dtype)
     if op in ("mul", "div") and args[1] is const(1, dtype):
         return args[0]
     return Expr(op, torch.bool if op in COMPARISONS else dtype, args)

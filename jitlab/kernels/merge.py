@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jitlab.kernels.expr import REDUCTIONS, Expr
+from jitlab.kernels.expr import REDUCTIONS, Expr, walk
 from jitlab.kernels.index import (
     Atom,
     Index,
@@ -92,18 +92,16 @@ def _join(host: Nest, guest: Nest, sum_across_rows: bool) -> Nest:
     if guest.inner and set(guest.inner) != set(inner):
         if not sum_across_rows:
             raise Refusal("they reduce over different dimensions")
-        stores = tuple(_across_rows(store, host, guest) for store in stores)
+        stores = tuple(_across_rows(store, host) for store in stores)
     elif set(guest.axes) not in (set(outer), set(host.axes)):
         raise Refusal("their loops have different shapes")
     return _forward(Nest(outer, inner, host.stores + stores, ()))
 
 
-def _across_rows(store: Store, host: Nest, guest: Nest) -> Store:
+def _across_rows(store: Store, host: Nest) -> Store:
     """A sum down the columns, or of everything, as a side job of a kernel that works on rows."""
     value, columns = store.value, set(store.index.axes)
-    plain = value.op == "sum" and sum(expr.op in REDUCTIONS for expr in guest.exprs) == len(
-        guest.stores
-    )
+    plain = value.op == "sum" and not any(expr.op in REDUCTIONS for expr in walk(value.args))
     if plain and not store.across and _works_along_rows(host):
         (term,) = value.args
         if not columns and value.detail == set(host.outer):

@@ -69,4 +69,5 @@ def plan_buffers(program: Program) -> Plan:
 
 
 def _kind(buffer: Buffer) -> Any:
-    return buffer.device, buffer.dtype, buffer.numel
+    last = sum((n - 1) * stride for n, stride in zip(buffer.shape, buffer.strides, strict=True))
+    return buffer.device, buffer.dtype, last

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterable
 
+import numpy as np
+import torch
 from torch import fx
 
 from jitlab.core.capture.backends import origin
@@ -168,6 +170,8 @@ def _scheduled(schedule: Schedule) -> list[str]:
     strips += f", {schedule.batch} rows at a time" * (schedule.batch > 1)
     lines = [f"for {_ranges(nest.outer)}:  # {vector}{strips}; {threads}"]
     for sweep in (sweep for sweep in schedule.sweeps if sweep.results):
+        per_row = [e for e in walk(sweep.results, listing.names) if e.axes.isdisjoint(nest.inner)]
+        lines += [f"    {line}" for line in listing.statements(per_row, [])]
         body = listing.statements(sweep.keeps + sweep.reductions, sweep.stores)
         body += [f"keep({listing.names[expr]})" for expr in sweep.keeps]
         if sweep.per_element:
@@ -210,7 +214,7 @@ class _Listing:
         args, index = [self.names[arg] for arg in expr.args], expr.index.text(self.names)
         match expr.op:
             case "const":
-                return f"{expr.detail:.9g}" if isinstance(expr.detail, float) else str(expr.detail)
+                return str(np.float32(expr.detail) if expr.dtype == torch.float32 else expr.detail)
             case "scalar":
                 return str(expr.detail.name)
             case "load":

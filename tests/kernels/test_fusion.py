@@ -85,6 +85,19 @@ def test_interleaved_pairs_are_written_out(compilations):
     )
 
 
+def test_a_column_sum_that_needs_another_is_not_summed_across_rows():
+    agrees(lambda x: (((x - x.mean(0)) ** 2).sum(0), x.softmax(1), x.var(0)), randn(70, 50))
+
+
+def test_a_buffer_with_gaps_does_not_take_over_a_smaller_one(compilations):
+    def function(a, b):
+        product = (b @ b) @ b
+        a.copy_(a.T + product)
+
+    agrees(function, randn(18, 36)[:, ::2], randn(18, 18))
+    assert all(max(buffer.strides) == 18 for buffer in compilations[0].plan.takes_over)
+
+
 def test_a_costly_value_is_computed_once_for_all_sweeps(compilations):
     agrees(lambda x: x.softmax(-1), randn(4, 64))
     assert compilations[0].kernels[0].source.count("exp_f32") == 1

@@ -45,7 +45,7 @@ def _launcher(schedule: Schedule, parameters: Parameters, scratch: Scratch) -> C
         for store in nest.stores
         if not store.in_place and store.index.offset == 0
     }
-    per_element = (cost(nest.exprs) + 2 * len(nest.accesses)) / schedule.batch
+    grain = _WORK_PER_THREAD * schedule.batch // (cost(nest.exprs) + 2 * len(nest.accesses))
     lines = [
         f"static void {UNNAMED}_thread(const Team *team, const Argument *args) {{",
         f"    {UNNAMED}(team, {', '.join(args)});",
@@ -53,7 +53,7 @@ def _launcher(schedule: Schedule, parameters: Parameters, scratch: Scratch) -> C
         f"int {UNNAMED}_launch(const Argument *args, int threads) {{",
         *(f"    i64 {name} = {arg};" for name, arg in sizes),
         *(f"    prefer_huge_pages({arg}, {nbytes});" for arg, nbytes in filled.items()),
-        f"    threads = clamp({volume(nest.axes)} / {_WORK_PER_THREAD // per_element:.0f}, 1, threads);",
+        f"    threads = clamp({volume(nest.axes)} / {grain}, 1, threads);",
         f"    return launch({UNNAMED}_thread, args, threads, {' + '.join(scratch.sizes) or 0});",
         "}\n",
     ]

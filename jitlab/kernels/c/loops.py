@@ -22,19 +22,12 @@ class Scratch:
         self.sizes: list[str] = []
         """In bytes."""
         vector, others = schedule.vector, [a for a in schedule.nest.inner if a != schedule.vector]
-        # An array has a slot for each step of the vector loop, or for each vector of the task.
-        if schedule.in_strips:
-            self.steps, self.step = (
-                str(schedule.strip // lanes),
-                f"(u64)({vector} - start) / {lanes}",
-            )
-        else:
-            self.steps, self.step = (
-                _ceil(vector.extent if vector else 1, lanes),
-                f"(u64){vector} / {lanes}",
-            )
+        width = schedule.strip if schedule.in_strips else vector.extent if vector else 1
+        self.steps = _ceil(width, lanes)
+        """Slots in an array with one for each step of the vector loop, which `slot` counts."""
         self.elements = times(volume(others), self.steps)
-        self.element = f"({flatten(others).text({})})*{self.steps} + " * bool(others) + self.step
+        """Slots in an array for the whole task, which `element` indexes."""
+        self.element = f"({flatten(others).text({})})*{self.steps} + " * bool(others) + "slot"
 
     def array(self, purpose: str, dtype: torch.dtype, slots: str) -> str:
         name, kind = f"{purpose}{len(self.sizes)}", f"{TYPES[dtype]}x{self.lanes}"
@@ -96,8 +89,7 @@ class Loops:
             source = f"&{body.parameters[read.detail]}[{corner}], {read.index.stride(column)}"
             shape = "bottom - top, end - start"
             body.line(f"transpose_{body.stored_type(dtype)}({target}, {source}, {shape});")
-            slot = f"({row} - top)*{scratch.steps} + {scratch.step}"
-            self.kept[read] = body.unpacked(f"{tile}[{slot}]", dtype)
+            self.kept[read] = body.unpacked(f"{tile}[({row} - top)*{scratch.steps} + slot]", dtype)
         with body.block(f"for (i64 {row} = top; {row} < bottom; {row}++)", row):
             yield
 
@@ -129,7 +121,11 @@ class Loops:
         def iteration() -> None:
             for expr, slot in self.kept.items():
                 body.bind(expr, slot)
+            lines, first = body.blocks[-1], len(body.blocks[-1])
             compute()
+            if any("slot]" in line for line in lines):
+                place = f"({axis} - start)" if self.schedule.in_strips else axis
+                lines.insert(first, f"u64 slot = (u64){place} / {lanes};")
 
         if not isinstance(axis.extent, int) or axis.extent >= lanes:
             header = f"for (i64 {axis} = {start}; {axis} <= {end} - {lanes}; {axis} += {lanes})"

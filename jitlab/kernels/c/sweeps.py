@@ -105,7 +105,7 @@ class _Sweeps:
             else:
                 arrays[r] = self.scratch.array(r.op, r.dtype, slots)
                 self._call("fill", r, arrays[r], slots, body.value(identity(r.op, r.dtype)))
-        elements = {r: f"{array}[{self.scratch.step}]" for r, array in arrays.items()}
+        elements = {r: f"{array}[slot]" for r, array in arrays.items()}
         turns = {r: [element] for r, element in elements.items()}
         keeps = self._keep_arrays(sweep)
 
@@ -182,7 +182,7 @@ class _Sweeps:
     def _keep_arrays(self, sweep: Sweep) -> dict[Expr, str]:
         scratch = self.scratch
         slots = scratch.elements if sweep.per_element else scratch.steps
-        slot = scratch.element if sweep.per_element else scratch.step
+        slot = scratch.element if sweep.per_element else "slot"
         return {
             e: f"{scratch.array('kept', in_register(e.dtype), slots)}[{slot}]" for e in sweep.keeps
         }
