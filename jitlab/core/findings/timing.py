@@ -22,10 +22,14 @@ def outcome(bench: Bench, timing: Timing) -> str:
     at = f" at size {bench.sweep[-1].size:,}" if bench.sweep else ""
     if timing.speedup is None:
         return f"{name} could not be timed{at}. {timing.error}"
+    low, high = timing.interval or (1, 1)
+    noisy = " The times are too noisy to rule one out: try a longer `--budget`." * (
+        high > 1.25 * low
+    )
     return {
         "faster": f"{name} is {timing.speedup:.2f}x as fast as eager{at}.",
         "slower": f"{name} is slower than eager{at}: it takes {1 / timing.speedup:.2f}x as long.",
-        "no-difference": f"{name} shows no measurable difference from eager{at}.",
+        "no-difference": f"{name} shows no measurable difference from eager{at}.{noisy}",
         "ran-eagerly": f"{name} fell back to eager{at}, so there is no speed-up to measure.",
     }[timing.verdict]
 

@@ -110,17 +110,19 @@ def block_length(budget_s: float, lanes: int) -> float:
 
 def race(lanes: Sequence[Lane], budget_s: float, advance: Callable[[float], None]) -> None:
     """Run rounds until `budget_s` is spent. The order turns, so that no side always goes first."""
-    spent, round_ = 0.0, 0
+    rounds_s: list[float] = []
     while True:
+        # By the typical round, so that one stall of the machine cannot use the budget up.
+        round_, spent = len(rounds_s), len(rounds_s) * statistics.median(rounds_s or [0.0])
         running = [lane for lane in lanes if lane.recompiles < _MOST_RECOMPILES]
         enough = all(len(lane.blocks) + lane.fallbacks >= stats.FEWEST_ROUNDS for lane in running)
         if enough and spent >= budget_s:
             return
-        turn = round_ % len(running)
+        advance(min(spent / budget_s, round_ / stats.FEWEST_ROUNDS, 1.0))
+        turn, round_s = round_ % len(running), 0.0
         for lane in running[turn:] + running[:turn]:
             start, recompiles = time.perf_counter(), lane.recompiles
             lane.run(round_)
             if lane.recompiles == recompiles:
-                spent += time.perf_counter() - start
-        round_ += 1
-        advance(min(spent / budget_s, round_ / stats.FEWEST_ROUNDS, 1.0))
+                round_s += time.perf_counter() - start
+        rounds_s.append(round_s)
