@@ -85,7 +85,8 @@ def text(preview: Preview) -> str:
 
 
 def _listings(preview: Preview) -> list[Markup]:
-    listings, room = [], _LISTED_CHARACTERS
+    listings: list[Markup] = []
+    room = _LISTED_CHARACTERS
     for kernel in preview:
         room -= len(kernel.code) + sum(map(len, kernel.artifacts.values()))
         if room < 0:

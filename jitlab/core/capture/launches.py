@@ -22,7 +22,7 @@ def launch(config: Any, registers: int | None, spills: int | None, shared: int) 
 
 def describe(kernel: Kernel, autotuner: Any) -> None:
     """Fill in from Inductor's live kernel. Until its first call it may have several launchers."""
-    launchers = getattr(autotuner, "launchers", ())
+    launchers = getattr(autotuner, "launchers", [])
     if len(launchers) != 1:
         return
     from triton import knobs

@@ -145,9 +145,12 @@ def _describe(values: Iterable[Any], symbols: dict[sympy.Symbol, Symbol]) -> lis
 
 
 def _body(module: fx.GraphModule) -> Body:
+    def use(node: fx.Node) -> Any:
+        return Use(node.name)
+
     body = Body([], {})
     for node in module.graph.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda used: Use(used.name))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), use)
         body.nodes.append(Node(node.name, node.op, node.target, args, kwargs))
         if node.op in ("get_attr", "call_module"):
             body.attributes[node.target] = _attribute(operator.attrgetter(node.target)(module))

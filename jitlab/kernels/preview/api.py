@@ -68,12 +68,13 @@ def triton_preview(
         return _as_they_ran(target, report, ran)
 
     own = graphs[0].backend if graphs[0].backend in GENERATORS else "inductor"
-    preview = Preview(target.name, backend or own, arch or "sm_90")
+    arch = arch or "sm_90"
+    preview = Preview(target.name, backend or own, arch)
     portable = _portable(target, graphs, preview)
     work = functools.partial(
         job.preview,
         graphs=portable,
-        arch=preview.arch,
+        arch=arch,
         generator=preview.generator,
         settings=settings_of(target.options),
         run=run,
@@ -96,7 +97,7 @@ def _as_they_ran(target: Target, report: Report, kernels: list[Kernel]) -> Previ
     preview = Preview(target.name, report.graphs[0].backend, None)
     preview.add(kernels)
     for row in report.profiles[-1].rows if report.profiles else ():
-        if row.kind == "kernel":
+        if row.kind == "kernel" and row.graph and row.phase:
             preview.times_s[row.graph, row.phase, row.name] = row.time_s / row.calls
     return preview
 
@@ -120,7 +121,7 @@ def _add(preview: Preview, graph: Graph, result: job.Previewed) -> None:
         nodes = [by_site[site] for site in kernel.origins if site in by_site]
         kernel.graph = graph.id
         kernel.origins = list(dict.fromkeys(node.origin for node in nodes if node.origin))
-        places = {node.location for node in nodes if node.location} or {graph.location}
+        places = {node.location for node in nodes} - {None} or {graph.location}
         kernel.locations = sorted(filter(None, places), key=lambda at: (at.file, at.line))
     preview.add(result.kernels)
 

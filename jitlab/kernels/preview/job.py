@@ -86,8 +86,10 @@ class _Work:
                 add = functools.partial(self._add_inductor, settings)
                 self._compiled = pretence.compile_for_gpu(module, inputs, settings, add)
             else:
-                adds = (functools.partial(self._add_own, p) for p in ("forward", "backward"))
-                self._compiled = internals.differentiate(*adds, DECOMPOSED)(module, inputs)
+                forward = functools.partial(self._add_own, "forward")
+                backward = functools.partial(self._add_own, "backward")
+                backend = internals.differentiate(forward, backward, DECOMPOSED)
+                self._compiled = backend(module, inputs)
 
     def _add_inductor(self, settings: dict[str, Any], lowered: Any) -> Callable[[list[Any]], Any]:
         program = InductorProgram(

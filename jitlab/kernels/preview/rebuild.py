@@ -22,7 +22,8 @@ _SITE = re.compile(r"<site (\S+)>")
 
 def module_of(body: Body, path: str = "") -> fx.GraphModule:
     """Each node's stack trace is its site, which torch hands down to all that is made from it."""
-    graph, nodes = fx.Graph(), {}
+    graph = fx.Graph()
+    nodes: dict[str, fx.Node] = {}
 
     def argument(value: Any) -> Any:
         return nodes[value.name] if isinstance(value, Use) else _on_cpu(value)

@@ -25,7 +25,7 @@ def against_eager(graph: PortableGraph, compiled: Callable[..., Any]) -> list[Co
 
     comparisons = []
     for key in expected | actual:
-        pair = expected.get(key), actual.get(key)
+        pair: tuple[Any, Any] = expected.get(key), actual.get(key)
         comparison = compare(*key, *pair)
         if comparison.agreement == "different" and comparable(*pair):
             if compare(*key, pair[0], reseeded.get(key)).agreement != "equal":

@@ -210,10 +210,10 @@ class _Bench:
         _, result.interval, result.verdict = stats.speedup(original_s, edited_s)
 
 
-def _poisoning(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _poisoning(allocate: Callable[..., Any]) -> Callable[..., Any]:
     """New memory may happen to hold the right answer. All ones is NaN to a float."""
 
-    def poisoned(*args: Any) -> torch.Tensor:
+    def poisoned(*args: Any) -> Any:
         tensor = allocate(*args)
         tensor.untyped_storage().fill_(0xFF)
         return tensor
