@@ -97,7 +97,7 @@ def test_several_backends_with_backward_leave_the_target_alone():
 
 def test_a_tiny_op_is_slower_for_its_overhead():
     target = jit(lambda x: x + 1)
-    timing = bench(target, (torch.ones(16),)).timings["aot_eager"]
+    timing = bench(target, (torch.ones(16),), budget_s=0.5).timings["aot_eager"]
     assert timing.verdict == "slower" and causes(timing) == {"overhead"}
     assert [f.code for f in jitlab.report(target).findings] == ["slower"]
 

@@ -9,6 +9,9 @@ from jitlab.core.measure.lines import line_times, lines_of
 from jitlab.core.measure.race import Lane
 from jitlab.core.report.measurements import Reason, Timing
 
+_CALL_COST_S = 1e-4
+"""About the most that entering one compiled frame costs."""
+
 
 def reasons(lane: Lane, timing: Timing, baseline: Timing, budget_s: float) -> list[Reason]:
     found = list(_interference(lane))
@@ -86,6 +89,8 @@ def _no_gain(lane: Lane, timing: Timing, baseline: Timing, budget_s: float) -> I
     scale = timing.median_s / parts.total_s
     gap_s = max(timing.median_s - baseline.median_s, 0.0)
     overhead_s = parts.time_s("guards", "wrapper") * scale
+    if not parts.time_s("kernel") and gap_s < _CALL_COST_S * lane.frames:
+        overhead_s = max(overhead_s, gap_s)  # The profiler overstates operators this small.
     costly = overhead_s >= (gap_s / 2 if timing.verdict == "slower" else timing.median_s / 4)
     library = parts.time_s("library") / parts.total_s
     breaks = lane.side.target.report().breaks if lane.side.target else []
