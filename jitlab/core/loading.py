@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from jitlab.core.capture.logs.lines import is_record
 from jitlab.core.capture.logs.reader import read_log
-from jitlab.core.findings import explain
+from jitlab.core.findings import logs as log_findings
+from jitlab.core.findings import ranks as rank_findings
 from jitlab.core.imports import import_whole
 from jitlab.core.report import Finding, Report
 from jitlab.core.report.diff import Diff, compare
@@ -100,8 +101,9 @@ def _load_folder(folder: Path) -> Report:
     report.ranks, report.divergence = job.ranks, job.divergence
     report.unread, report.superseded = unread, left_out
     others = _unlike(own, [member for member in chosen.values() if member is not shown])
+    about_job = [*rank_findings.rule(job), *log_findings.rule(job)]
     order = ("error", "warning", "info")
-    report.findings = sorted([*explain(job), *own, *others], key=lambda f: order.index(f.severity))
+    report.findings = sorted([*about_job, *own, *others], key=lambda f: order.index(f.severity))
     return report
 
 

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from pathlib import Path
 
@@ -112,6 +113,15 @@ def test_diff(job, recorded, cli, tmp_path):
     assert re.search(r"^ +\+.* = l_y_ \+ 7$", out, re.MULTILINE)
 
 
+def wait_until_listening(port):
+    """Jupyter announces its address just before it binds it."""
+    for _ in range(600):
+        with socket.socket() as client:
+            if client.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.1)
+
+
 def test_lab_serves_a_copy_and_keeps_edits(tmp_path, monkeypatch):
     first, *others = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
     copy = tmp_path / "jitlab-notebooks"
@@ -127,6 +137,7 @@ def test_lab_serves_a_copy_and_keeps_edits(tmp_path, monkeypatch):
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert any("is running at" in line for line in server.stderr)
+            wait_until_listening(port)
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             with direct.open(f"http://127.0.0.1:{port}/api/contents?token=test") as response:
                 served = {item["name"] for item in json.load(response)["content"]}

@@ -116,7 +116,7 @@ def test_unknown_records_and_stray_lines_are_skipped_and_counted(job, logged, lo
 
 def test_a_log_that_was_edited_says_so(job, load):
     report = load(job.log.read_bytes().replace(b"\n", b"  \n"))
-    assert "do not match their checksums" in messages(report, "capture-incomplete")[0]
+    assert "do not match their checksums" in messages(report, "capture-incomplete")[-1]
 
 
 def test_a_known_record_of_a_new_shape_is_a_gap(job, logged, load):

@@ -34,11 +34,13 @@ dist.destroy_process_group()
 """
 
 
-@pytest.fixture(
-    scope="module", params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def ddp_job(request, tmp_path_factory, python):
-    folder = tmp_path_factory.mktemp("ddp")
+    """The job runs once for each backend, in whatever order the tests come."""
+    folder = tmp_path_factory.getbasetemp() / f"ddp-{request.param}"
+    if folder.exists():
+        return folder
+    folder.mkdir()
     (folder / "ddp.py").write_text(DDP)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
