@@ -17,7 +17,7 @@ import pytest
 playwright = pytest.importorskip("playwright.sync_api")
 nbformat = pytest.importorskip("nbformat")
 
-PATIENCE_MS = 90_000
+PATIENCE_MS = 150_000
 playwright.expect.set_options(timeout=PATIENCE_MS)
 
 

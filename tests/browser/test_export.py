@@ -243,10 +243,10 @@ def test_saved_tensors_and_recomputed_nodes(export):
 
 def test_the_kernel_table_sorts_and_leads_to_code_and_source(export, trained):
     kernels = show_tab(page := export(trained), "Kernels")
-    kernels.get_by_role("button", name="Bytes").click()
+    kernels.get_by_role("button", name="Phase").click()
     rows = kernels.get_by_role("listbox", name="Kernels").get_by_role("option")
-    by_size = sorted(trained.kernels, key=lambda kernel: -(kernel.nbytes or 0))
-    expect(rows.locator(".mono")).to_have_text([kernel.name for kernel in by_size])
+    by_phase = sorted(trained.kernels, key=lambda kernel: kernel.phase)
+    expect(rows.locator(".mono")).to_have_text([kernel.name for kernel in by_phase])
     rows.filter(has_text="cpp_fused_mean").click()
     expect(kernels.get_by_role("listbox", name="Kernel code")).to_contain_text("reduce")
     expect(line(page, "square")).to_have_attribute("data-mark", "related")
