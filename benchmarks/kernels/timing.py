@@ -35,7 +35,7 @@ def step(function, inputs, trained):
     inputs = [x.clone().requires_grad_(place < trained) for place, x in enumerate(inputs)]
     if not trained:
         return lambda: function(*inputs)
-    seed = torch.Generator().manual_seed(0)
+    seed = torch.Generator().manual_seed(1)
     result = function(*inputs)
     gradient = torch.randn(result.shape, generator=seed).to(result)
     return lambda: torch.autograd.grad(function(*inputs), inputs[:trained], gradient)

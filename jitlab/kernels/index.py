@@ -115,7 +115,7 @@ class Index:
         parts = [name if stride == "1" else f"{stride}*{name}" for name, stride in terms]
         if self.offset != 0 or not parts:
             parts.append(str(self.offset))
-        return " + ".join(parts).replace("+ -", "- ")
+        return " + ".join(parts).replace("-1*", "-").replace("+ -", "- ")
 
 
 def volume(axes: Iterable[Axis]) -> Size:

@@ -170,6 +170,8 @@ def _check(name: str, results: list[Buffer], operands: list[View]) -> None:
     shapes = [buffer.shape for buffer in results] + [x.shape for x in operands if name != "cat"]
     if any(example(size) == 0 for shape in shapes for size in shape):
         raise Unsupported("a tensor is empty")
+    if any(size != 1 and example(size) == 1 for x in operands for size in x.shape):
+        raise Unsupported("a symbolic size happens to be 1, and may have been broadcast")
     if name != "copy_" and not all(map(_is_dense, results)):
         raise Unsupported("its result has gaps or overlaps in memory")
 

@@ -32,6 +32,10 @@ def test_new_sizes_of_a_transpose_need_no_rebuild(compilations):
     assert len(compilations) == 1
 
 
+def test_a_symbolic_size_of_1_is_broadcast():
+    agrees(lambda x: x[:, 1::2] - x, randn(9, 3), dynamic=True)
+
+
 def test_python_numbers_that_change_are_arguments():
     def function(x, count, scale):
         return x * count + scale / count
