@@ -52,6 +52,7 @@ class Lesson:
         """Run one more cell. It must not raise, and jitlab must capture all of it."""
         outputs = self._execute(source)
         text = "".join(each.get("text") or f"{each.data.get('text/plain')}\n" for each in outputs)
+        text = text.lstrip()  # A progress line that has been cleared.
         self.has_report |= source.startswith("%%jit")
         if not self.has_report:
             return Ran(text, None)
