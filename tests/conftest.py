@@ -83,9 +83,14 @@ def shell():
     main = sys.modules["__main__"]
     ipython = interactive.InteractiveShell.instance(config=config)
     ipython.display_formatter.active_types = ipython.display_formatter.format_types
+    if dynamo := sys.modules.get("torch._dynamo.symbolic_convert"):
+        dynamo._import_module.cache_clear()  # It remembers `__main__`, and this shell has a new one.
     notebook = Notebook(ipython)
     notebook.run("%load_ext jitlab\nimport torch, jitlab\nfrom torch import nn", may_fail=False)
     yield notebook
+    # Freeing a plain torch.compile's graph deletes its globals, which `reset` is deleting too.
+    for name in [name for name in ipython.user_ns if not name.startswith("_")]:
+        ipython.user_ns.pop(name, None)
     ipython.reset(new_session=True)
     ipython.restore_sys_module_state()
     sys.modules["__main__"] = main

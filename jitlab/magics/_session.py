@@ -84,8 +84,9 @@ def after_cell(result: ExecutionResult | None) -> None:
         places.cell_ids[result.execution_count] = result.info.cell_id
     if not _has_targets():
         return
-    from jitlab.core.capture import journal, raised
+    from jitlab.core.capture import journal, raised, targets
 
+    targets.evict_abandoned()
     error = result.error_in_exec
     # Its traceback is already on screen, and does not name the compiled function.
     late_error = error is not None and raised.explain_backward(error)

@@ -10,6 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import jitlab
+from jitlab.core.capture.targets import find
 from jitlab.core.capture.text.graphs import read_graph
 
 
@@ -156,6 +157,38 @@ def test_nodes_know_their_module():
     assert calls == ["tower.blocks.0", "tower.blocks.1", "tower"]
 
 
+def test_links_inferred_from_text_keep_repeated_layers_apart():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.up, self.down = nn.LayerNorm(4), nn.Linear(4, 8), nn.Linear(8, 4)
+
+        def forward(self, x):
+            h = self.norm(x)
+            h = self.up(h)
+            h = nn.functional.gelu(h)
+            h = self.down(h)
+            return x + h
+
+    def blocks(graph):
+        nodes = (node for name in ("forward", "backward") for node in graph.stages[name].nodes)
+        return [
+            (node.name, node.module)
+            for node in nodes
+            if "mm" in node.target or "norm" in node.target
+        ]
+
+    tower = jitlab.jit(nn.Sequential(Block(), Block(), Block()), backend="aot_eager")
+    tower(torch.ones(2, 4, requires_grad=True))
+    exact = blocks(jitlab.report(tower).graphs[0])
+    (compiled,) = find(tower).journal.compiles
+    compiled.digest = None
+    for logged in compiled.graphs:
+        logged.links = None
+    assert blocks(jitlab.report(tower).graphs[0]) == exact
+    assert len({module for _, module in exact}) == 9
+
+
 STATEMENTS = [
     "x = x + y", "x = -x", "x = x.sin()", "x = torch.maximum(x, y)", "x = x.clone(); x += y",
     "x = x.clone(); x[0] = 1", "y = x[:, :1] * y", "x = torch.cat([x, y])[:2]", "x = x ** 2",
@@ -175,7 +208,7 @@ def test_a_printed_graph_reads_back_as_the_live_one(statements, dynamic):
         live.append(graph)
         return graph.forward
 
-    torch.compile(scope["f"], backend=keep, dynamic=dynamic)(torch.ones(2, 3), torch.ones(2, 3))
+    jitlab.jit(scope["f"], backend=keep, dynamic=dynamic)(torch.ones(2, 3), torch.ones(2, 3))
     (module,) = live
     text = module.print_readable(print_output=False, include_stride=True, include_device=True)
     read = [(node.name, node.op, set(node.inputs)) for node in read_graph(text).stage.nodes]

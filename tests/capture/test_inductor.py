@@ -1,13 +1,10 @@
 """Kernels and their source lines, from a cold cache and from warm ones."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import jitlab
+from jitlab.core.capture.live import sidecar
 
 CELL = """\
 %%jit --quiet
@@ -30,7 +27,7 @@ def lines_of(report, shift=0):
     ]
 
 
-def test_kernels_link_to_their_lines_whatever_the_cache_holds(shell):
+def test_kernels_link_to_their_lines_whatever_the_cache_holds(shell, monkeypatch, tmp_path):
     unique = torch.Generator().seed() % 10**6 / 7  # No earlier run has this in the cache.
     shell.run(CELL.format(padding="", unique=unique), may_fail=False)
     assert jitlab.report().graphs[0].backward_pending
@@ -68,8 +65,9 @@ def test_kernels_link_to_their_lines_whatever_the_cache_holds(shell):
             assert cold.graphs[0].location.file not in stage.code
         if shift == 1:
             assert [kernel.nodes for kernel in warm.kernels] == [k.nodes for k in cold.kernels]
-            for kept in Path(cache_dir()).glob("jitlab-links-*"):
-                shutil.rmtree(kept)
+            monkeypatch.setattr(sidecar, "_path", lambda text: tmp_path / "missing")
+    assert (warm.kernels[0].nbytes, warm.kernels[0].flops) == (product.nbytes, product.flops)
+    assert warm.kernels[1].nbytes == fused.nbytes
 
 
 def test_a_fallback_operator_is_a_library_call():

@@ -162,3 +162,10 @@ def test_a_target_with_no_tensor_work_is_no_warning(shell):
         label(1), list(batches())
     """)
     assert brief(report) == [("not-compiled", "info", 2), ("not-compiled", "info", 4)]
+
+
+def test_a_check_that_raises_is_pointed_to_assert_async(shell):
+    cell = "def f(x):\n    {}\n    return x + 1\nf(torch.ones(2))"
+    (finding,) = shell.jit(cell.format("if x.isnan().any():\n        raise ValueError")).findings
+    assert "torch._assert_async" in finding.fix
+    assert shell.jit(cell.format("torch._assert_async(~x.isnan().any(), 'NaN')")).findings == []

@@ -189,3 +189,15 @@ def test_why_shows_its_answer_from_inside_a_block(shell):
     shell.jit("def f(x):\n    return x + 1\nf(torch.ones(1))")
     assert "grad mode" in shell.run("with torch.no_grad():\n    %jit_why f(torch.ones(1))").shown
     assert shell.run("answer = %jit_why f(torch.ones(1))\nanswer.hit").result is True
+
+
+def test_one_change_that_recompiles_several_fragments_is_one_finding(shell):
+    report = shell.jit("""
+        def f(x):
+            y = x + 1
+            torch._dynamo.graph_break()
+            return y * 2
+        f(torch.ones(2)), f(torch.ones(3))
+    """)
+    (finding,) = [finding for finding in report.findings if finding.code == "recompile"]
+    assert len(report.recompiles) == 2 and "1 more graph." in finding.message

@@ -1,6 +1,5 @@
 import pytest
 
-DYNAMOS_GLOBALS = ("__compiled_fn", "__resume_at", "__builtins_dict")
 MODEL = """
 class Net(nn.Module):
     def __init__(self):
@@ -23,14 +22,6 @@ def double(module, args, output):
 """
 
 
-@pytest.fixture(autouse=True)
-def fresh_main_module():
-    """Dynamo remembers `__main__`, and each test's shell has a new one."""
-    from torch._dynamo import symbolic_convert
-
-    symbolic_convert._import_module.cache_clear()
-
-
 @pytest.fixture
 def lab(shell):
     """A notebook with a small model class and two hooks. It leaves no global hook behind."""
@@ -42,9 +33,6 @@ def lab(shell):
         if name.startswith("_global_") and isinstance(table, dict):
             table.clear()
     torch.nn.modules.module._global_is_full_backward_hook = None
-    # Freeing a graph deletes its globals, which must not happen while IPython is deleting them.
-    for name in [name for name in shell.names if name.startswith(DYNAMOS_GLOBALS)]:
-        shell.names.pop(name, None)
 
 
 @pytest.fixture

@@ -226,6 +226,13 @@ def test_a_cell_with_no_target_runs_and_says_so(shell):
     assert "no target" in ran.stderr and "`_f` was left alone" in ran.stderr
 
 
+def test_reset_frees_the_targets_quietly(shell):
+    shell.jit(f"{DOUBLE}double(torch.ones(1))")
+    target = weakref.ref(shell["double"])
+    ran = shell.run("%reset -f")
+    assert (ran.error, ran.stderr, target()) == (None, "", None)
+
+
 def test_the_extension_reloads_and_unloads(shell):
     shell.run("%reload_ext jitlab", may_fail=False)
     assert len(shell.jit(f"{DOUBLE}double(torch.ones(1))").graphs) == 1

@@ -5,13 +5,14 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo import pgo
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.eval_frame import cached_backends
+from torch._dynamo.eval_frame import always_optimize_code_objects, cached_backends
+from torch._dynamo.external_utils import wrap_inline
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.resume_execution import ContinueExecutionCache
 
@@ -19,6 +20,8 @@ from jitlab.core.capture import compat
 from jitlab.core.capture.compiles import Compile
 from jitlab.core.capture.live import stack
 from jitlab.core.capture.records import Record
+
+_WRAPPER = wrap_inline(print).__code__
 
 
 class Share:
@@ -35,35 +38,44 @@ class Share:
             callback = inspect.getclosurevars(self.compiled).nonlocals["callback"]
             self.backend = compat.innermost_backend(callback)
             # Dynamo reuses any entry whose backend equals the caller's.
-            self.backend.__class__ = _equal_only_to_itself(type(self.backend))
+            self.backend.__class__ = _unshared(type(self.backend))
+        self.root = getattr(self.compiled, "_torchdynamo_orig_callable", function)
+        if getattr(self.root, "__code__", None) is _WRAPPER:
+            # torch enters all decorated functions and partials through one code object.
+            self.root.__code__ = _WRAPPER.replace()
+            always_optimize_code_objects[self.root.__code__] = True
+            start_afresh(self.root.__code__)
+
+
+class _Unshared:
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
 
 
 @functools.cache
-def _equal_only_to_itself(backend_class: type) -> type:
-    members = {"__eq__": lambda self, other: self is other, "__hash__": object.__hash__}
-    return type(backend_class.__name__, (backend_class,), members)
+def _unshared(backend_class: type) -> type:
+    return type(backend_class.__name__, (_Unshared, backend_class), {})
 
 
-class _Installed(NamedTuple):
-    backend: Any
-    cleanups: list[Callable[[], None]]
-    """Each deletes one of the globals that Dynamo has added for the rewritten code."""
+_cleanups: weakref.WeakKeyDictionary[Compile, list[Any]] = weakref.WeakKeyDictionary()
+_foreign: weakref.WeakSet[Compile] = weakref.WeakSet()
+"""Compiles of a function that a target called, and that has a `torch.compile` of its own."""
 
 
-_installed: weakref.WeakKeyDictionary[Compile, _Installed] = weakref.WeakKeyDictionary()
+def take_over_globals(compiled: Compile, record: Record) -> None:
+    """Dynamo adds globals for each graph, and deletes them when the rewritten code is freed.
 
-
-def note_globals(compiled: Compile, record: Record) -> None:
+    After a graph break that never happens, and under `%reset` it happens while IPython is deleting
+    them too. So a target's are deleted at its eviction instead.
+    """
     if record.kind == "dynamo_cpp_guards_str" and compiled.target:
-        cleanups = stack.locals_of("_compile_inner", "convert_frame.py")["output"].cleanups
-        cleanups[:] = [functools.partial(_clean_up, cleanup) for cleanup in cleanups]
-        backend = compat.innermost_backend(stack.compile_call()["compiler_fn"])
-        _installed[compiled] = _Installed(backend, cleanups)
-
-
-def _clean_up(cleanup: Any) -> None:
-    if cleanup.name in cleanup.scope:  # Dynamo would complain if `%reset` had got there first.
-        cleanup()
+        if isinstance(compat.innermost_backend(stack.compile_call()["compiler_fn"]), _Unshared):
+            cleanups = stack.locals_of("_compile_inner", "convert_frame.py")["output"].cleanups
+            _cleanups[compiled], cleanups[:] = list(cleanups), []
+        else:
+            _foreign.add(compiled)
 
 
 def live_entries(code: CodeType) -> list[Any]:
@@ -82,18 +94,16 @@ def entries_of(code: CodeType, compiles: list[Compile]) -> Iterator[tuple[Any, C
 def evict(compiles: list[Compile], backend: Any) -> None:
     """Forget `compiles`, as if they had never happened. Other functions keep their code."""
     cached_backends.pop(id(backend), None)
-    # The target may have called functions that have a `torch.compile` of their own.
-    own = [c for c in compiles if c not in _installed or _installed[c].backend is backend]
+    own = [compiled for compiled in compiles if compiled not in _foreign]
     with compile_lock:
         for code in filter(None, {c.code() for c in own if c.code is not None}):
             for entry, _ in list(entries_of(code, own)):
                 compat.invalidate(entry, DeletedGuardManagerWrapper("its jitlab target is gone"))
             start_afresh(code)
     for compiled in own:
-        # Dynamo waits for the rewritten code to be freed, which after a graph break it never is.
-        cleanups = _installed.pop(compiled).cleanups if compiled in _installed else []
-        while cleanups:
-            cleanups.pop()()
+        for cleanup in _cleanups.pop(compiled, ()):
+            if cleanup.name in cleanup.scope:
+                cleanup()
         compiled.portable = None
         for program in compiled.programs:
             program.namespace = None

@@ -111,6 +111,8 @@ class Compile:
     # From the live compiler.
     code: "weakref.ref[CodeType] | None" = None
     last_line: int = 0
+    class_name: str = ""
+    """Of the class that it is a method of."""
     target: str | None = None
     backend: str = ""
     names: Names = field(default_factory=Names)

@@ -3,6 +3,8 @@
 import functools
 import re
 
+from msgspec.structs import replace
+
 from jitlab.core.capture import errors
 from jitlab.core.capture.compiles import Compile, noting_gaps
 from jitlab.core.capture.graph import build_graph, function_name, symbols_of
@@ -164,7 +166,7 @@ class _Digest:
             self._add_eager_frame(start, logged.outcome, logged.obstacle or logged.reason)
 
     def _add_eager_frame(self, start: Frame, cause: str, reason: str) -> None:
-        location = place(start)
+        location = replace(place(start), function=function_name(self.compiled))
         last_line = max(self.compiled.last_line, start.line) + location.line - start.line
         self._add_eager(location, last_line, cause, reason)
 

@@ -25,7 +25,8 @@ def function_name(compiled: Compile) -> str:
     if wrapper and owner:
         return owner
     function = place(root).function
-    return f"{owner}.{function}" if owner not in (None, "self") else function
+    owner = compiled.class_name if owner in (None, "self") else owner
+    return f"{owner}.{function}" if owner else function
 
 
 def symbols_of(compiled: Compile) -> list[Symbol]:

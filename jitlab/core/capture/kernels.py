@@ -2,14 +2,14 @@
 
 import copy
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from jitlab.core.capture.compiles import LoggedProgram, PublishedProgram, Step
-from jitlab.core.capture.stages import Stages, is_view
+from jitlab.core.capture.inferred import infer_work
+from jitlab.core.capture.stages import Stages
 from jitlab.core.capture.text.graphs import PrintedGraph
-from jitlab.core.capture.text.programs import Call, PrintedProgram, read_program
+from jitlab.core.capture.text.programs import Call, read_program
 from jitlab.core.capture.text.tensors import evaluate
 from jitlab.core.report import Kernel, Node
 
@@ -21,7 +21,7 @@ def inductor_kernels(
     program = read_program(logged.text)
     nodes = {node.name: node for node in graph.stage.nodes}
     if logged.steps is None:
-        work = _inferred_work(program, graph.stage.nodes)
+        work = infer_work(program, graph, examples)
     else:
         work = _scheduled_work(program.calls, logged.steps)
 
@@ -36,7 +36,10 @@ def inductor_kernels(
             new = Kernel(name, program.phase, "library", call.code)
             uses[call.name] += 1
         kernel = kernels.setdefault(new.name, new)
-        own = [nodes[name] for step in steps for name in step.nodes if name in nodes]
+        # The comment above a Triton kernel lists its nodes, even if it only writes in place.
+        listed = program.definitions[call.name].nodes if call.generated and kernel is new else []
+        computed = [*listed, *(name for step in steps for name in step.nodes)]
+        own = [nodes[name] for name in computed if name in nodes]
         if kernel is new:
             kernel.stage = stage
             kernel.nbytes = _total(step.nbytes for step in steps)
@@ -100,51 +103,6 @@ def _scheduled_work(calls: Sequence[Call], steps: Sequence[Step]) -> list[list[S
         elif not step.library:
             homeless.append(step)
     settle()
-    return work
-
-
-def _inferred_work(program: PrintedProgram, nodes: Sequence[Node]) -> list[list[Step]]:
-    """With the text alone: library calls match their nodes by name, and the rest lie in between."""
-    calls = program.calls
-    computing = [node for node in nodes if node.op == "call_function"]
-    inputs = {node.name: node.name for node in nodes if node.op == "placeholder"}
-    for node in filter(is_view, computing):
-        if node.inputs and node.inputs[0] in inputs:
-            inputs[node.name] = inputs[node.inputs[0]]
-    placed: dict[str, int] = {}
-    for index, call in enumerate(calls):
-        if call.generated:
-            placed |= dict.fromkeys(program.definitions[call.name].nodes, index)
-            continue
-        named = [n for n in computing if n.name not in placed and call.name in n.target.split(".")]
-        given = set(inputs.values()) & set(re.findall(r"\w+", call.code))
-        # Inductor reorders calls, so go by the graph inputs that each one is given.
-        fitting = [n for n in named if {inputs.get(name) for name in n.inputs} - {None} == given]
-        if named:
-            placed[(fitting or named)[0].name] = index
-
-    # Each other node runs after its inputs, and before the first library call that needs it.
-    latest: dict[str, int] = {}
-    for node in reversed(nodes):
-        bound = placed.get(node.name, latest.get(node.name, len(calls)))
-        for name in node.inputs:
-            latest[name] = min(latest.get(name, bound), bound)
-    earliest: dict[str, int] = {}
-    generated = [index for index, call in enumerate(calls) if call.generated]
-    listed = any(definition.nodes for definition in program.definitions.values())
-    reached = 0
-    for node in computing:
-        start = max((earliest.get(name, 0) for name in node.inputs), default=0)
-        window = [i for i in generated if start <= i <= latest.get(node.name, len(calls))]
-        if node.name in placed:
-            start = reached = placed[node.name]
-        elif window and not listed and not is_view(node):
-            start = placed[node.name] = next((i for i in window if i >= reached), window[-1])
-        earliest[node.name] = start
-
-    work: list[list[Step]] = [[] for _ in calls]
-    for name, index in placed.items():
-        work[index].append(Step([], [name], not calls[index].generated))
     return work
 
 

@@ -1,20 +1,15 @@
 """The stages of one compile, with every node tied to a Dynamo node and a source line."""
 
 import copy
-import difflib
 import functools
 import re
 from collections.abc import Mapping
 
 from jitlab.core.capture.compiles import Compile, LoggedGraph, NodeFacts
+from jitlab.core.capture.inferred import infer_links
 from jitlab.core.capture.places import Frame, frames_in, locate, trimmed
-from jitlab.core.capture.text.graphs import Comment, PrintedGraph, read_graph, sites
+from jitlab.core.capture.text.graphs import Comment, PrintedGraph, is_view, read_graph, sites
 from jitlab.core.report import Location, Node, Saved, Stage
-
-_VIEWS = re.compile(
-    r"aten\.(t|view|permute|transpose|expand|slice|select|alias|detach|(un)?squeeze|reshape|"
-    r"as_strided|split\w*|unbind)\b|getitem"
-)
 
 
 class Stages:
@@ -24,7 +19,7 @@ class Stages:
         self._compiled, self._call = compiled, call
         self.dynamo = read_graph(compiled.dynamo)
         self._sites = dict(sites(self.dynamo.stage))
-        self._linked: dict[str, dict[str, str]] = {}
+        self._linked: dict[str, str] = {}
         self._describe_dynamo()
 
     def _describe_dynamo(self) -> None:
@@ -54,15 +49,18 @@ class Stages:
     def read(self, logged: LoggedGraph, part: int = 0) -> PrintedGraph:
         """An ATen graph. Where its links are unknown, they are inferred from its comments."""
         graph = read_graph(logged.text)
-        links = self._infer_links(graph) if logged.links is None else logged.links
+        self._relate_inputs(graph.stage, part)
+        links = logged.links
+        if links is None:
+            earlier = {} if logged.stage in ("joint", "forward") and part else self._linked
+            links = infer_links(graph, self.dynamo, earlier)
         if logged.stage != "optimised":
-            self._linked[logged.stage] = links
+            self._linked |= links
         for name, node in sites(graph.stage):
             if site := links.get(name):
                 self._relate(node, self._sites.get(site))
         if logged.replayed:
             self._renew_comments(graph, links)
-        self._relate_inputs(graph.stage, part)
         fill_from_neighbours(graph.stage)
         return graph
 
@@ -98,39 +96,6 @@ class Stages:
                     self._relate(node, inputs[index])
                     node.label = inputs[index].label
 
-    def _infer_links(self, graph: PrintedGraph) -> dict[str, str]:
-        """A cached graph's comments name the file that it first came from, so go by their text."""
-        by_text: dict[str, list[str]] = {}
-        for site, comment in self.dynamo.comments.items():
-            by_text.setdefault(comment.code, []).append(site)
-
-        @functools.cache
-        def candidates(comment: Comment) -> list[str]:
-            nearest = difflib.get_close_matches(comment.code, by_text, n=1, cutoff=0.0)
-            found = by_text.get(comment.code) or (by_text[nearest[0]] if nearest else [])
-            at_line = [s for s in found if self.dynamo.comments[s].frame == comment.frame]
-            return at_line or found
-
-        # A line that runs once per layer has several nodes. Forward meets them in order, and
-        # backward in reverse.
-        order = {site: index for index, site in enumerate(self._sites)}
-        nodes = dict(sites(graph.stage))
-        gradients: set[str] = set()
-        position = 0
-        links = {}
-        for name, node in nodes.items():
-            if name.startswith("tangents") or gradients.intersection(node.inputs):
-                gradients.add(name)
-            if not (options := name in graph.comments and candidates(graph.comments[name])):
-                continue
-            earlier = (self._linked.get(stage, {}).get(name) for stage in ("forward", "backward"))
-            options = [site for site in earlier if site in options] or options
-            options = [site for site in options if _op(self._sites[site]) == _op(node)] or options
-            step = -1 if name in gradients else 1
-            links[name] = min(options, key=lambda s: (step * (order[s] - position)) % len(order))
-            position = order[links[name]]
-        return links
-
     def _renew_comments(self, graph: PrintedGraph, links: dict[str, str]) -> None:
         """Have a cached graph's comments name the present source."""
         renewed = {
@@ -140,15 +105,6 @@ class Stages:
         }
         for stage in (graph.stage, *graph.stage.subgraphs.values()):
             stage.code = re.sub(r"File: .*", lambda old: renewed.get(old[0], old[0]), stage.code)
-
-
-def is_view(node: Node) -> bool:
-    return node.op == "call_function" and bool(_VIEWS.match(node.target))
-
-
-def _op(node: Node) -> str:
-    parts = node.target.split(".")
-    return parts[1] if parts[0] in ("aten", "prims") and len(parts) > 1 else parts[-1]
 
 
 def fill_from_neighbours(stage: Stage, keep_origin: bool = False) -> None:

@@ -75,7 +75,7 @@ class Target:
 
         root = entries.module_root(self.subject) if self.is_module else self.subject
         share = caches.Share(root, {k: v for k, v in options.items() if k != "guard_hooks"})
-        self.root: Callable[..., Any] = getattr(share.compiled, "_torchdynamo_orig_callable", root)
+        self.root: Callable[..., Any] = share.root
         """The function at which Dynamo is switched on."""
         if code := getattr(self.entered, "__code__", None):
             caches.start_afresh(code)
@@ -106,8 +106,7 @@ class Target:
         """Drop what this target has compiled, along with that of targets that have been freed."""
         if self._abandon is not None:
             self._abandon()
-        while _abandoned:
-            caches.evict(*_abandoned.pop())
+        evict_abandoned()
 
     def deactivate(self) -> None:
         self.release()
@@ -206,6 +205,11 @@ class Target:
         return found
 
 
+def evict_abandoned() -> None:
+    while _abandoned:
+        caches.evict(*_abandoned.pop())
+
+
 def _feed_of(journal: Journal) -> Feed:
     feed = Feed(lambda: report_of([journal]))
     journal.feeds.append(feed)
@@ -256,4 +260,4 @@ def _note_inlined(compiled: Compile, record: Record) -> None:
 
 
 listener.find_owner = entries.running_target
-listener.observers += [_note_inlined, stale.note_methods, caches.note_globals]
+listener.observers += [_note_inlined, stale.note_methods, caches.take_over_globals]

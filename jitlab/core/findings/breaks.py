@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from jitlab.core.report import Break, EagerCode, Evidence, Finding, Report
 
 # The first pattern found in torch's reason and context gives what the line does, and the fix.
@@ -111,6 +113,10 @@ def _unintended(found: Break, report: Report) -> Finding:
     advice = next((entry for entry in _ADVICE if re.search(entry[0], described)), None)
     if advice:
         _, does, fix = advice
+        if "branches" in does and _guards_a_raise(found, report):
+            fix = (
+                "To check a tensor without a break, use `torch._assert_async(condition, message)`."
+            )
         message = f"{subject} {inside and f'calls {inside}, which '}{does}, {outcome}."
         if "does not trace" in does and (name := re.search(r"qualname: ([\w.]+)", found.context)):
             message = message.replace("a function that", f"`{name[1]}`, which")
@@ -125,6 +131,14 @@ def _unintended(found: Break, report: Report) -> Finding:
             f"The cause is in library code; call it outside the compiled function, or there: {fix}"
         )
     return Finding("graph-break", "warning", message, found.location, fix, Evidence("pipeline"))
+
+
+def _guards_a_raise(found: Break, report: Report) -> bool:
+    if found.location is None:
+        return False
+    below = replace(found.location, line=found.location.line + 1)
+    lines = f"{report.source_line(found.location)}\n{report.source_line(below)}"
+    return bool(re.search(r"^assert\b|:\s*raise\b", lines))
 
 
 def _holds(code: EagerCode, found: Break) -> bool:

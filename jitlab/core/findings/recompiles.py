@@ -35,11 +35,20 @@ def rule(report: Report) -> Iterator[Finding]:
         newest = recompile.failures[0]
         key = (recompile.target, frames.get(recompile.graph), newest.source, newest.cause)
         series.setdefault(key, []).append(recompile)
+    # Graph breaks cut a function into fragments, and one change recompiles each of them.
+    by_change: dict[tuple[object, ...], list[Recompile]] = {}
     for recompiles in series.values():
         if _is_runaway([recompile.failures[0] for recompile in recompiles]):
             yield _runaway(recompiles, report)
-        else:
-            yield from (_bounded(recompile, report) for recompile in recompiles)
+            continue
+        for recompile in recompiles:
+            newest = recompile.failures[0]
+            change = (recompile.target, newest.cause, newest.expected, newest.actual)
+            by_change.setdefault(change if newest.actual else (recompile.graph,), []).append(
+                recompile
+            )
+    for first, *others in by_change.values():
+        yield _bounded(first, len(others), report)
 
     for hit in report.limits:
         newest = hit.failures[0] if hit.failures else None
@@ -81,7 +90,7 @@ def _budget(recompile: Recompile) -> str:
     return f" {left} of its {recompile.limit} compiles {'is' if left == 1 else 'are'} left."
 
 
-def _bounded(recompile: Recompile, report: Report) -> Finding:
+def _bounded(recompile: Recompile, others: int, report: Report) -> Finding:
     newest = recompile.failures[0]
     changes = list({failure.source: failure for failure in reversed(recompile.failures)}.values())
     reason = newest.text + "".join(
@@ -89,6 +98,8 @@ def _bounded(recompile: Recompile, report: Report) -> Finding:
     )
     called = f" for the call at {recompile.call}" if recompile.call else ""
     message = f"`{recompile.function}` was compiled again{called}: {reason}.{_budget(recompile)}"
+    if others:
+        message += f" The same change recompiled {others} more graph{'s' * (others > 1)}."
     fix = _fix(newest, report, repeated=False)
     return Finding("recompile", "info", message, recompile.location, fix, _evidence(newest, report))
 

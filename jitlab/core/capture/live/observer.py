@@ -39,6 +39,7 @@ def begin(compiled: Compile, call: dict[str, Any]) -> None:
     code = call["code"]
     compiled.code = weakref.ref(code)
     compiled.last_line = _last_line(code)
+    compiled.class_name = code.co_qualname.rpartition("<locals>.")[2].rpartition(".")[0]
     compiled.stack = (*current_stack(), Frame(code.co_filename, code.co_firstlineno, code.co_name))
     backend = compat.innermost_backend(call["compiler_fn"])
     compiled.backend = getattr(backend, "compiler_name", getattr(backend, "__name__", "custom"))

@@ -19,6 +19,10 @@ _PARAMETER = re.compile(r'\*?(\w+)(?: ?: "([^"]*)"| ?: [\w.]+(?:\[[^=]*?\])?)?(?
 _ASSIGNMENT = re.compile(r'(\w+)(?:: "([^"]*)"| ?: [\w.\[\], ]+?)? = (.*)')
 _RELEASES = re.compile(r";  (\w+ = )+None$")
 _OPERAND = re.compile(r"""'[^']*'|"[^"]*"|(?<![\w.])([A-Za-z_]\w*)\b(?! = )""")
+_VIEWS = re.compile(
+    r"aten\.(t|view|permute|transpose|expand|slice|select|alias|detach|(un)?squeeze|reshape|"
+    r"as_strided|split\w*|unbind)\b|getitem"
+)
 _OPERATORS = {
     "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow",
     "@": "matmul", "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift", "==": "eq",
@@ -51,6 +55,10 @@ def sites(stage: Stage, path: str = "") -> Iterator[tuple[str, Node]]:
         yield path + node.name, node
     for name, subgraph in stage.subgraphs.items():
         yield from sites(subgraph, f"{path}{name}.")
+
+
+def is_view(node: Node) -> bool:
+    return node.op == "call_function" and bool(_VIEWS.match(node.target))
 
 
 def read_graph(text: str) -> PrintedGraph:
