@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jitlab.core.capture.compiles import Compile, LoggedProgram
-from jitlab.core.capture.stages import is_view
+from jitlab.core.capture.text.graphs import is_view
 from jitlab.core.capture.text.programs import phase_of
 from jitlab.core.report import Kernel, Node, Saved, Stage
 
