@@ -108,7 +108,7 @@ def infer_work(
             placed |= dict.fromkeys(program.definitions[call.name].nodes, index)
             continue
         named = [n for n in computing if n.name not in placed and call.name in n.target.split(".")]
-        given = set(inputs.values()) & set(re.findall(r"\w+", call.code))
+        given = set(inputs.values()) & set(re.findall(r"\w+", call.code.partition("(")[2]))
         # Inductor reorders calls, so go by the graph inputs that each one is given.
         fitting = [n for n in named if {inputs.get(name) for name in n.inputs} - {None} == given]
         if named:
@@ -133,6 +133,11 @@ def infer_work(
             start = placed[node.name] = next((i for i in window if i >= reached), window[-1])
         earliest[node.name] = start
 
+    views = {node.name for node in computing if is_view(node)}
+    for node in reversed(computing):
+        if placed.get(node.name) in generated and not listed:
+            placed |= {name: placed[node.name] for name in node.inputs if name in views}
+
     shares: list[list[Node]] = [[] for _ in calls]
     for node in computing:
         if node.name in placed:
@@ -155,12 +160,13 @@ class _Costs:
                 self._readers.setdefault(self._base[name], set()).add(node.name)
 
     def step(self, share: Sequence[Node], call: Call) -> Step:
-        own = {node.name for node in share}
-        crossing = {self._base[name] for node in share for name in node.inputs} - own
+        work = [node for node in share if not is_view(node)]
+        own = {node.name for node in work}
+        crossing = {self._base[name] for node in work for name in node.inputs} - own
         crossing |= {name for name in own if self._readers.get(name, set()) - own}
         tensors = (self._types[name] for name in crossing if name in self._types)
         nbytes = sum(tensor.nbytes(self._examples) for tensor in tensors)
-        flops = sum(max(map(self._elements, (node.name, *node.inputs))) for node in share)
+        flops = sum(max(map(self._elements, (node.name, *node.inputs))) for node in work)
         names = [node.name for node in share]
         return Step([], names, not call.generated, nbytes, flops if call.generated else None)
 
