@@ -84,7 +84,7 @@ def shell():
     ipython = interactive.InteractiveShell.instance(config=config)
     ipython.display_formatter.active_types = ipython.display_formatter.format_types
     if dynamo := sys.modules.get("torch._dynamo.symbolic_convert"):
-        dynamo._import_module.cache_clear()  # It remembers `__main__`, and this shell has a new one.
+        dynamo._import_module.cache_clear()  # It remembers the last shell's `__main__`.
     notebook = Notebook(ipython)
     notebook.run("%load_ext jitlab\nimport torch, jitlab\nfrom torch import nn", may_fail=False)
     yield notebook

@@ -84,6 +84,7 @@ class CellRun:
         last = tree.body[-1] if tree.body and not silent else None
         codes = []
         for statement in announce_bindings(tree.body):
+            unit: ast.mod
             is_value = isinstance(statement, ast.Expr)
             if is_value and (displayed == "all" or (statement is last and displayed != "none")):
                 unit, mode = ast.Interactive([statement]), "single"

@@ -80,8 +80,8 @@ def after_cell(result: ExecutionResult | None) -> None:
     running.end_progress()
     if result is None:
         return
-    if result.info.cell_id and result.execution_count:
-        places.cell_ids[result.execution_count] = result.info.cell_id
+    if running.id and result.execution_count:
+        places.cell_ids[result.execution_count] = running.id
     if not _has_targets():
         return
     from jitlab.core.capture import journal, raised, targets

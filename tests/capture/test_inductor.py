@@ -53,7 +53,7 @@ def test_kernels_link_to_their_lines_whatever_the_cache_holds(shell, monkeypatch
     assert "at::vec::Vectorized<float>" in fused.code
     assert fused.name in graph.programs["forward"].split("\n")[fused.program_lines[0] - 1]
 
-    # The second time with the links that were kept, the third as if plain torch had filled the cache.
+    # First with the links that were kept, then as if plain torch had filled the cache.
     for shift in (1, 2):
         shell.run(CELL.format(padding="\n" * shift, unique=unique) + "loss.backward()")
         warm = jitlab.report()
@@ -79,7 +79,7 @@ def test_a_fallback_operator_is_a_library_call():
     compiled(torch.ones(5))
     first = ranked.__code__.co_firstlineno
     report = jitlab.report(compiled)
-    assert [kernel.name for kernel in report.kernels][0] == "sort"
+    assert report.kernels[0].name == "sort"
     assert lines_of(report, first) == [("forward", "library", [1]), ("forward", "c++", [2])]
 
 

@@ -8,13 +8,28 @@ def brief(report):
 @pytest.mark.parametrize(
     ("line", "says", "fixed", "advice"),
     [
-        ("x = x / 2 if x.max() > 1 else x", "branches on", "x = torch.where(x.max() > 1, x / 2, x)", "torch.where"),
+        (
+            "x = x / 2 if x.max() > 1 else x",
+            "branches on",
+            "x = torch.where(x.max() > 1, x / 2, x)",
+            "torch.where",
+        ),
         ("print('step')", "prints or logs", "pass", "Move it out"),
         ("x = x * len(x.tolist())", "Python value", "x = x * len(x)", "Keep it a tensor"),
-        ("x = x[x > 0].sum()", "shape depends on data", "x = torch.where(x > 0, x, 0).sum()", "torch.where"),
-        ("x = x * os.getpid()", "`getpid`, which Dynamo does not trace", "x = x * pid", "Move the call out"),
+        (
+            "x = x[x > 0].sum()",
+            "shape depends on data",
+            "x = torch.where(x > 0, x, 0).sum()",
+            "torch.where",
+        ),
+        (
+            "x = x * os.getpid()",
+            "`getpid`, which Dynamo does not trace",
+            "x = x * pid",
+            "Move the call out",
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_break_is_explained_and_its_fix_removes_it(shell, line, says, fixed, advice):
     shell.run("import os\npid = os.getpid()")
     cell = "def f(x):\n    x = x.sin()\n    {}\n    return x + 1\nf(torch.ones(3))"

@@ -13,21 +13,66 @@ BODY = "def f(x, extra=None):\n    y = x + 1\n    return {}\n"
         ("y", ONES, "torch.ones(3)", "rank", "`x.ndim` changed from 2 to 1"),
         ("y", ONES, "torch.ones(3, 2).T", "stride", "`x.stride(0)` changed from 3 to 1"),
         ("y", ONES, f"{ONES}.double()", "dtype", "`x.dtype` changed from float32 to float64"),
-        ("y", ONES, f"{ONES}.requires_grad_()", "requires-grad",
-         "`x.requires_grad` changed from False to True"),
+        (
+            "y",
+            ONES,
+            f"{ONES}.requires_grad_()",
+            "requires-grad",
+            "`x.requires_grad` changed from False to True",
+        ),
         ("y * extra", f"{ONES}, 2", f"{ONES}, 3", "value", "`extra` changed from 2 to 3"),
         ("y * extra", f"{ONES}, 0.5", f"{ONES}, 0.25", "value", "`extra` changed from 0.5 to 0.25"),
-        ("y * len(extra)", f"{ONES}, 'a # b'", f"{ONES}, 'c'", "value",
-         "`extra` changed from 'a # b' to 'c'"),
-        ("y if extra is None else -y", ONES, f"{ONES}, 1", "value", "`extra` changed from None to 1"),
-        ("y * sum(extra)", f"{ONES}, [1]", f"{ONES}, [1, 2]", "length", "`len(extra)` changed from 1 to 2"),
-        ("y * extra[0]", f"{ONES}, [1]", f"{ONES}, (1,)", "type", "`type(extra)` changed from list to tuple"),
-        ("y * extra.get('a', 2)", f"{ONES}, {{'a': 1}}", f"{ONES}, {{'b': 1}}", "keys",
-         "the keys of `extra` changed to ['b']"),
-        ("extra(y)", f"{ONES}, torch.sin", f"{ONES}, torch.cos", "identity", "`extra` is another object"),
-        ("y + extra", f"{ONES}, {ONES}", f"*[{ONES}] * 2", "aliasing", "which inputs are the same object"),
+        (
+            "y * len(extra)",
+            f"{ONES}, 'a # b'",
+            f"{ONES}, 'c'",
+            "value",
+            "`extra` changed from 'a # b' to 'c'",
+        ),
+        (
+            "y if extra is None else -y",
+            ONES,
+            f"{ONES}, 1",
+            "value",
+            "`extra` changed from None to 1",
+        ),
+        (
+            "y * sum(extra)",
+            f"{ONES}, [1]",
+            f"{ONES}, [1, 2]",
+            "length",
+            "`len(extra)` changed from 1 to 2",
+        ),
+        (
+            "y * extra[0]",
+            f"{ONES}, [1]",
+            f"{ONES}, (1,)",
+            "type",
+            "`type(extra)` changed from list to tuple",
+        ),
+        (
+            "y * extra.get('a', 2)",
+            f"{ONES}, {{'a': 1}}",
+            f"{ONES}, {{'b': 1}}",
+            "keys",
+            "the keys of `extra` changed to ['b']",
+        ),
+        (
+            "extra(y)",
+            f"{ONES}, torch.sin",
+            f"{ONES}, torch.cos",
+            "identity",
+            "`extra` is another object",
+        ),
+        (
+            "y + extra",
+            f"{ONES}, {ONES}",
+            f"*[{ONES}] * 2",
+            "aliasing",
+            "which inputs are the same object",
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_recompile_says_what_changed_and_why_predicts_it(
     shell, result, first, second, cause, reason
 ):
@@ -41,10 +86,8 @@ def test_a_recompile_says_what_changed_and_why_predicts_it(
     report = jitlab.report()
     (recompile,), (finding,) = report.recompiles, report.findings
     assert recompile.failures[0].cause == cause and reason in recompile.reason
-    assert (
-        recompile.location.line == (4 if "extra" in result and cause != "aliasing" else 3)
-        or cause == "aliasing"
-    )
+    if cause != "aliasing":
+        assert recompile.location.line == (4 if "extra" in result else 3)
     assert (finding.code, finding.severity) == ("recompile", "info")
     assert "6 of its 8 compiles are left" in finding.message
 

@@ -21,7 +21,8 @@ def test_the_last_expression_displays_and_prints_appear_once(shell):
 
 def test_quiet_displays_nothing(shell):
     ran = shell.run(
-        "%%jit --backend eager --quiet\ndef f(x):\n    print(end='')\n    return x + 1\ny = f(torch.ones(1))"
+        "%%jit --backend eager --quiet\n"
+        "def f(x):\n    print(end='')\n    return x + 1\ny = f(torch.ones(1))"
     )
     assert (ran.displays, ran.stdout, ran.stderr) == ([], "", "")
     assert [finding.code for finding in jitlab.report().findings] == ["graph-break"]

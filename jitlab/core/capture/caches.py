@@ -38,7 +38,7 @@ class Share:
             callback = inspect.getclosurevars(self.compiled).nonlocals["callback"]
             self.backend = compat.innermost_backend(callback)
             # Dynamo reuses any entry whose backend equals the caller's.
-            self.backend.__class__ = _unshared(type(self.backend))
+            self.backend.__class__ = _unshared(self.backend.__class__)
         self.root = getattr(self.compiled, "_torchdynamo_orig_callable", function)
         if getattr(self.root, "__code__", None) is _WRAPPER:
             # torch enters all decorated functions and partials through one code object.

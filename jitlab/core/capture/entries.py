@@ -3,9 +3,8 @@
 import functools
 import itertools
 import types
-import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch._dynamo import trace_rules
@@ -17,7 +16,15 @@ from jitlab.core.capture.live import stack
 if TYPE_CHECKING:
     from jitlab.core.capture.targets import Target
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _serials = itertools.count()
+
+
+def untraced(function: Function) -> Function:
+    """For jitlab's own work during a call, when Dynamo may be watching the thread."""
+    disabled: Function = torch.compiler.disable(function)
+    return disabled
 
 
 def _make_entry(target: "Target") -> Callable[..., Any]:
@@ -35,7 +42,7 @@ def _make_entry(target: "Target") -> Callable[..., Any]:
     return entry
 
 
-def with_module(function: Callable[..., Any], module: "weakref.ref[Any]") -> Callable[..., Any]:
+def with_module(function: Callable[..., Any], module: Callable[[], Any]) -> Callable[..., Any]:
     """Bind the first argument weakly: a module must not be kept alive by its own target."""
 
     def bound(*args: Any, **kwargs: Any) -> Any:
@@ -92,9 +99,9 @@ class ModuleEntry(functools.partial[Any]):
         return type(None), ()
 
 
-def module_entry(target: "Target", module: "weakref.ref[Any]") -> Callable[..., Any]:
+def module_entry(target: "Target", module: Callable[[], Any]) -> Callable[..., Any]:
     def inline(*args: Any, **kwargs: Any) -> Any:
-        return module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
+        return module()._call_impl(*args, **kwargs)
 
     entry = _make_entry(target)
     vars(entry)["_torchdynamo_inline"] = inline

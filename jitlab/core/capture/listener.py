@@ -113,7 +113,7 @@ class Listener(logging.Handler):
 
     def _begin(self, torch_id: str) -> Compile | None:
         owner = self.find_owner()
-        compiled = Compile(torch_id, self._unique(torch_id), target=owner and owner.name)
+        compiled = Compile(torch_id, self._unique(torch_id), target=owner.name if owner else None)
         journals = [owner.journal] if owner else []
         if not (owner and owner.private):
             journals += [journal for journal, wants in self._recordings if wants(compiled)]

@@ -6,7 +6,7 @@ import linecache
 import platform
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import fields
 
@@ -86,7 +86,13 @@ def _complete_sources(report: Report) -> None:
 
 def _locations(report: Report) -> Iterator[Location]:
     callbacks = (*report.hooks, *report.functions)
-    located = (*report.targets, *report.findings, *report.breaks, *callbacks, *report.graphs)
+    located: tuple[Any, ...] = (
+        *report.targets,
+        *report.findings,
+        *report.breaks,
+        *callbacks,
+        *report.graphs,
+    )
     calls = (recompile.call for recompile in report.recompiles)
     traced = (
         node.location

@@ -28,7 +28,7 @@ class _Method(NamedTuple):
 
     def replacement(self) -> CodeType | None:
         owner = self.owner()
-        present = owner and _code_of(inspect.getattr_static(owner, self.name, None))
+        present = _code_of(inspect.getattr_static(owner, self.name, None))
         return None if present is self.code() else present
 
 
@@ -61,7 +61,9 @@ def note_methods(compiled: Compile, record: Record) -> None:
                     if code is not None and id(code) in traced:
                         current = _code_of(inspect.getattr_static(owner, name))
                         holder = owner if current is code else base  # Else `super()` called it.
-                        methods.append(_Method(weakref.ref(holder), name, weakref.ref(code), id(code)))
+                        methods.append(
+                            _Method(weakref.ref(holder), name, weakref.ref(code), id(code))
+                        )
 
 
 def find_stale(compiles: list[Compile]) -> Iterator[StaleCode]:
@@ -77,7 +79,7 @@ def find_stale(compiles: list[Compile]) -> Iterator[StaleCode]:
 
 def _still_runs(compiled: Compile, replaced: list[_Method], compiles: list[Compile]) -> bool:
     """A graph is left behind if its own function is new, or if a guard notices any new code."""
-    code = compiled.code and compiled.code()
+    code = compiled.code() if compiled.code else None
     if code is None or any(f", {method.code_id})" in compiled.guards for method in replaced):
         return False
     if any(method.code() is code for method in replaced):
@@ -86,7 +88,9 @@ def _still_runs(compiled: Compile, replaced: list[_Method], compiles: list[Compi
         if source is compiled:
             scope = {**entry.guard_manager.closure_vars, **entry.guard_manager.global_scope}
             try:
-                return all(eval(guard, scope) for guard in _GLOBAL_CODE_GUARD.findall(compiled.guards))
+                return all(
+                    eval(guard, scope) for guard in _GLOBAL_CODE_GUARD.findall(compiled.guards)
+                )
             except (LookupError, AttributeError):
                 return False
     return False

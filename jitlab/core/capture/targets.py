@@ -57,6 +57,8 @@ class Target:
         self.private = private
         """It is jitlab's own, for a measurement: no recording sees it."""
         self.active = True
+        self.run: Callable[..., Any]
+        """What the entry calls."""
         self._around: Around | None = None
         self._entry: Callable[[], Any] = lambda: None
         self._abandon: weakref.finalize[..., Target] | None = None
@@ -147,9 +149,9 @@ class Target:
     @around.setter
     def around(self, around: Around | None) -> None:
         self._around = around
-        self.run: Callable[..., Any] = self._intercept if around else self._compiled
+        self.run = self._intercept if around else self._compiled
 
-    @torch.compiler.disable
+    @entries.untraced
     def _intercept(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         assert self._around is not None
@@ -159,7 +161,7 @@ class Target:
         finally:
             self.around = self._around
 
-    @torch.compiler.disable
+    @entries.untraced
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if eval_frame._stance.stance == "force_eager" or not self.active:
             return
@@ -174,7 +176,7 @@ class Target:
                 preparation(self, args, kwargs)
         self.prepared_at = RemovableHandle.next_id
 
-    @torch.compiler.disable
+    @entries.untraced
     def failed(self, error: Exception) -> None:
         with noting_gaps(self.journal.notes, f"an error in `{self.name}`"):
             raised.explain_call(error, self.name, self.journal)

@@ -34,11 +34,12 @@ def rule(report: Report) -> Iterator[Finding]:
             yield _gave_up(code)
 
     if not (report.targets or report.graphs or report.breaks or report.failures or report.gaps):
-        message = "Nothing was compiled: no compiled code ran, or all of it had been compiled before."
+        message = "Nothing was compiled: no compiled code ran, or all of it was cached."
         fix = "`torch.compile(module)` covers `module(...)` alone, not the module's other methods."
         yield Finding("not-compiled", "info", message, fix=fix)
 
-    explained = {item.target for item in (*report.eager, *report.failures, *report.limits)}
+    explained = {code.target for code in report.eager} | {hit.target for hit in report.limits}
+    explained |= {failure.target for failure in report.failures}
     for target in report.targets:
         if target.status != "not-compiled" or target.name in explained:
             continue

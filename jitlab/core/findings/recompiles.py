@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from jitlab.core.report import Evidence, Finding, GuardFailure, Recompile, Report
+from jitlab.core.report import Evidence, Finding, GuardFailure, LimitHit, Recompile, Report
 
 _FIXES = {
     "size": "If the size varies, `--dynamic` or `torch._dynamo.mark_dynamic` compiles once for all "
@@ -49,25 +49,27 @@ def rule(report: Report) -> Iterator[Finding]:
             )
     for first, *others in by_change.values():
         yield _bounded(first, len(others), report)
+    yield from (_at_limit(hit, report) for hit in report.limits)
 
-    for hit in report.limits:
-        newest = hit.failures[0] if hit.failures else None
-        message = (
-            f"`{hit.function}` has used all {hit.limit} of its compiles, so calls that fit none "
-            "of them now run eagerly."
+
+def _at_limit(hit: LimitHit, report: Report) -> Finding:
+    newest = hit.failures[0] if hit.failures else None
+    message = (
+        f"`{hit.function}` has used all {hit.limit} of its compiles, so calls that fit none "
+        "of them now run eagerly."
+    )
+    if hit.shared:
+        message += (
+            " Some of them went to other functions that run the same code: torch before "
+            "2.13 cannot give each its own budget."
         )
-        if hit.shared:
-            message += (
-                " Some of them went to other functions that run the same code: torch before "
-                "2.13 cannot give each its own budget."
-            )
-        raise_it = "Raise `torch._dynamo.config.recompile_limit` only if the values are few."
-        if newest:
-            message += f" The last time, {newest.text}."
-        fix = f"{_fix(newest, report, repeated=True)} {raise_it}" if newest else raise_it
-        yield Finding(
-            "recompile-limit", "error", message, hit.location, fix, _evidence(newest, report)
-        )
+    raise_it = "Raise `torch._dynamo.config.recompile_limit` only if the values are few."
+    if newest:
+        message += f" The last time, {newest.text}."
+    fix = f"{_fix(newest, report, repeated=True)} {raise_it}" if newest else raise_it
+    return Finding(
+        "recompile-limit", "error", message, hit.location, fix, _evidence(newest, report)
+    )
 
 
 def _is_runaway(failures: Sequence[GuardFailure]) -> bool:

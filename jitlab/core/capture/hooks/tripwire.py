@@ -19,7 +19,7 @@ OnRun = Callable[[FrameType, Any], None]
 
 class Tripwire:
     def __init__(self, cleanups: list[CleanupHook]) -> None:
-        """`cleanups` name the globals that a compile installed, and live as long as it is cached."""
+        """`cleanups` name the globals that a compile installed, and live while it is cached."""
         self._installed = [weakref.ref(c) for c in cleanups if c.name.startswith("__compiled_fn")]
 
     def arm(self, on_run: OnRun) -> None:

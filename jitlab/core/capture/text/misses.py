@@ -97,9 +97,9 @@ def read_miss(compile_id: str, reason: str, probe: Probe | None) -> Miss:
     reason, _, stack = reason.partition("\nUser stack trace:")
     code, remark = split_remark(reason.split("\n")[0])
     code = re.sub(r"\bL\['(\w+)'\]", r"\1", code.split(". Guard failed on a parameter")[0])
-    found, cause, changed, present = next(
-        (found, *rest) for pattern, *rest in _REASONS if (found := re.fullmatch(pattern, code))
-    )
+    pattern, cause, changed, present = next(r for r in _REASONS if re.fullmatch(r[0], code))
+    found = re.fullmatch(pattern, code)
+    assert found is not None
     parts = found.groupdict("")
     expected, actual = parts.get("expected", ""), parts.get("actual", "")
     if present and probe:
@@ -149,6 +149,6 @@ def describe(miss: Miss, names: Names) -> str:
     if miss.expected:
         return f"{changed} is no longer {miss.expected}"
     if miss.cause in ("size", "stride", "value"):
-        now = miss.actual and f"{changed} is {miss.actual}, so "
-        return f"{now}`{names.plain(miss.code)}` no longer holds"
+        lead = miss.actual and f"{changed} is {miss.actual}, so "
+        return f"{lead}`{names.plain(miss.code)}` no longer holds"
     return f"{changed} changed" + (miss.actual and f" to {miss.actual}")

@@ -15,7 +15,7 @@ _REWRITES = [
         (r"\b[LG]\['([^']+)'\]", r"\1"),
         (r"__import___main__\.|__import_(?=\w)", ""),
         (r"(?<=\w)_dot_(?=\w)", "."),
-        (r"\._compiled_call_impl\.func\._torchdynamo_inline\.__closure__\[0\]\.cell_contents\(\)", ""),
+        (r"\._compiled_call_impl\.func\.\w+\.__closure__\[0\]\.cell_contents\(\)", ""),
         (r"\._torchdynamo_inline|\._orig_mod", ""),
         (r"\._(?:modules|parameters|buffers)\['(\d+)'\]", r"[\1]"),
         (r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1"),
