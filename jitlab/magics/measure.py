@@ -1,5 +1,8 @@
 """`%jit_check`, `%jit_bench` and `%jit_profile`."""
 
+# IPython's argument decorators have no annotations.
+# mypy: disable-error-code="untyped-decorator"
+
 import argparse
 import ast
 import re

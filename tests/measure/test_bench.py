@@ -183,6 +183,8 @@ def test_page_faults_are_a_reason_only_where_they_explain_the_gap():
     compiled = Timing("inductor", "faster", 1.8e-3)
     faulting = Timing("eager", "baseline", 2.1e-3, page_faults=2000, page_fault_s=1.2e-3)
     assert "about 0.50x" in page_faults(compiled, faulting).text
+    noisy = Timing("inductor", "no-difference", 1.8e-3)
+    assert page_faults(noisy, Timing("eager", "baseline", 1e-3)) is None
     faulting.median_s = 9e-3
     assert page_faults(compiled, faulting) is None
 

@@ -242,3 +242,8 @@ def test_a_private_compile_leaves_the_targets_history_of_sizes():
     TOOLS["bench"](target, (torch.ones(7, 5),), backends=["eager"])
     target(torch.ones(4, 9))
     assert [len(graph.symbols) for graph in jitlab.report(target).graphs] == [0, 1]
+
+
+def test_things_are_named_as_the_user_writes_them():
+    state = State([("net", nn.Sequential(nn.BatchNorm1d(1)))])
+    assert "net[0].weight" in dict(state.tensors) and "net[0].running_mean" in state.buffers

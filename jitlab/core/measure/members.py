@@ -48,6 +48,8 @@ def slots(value: Any) -> list[str]:
 
 
 def label(owner: str, key: Any, attribute: bool = False) -> str:
+    if attribute and str(key).isdigit():  # A layer of a `Sequential` or a `ModuleList`.
+        return f"{owner}[{key}]"
     if attribute:
         # A module's parameter is `net.weight` to its user, not `net._parameters['weight']`.
         return owner if key in probes.MODULE_MEMBERS else f"{owner}.{key}"

@@ -32,7 +32,8 @@ def page_faults(timing: Timing, baseline: Timing) -> Reason | None:
     if timing.verdict in ("faster", "slower"):
         explains = fault_gap_s / gap_s >= 0.5
     else:
-        explains = timing.verdict == "no-difference" and not 0.8 < without < 1.25
+        moved = without * timing.median_s / baseline.median_s
+        explains = timing.verdict == "no-difference" and not 0.8 < moved < 1.25
     if not explains:
         return None
     return Reason(
