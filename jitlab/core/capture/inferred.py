@@ -1,5 +1,6 @@
 """Links from text alone: for a log, or for a cache entry that plain `torch.compile` made."""
 
+import bisect
 import difflib
 import functools
 import re
@@ -9,6 +10,8 @@ from jitlab.core.capture.compiles import Step
 from jitlab.core.capture.text.graphs import Comment, PrintedGraph, is_view, sites
 from jitlab.core.capture.text.programs import Call, PrintedProgram
 from jitlab.core.report import Node
+
+_REACH = 64
 
 
 def infer_links(
@@ -25,6 +28,8 @@ def infer_links(
         n: order[site] for site, node in reversed(dynamo_nodes.items()) for n in node.inputs
     }
     on_line = functools.cache(lambda comment: _sites_on_line(dynamo, comment))
+    # In a stock module, every node has the same line. So its sites are searched by bisection.
+    before = functools.partial(bisect.bisect_left, key=order.__getitem__)
 
     links: dict[str, str] = {}
     reached: dict[str, int] = {}
@@ -43,22 +48,20 @@ def infer_links(
             continue
 
         options = on_line(graph.comments[name]) if name in graph.comments else []
-        if earlier.get(name) in options:
-            options = [earlier[name]]
+        if name in earlier and earlier[name] in order:
+            index = before(options, order[earlier[name]])
+            options = [earlier[name]] if options[index : index + 1] == [earlier[name]] else options
         if name in gradients:
             position = min(flowing, default=len(order))
             # A saved tensor or a weight is used where, or just after, it was made.
-            anchored = [
-                site for site in options if values and max(values) <= order[site] <= position
-            ]
-            nearest = anchored[:1] or [site for site in options if order[site] <= position][-1:]
+            end = before(options, position + 1)
+            anchor = before(options, max(values)) if values else end
+            index = anchor if anchor < end else max(end - 1, 0)
         else:
             position = max(values, default=position)
-            nearest = [site for site in options if order[site] >= position][:1]
+            index = before(options, position)
         if options:
-            links[name] = _same_operation(
-                node, (nearest or options)[0], options, dynamo_nodes, order
-            )
+            links[name] = _same_operation(node, index % len(options), options, dynamo_nodes, order)
             position = order[links[name]]
         if options or values or flowing:
             reached[name] = position
@@ -78,11 +81,11 @@ def _sites_on_line(dynamo: PrintedGraph, comment: Comment) -> list[str]:
 
 
 def _same_operation(
-    node: Node, site: str, options: list[str], nodes: Mapping[str, Node], order: Mapping[str, int]
+    node: Node, index: int, options: list[str], nodes: Mapping[str, Node], order: Mapping[str, int]
 ) -> str:
-    """Among the unbroken run of sites around `site`, the nearest with the node's own operation."""
-    index = options.index(site)
-    run = [s for i, s in enumerate(options) if order[s] - order[site] == i - index]
+    """Among the unbroken run of sites around one, the nearest with the node's own operation."""
+    site, near = options[index], range(max(index - _REACH, 0), min(index + _REACH, len(options)))
+    run = [options[i] for i in near if order[options[i]] - order[site] == i - index]
     named = [s for s in run if _operation(nodes[s]) == _operation(node)]
     return min(named, key=lambda s: abs(order[s] - order[site]), default=site)
 
@@ -103,11 +106,15 @@ def infer_work(
         if node.inputs and node.inputs[0] in inputs:
             inputs[node.name] = inputs[node.inputs[0]]
     placed: dict[str, int] = {}
+    by_word: dict[str, list[Node]] = {}
+    for node in computing:
+        for word in set(node.target.split(".")):
+            by_word.setdefault(word, []).append(node)
     for index, call in enumerate(calls):
         if call.generated:
             placed |= dict.fromkeys(program.definitions[call.name].nodes, index)
             continue
-        named = [n for n in computing if n.name not in placed and call.name in n.target.split(".")]
+        named = [n for n in by_word.get(call.name, ()) if n.name not in placed]
         given = set(inputs.values()) & set(re.findall(r"\w+", call.code.partition("(")[2]))
         # Inductor reorders calls, so go by the graph inputs that each one is given.
         fitting = [n for n in named if {inputs.get(name) for name in n.inputs} - {None} == given]
@@ -126,7 +133,8 @@ def infer_work(
     reached = 0
     for node in computing:
         start = max((earliest.get(name, 0) for name in node.inputs), default=0)
-        window = [i for i in generated if start <= i <= latest.get(node.name, len(calls))]
+        end = bisect.bisect_right(generated, latest.get(node.name, len(calls)))
+        window = generated[bisect.bisect_left(generated, start) : end]
         if node.name in placed:
             start = reached = placed[node.name]
         elif window and not listed and not is_view(node):
