@@ -59,7 +59,7 @@ class InductorProgram(PortableProgram):
             if definition.language == "c++":
                 program.libraries[definition.code] = namespace[name].__self__.__file__
         if program.libraries:
-            with config.patch(program.settings):
+            with config.patch({k: v for k, v in settings.items() if k.startswith("cpp.")}):
                 program.instruction_set = cpu_vec_isa.pick_vec_isa()
         return program
 
