@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 MIME_TYPE = "application/vnd.jitlab.report+json"
 SET_UP = """
     %load_ext jitlab
-    import torch, jitlab
+    import torch, torch._functorch.config, jitlab
     # From a warm cache, backward's kernels would be there before any `.backward()`.
     torch._functorch.config.enable_autograd_cache = False
     x = torch.randn(4, 8)
