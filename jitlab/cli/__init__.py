@@ -1,7 +1,6 @@
 """The `jitlab` command."""
 
 import argparse
-import importlib.metadata
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +13,6 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jitlab", description="Compiler Explorer for torch.compile, inside Jupyter."
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("jitlab"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:

@@ -47,8 +47,7 @@ _UNFILLED = {
     "hooks": "A TORCH_TRACE log does not tell of hooks. Record the script with `jitlab run`.",
     "timing": "A TORCH_TRACE log has compile times only. Run times need the live function.",
     "guards": "A TORCH_TRACE log does not tell every guard's line, nor every new value.",
-    "kernels": "From a TORCH_TRACE log, the lines of each kernel are inferred, and it has no "
-    "byte counts.",
+    "kernels": "From a TORCH_TRACE log, each kernel's lines and costs are inferred.",
     "pipeline": "A TORCH_TRACE log has only the source lines that torch quoted, and no module "
     "names or bytecode.",
 }
