@@ -1,6 +1,7 @@
 """`jitlab show` and `jitlab diff`."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -70,4 +71,7 @@ def _diff(arguments: argparse.Namespace) -> int:
 def _print(text: str) -> None:
     """A terminal's encoding may lack a report's characters."""
     encoding = sys.stdout.encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # As under `| head`. The exit status must still be the findings'.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
