@@ -9,6 +9,12 @@ from jitlab.core.capture.listener import listener
 from jitlab.core.capture.records import Record
 from jitlab.magics import _session
 
+_REDUNDANT = {
+    "torch._dynamo.convert_frame": "torch._dynamo hit config",
+    "torch._dynamo.variables.tensor": "Graph break from `Tensor.item()`",
+    "torch._subclasses.fake_tensor": "failed while attempting",
+}
+
 
 def _follow(compiled: Compile, record: Record) -> None:
     cell = _session.running
@@ -22,11 +28,11 @@ def _follow(compiled: Compile, record: Record) -> None:
 
 
 def _is_news(logged: logging.LogRecord) -> bool:
-    """For a target, these two say at length what a finding is about to say."""
-    repeats = str(logged.msg).startswith(("torch._dynamo hit config", "failed while attempting"))
+    """For a target, these say at length what a finding is about to say."""
+    repeats = str(logged.msg).startswith(_REDUNDANT[logged.name])
     return not (repeats and running_target() and not _session.running.is_over)
 
 
 listener.observers.append(_follow)
-for _logger in ("torch._dynamo.convert_frame", "torch._subclasses.fake_tensor"):
+for _logger in _REDUNDANT:
     logging.getLogger(_logger).addFilter(_is_news)

@@ -233,6 +233,7 @@ def test_graph_ids_stay_distinct_across_a_reset():
             torch._dynamo.reset()
             torch.compile(scale, backend="eager")(torch.ones(2))
     assert len({graph.id for graph in report.graphs}) == 2
+    assert len({graph.frame for graph in report.graphs}) == 2
     assert report.recompiles == []
 
 

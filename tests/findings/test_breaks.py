@@ -90,6 +90,7 @@ def test_a_break_in_a_custom_backward_is_at_its_line(shell):
         f(torch.ones(2, requires_grad=True))
     """)
     assert [found.location.line for found in report.breaks] == [8]
+    assert report.findings[0].message.startswith('`print("backward")` prints or logs')
 
 
 @pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])

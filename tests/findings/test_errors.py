@@ -80,11 +80,20 @@ def test_a_failing_backend_keeps_the_traced_graph(shell):
     assert [graph.failed for graph in jitlab.report().graphs] == [True]
 
 
-def test_an_error_in_a_running_graph_points_at_the_line_or_its_call(shell):
+def test_an_error_in_a_running_graph_has_its_line_and_shapes(shell):
     body = "def f(x, i):\n    return x[i] + 1\nf(torch.ones(2), torch.tensor([5]))"
     ran, failure = failure_in(shell, body)
     assert (type(ran.error), failure.fault) == (IndexError, "code")
-    assert "out of bounds" in failure.summary
+    assert "out of bounds" in failure.summary and "[2] and [1]" in failure.summary
+    assert failure.location.line == 3
+
+
+def test_overwriting_what_backward_needs_is_the_users_fault(shell):
+    body = "def f(x):\n    y = x.sigmoid()\n    {}\n    return y.sum()\n"
+    body += "f(torch.ones(2, requires_grad=True)).backward()"
+    _, failure = failure_in(shell, body.format("y += 1"))
+    assert failure.fault == "code"
+    assert shell.jit(body.format("y = y + 1")).findings == []
 
 
 def test_the_users_own_exception_is_left_alone(shell):

@@ -244,3 +244,24 @@ def test_one_change_that_recompiles_several_fragments_is_one_finding(shell):
     """)
     (finding,) = [finding for finding in report.findings if finding.code == "recompile"]
     assert len(report.recompiles) == 2 and "1 more graph." in finding.message
+
+
+def test_a_recompile_is_explained_against_the_nearest_graph(shell):
+    report = shell.jit("""
+        def f(x, mask=None):
+            return (x if mask is None else x * mask).relu()
+        x = torch.ones(4)
+        f(x), f(x.double()), f(x, x + 1)
+    """)
+    assert report.recompiles[1].reason == "`mask` changed from None to a Tensor"
+    assert "dtype" not in report.findings[-1].message + report.findings[-1].fix
+
+
+def test_a_recording_knows_the_call_that_missed(shell):
+    shell.run("""
+        f = torch.compile(lambda x: x + 1, backend="eager")
+        with jitlab.record() as recorded:
+            f(torch.ones(2))
+            f(torch.ones(3))
+    """)
+    assert str(shell["recorded"].recompiles[0].call) == "In[2] line 4"

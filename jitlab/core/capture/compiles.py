@@ -160,7 +160,7 @@ class Compile:
             self.symbols, self.graphs, self.programs = [], [], []
         match record.kind:
             case "dynamo_start":
-                self.stack = record.stack
+                self.stack = self.stack or record.stack  # The logged one may lack the caller.
             case "recompile_reasons":
                 self.misses = list(read_misses(record.payload))
             case "dynamo_graph_break_reason":

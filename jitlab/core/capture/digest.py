@@ -66,6 +66,7 @@ def failure_of(miss: Miss, cached: Compile | None, compiled: Compile) -> GuardFa
         expected=miss.expected,
         actual=miss.actual,
         location=location,
+        distance=miss.distance,
     )
 
 
@@ -153,7 +154,12 @@ class _Digest:
         )  # fmt: skip
         self.report.breaks.append(found)
 
-        if is_jitlab(root.file) and self.call and not self.report.eager:
+        if (
+            is_jitlab(root.file)
+            and self.call
+            and not self.report.eager
+            and "RNN" not in logged.reason
+        ):
             reason = "Dynamo cannot resume inside a stock torch.nn module"
             self._add_eager(self.call, self.call.line, "skipped", reason)
         elif logged.outcome != "resumed" and not (is_torch(root.file) or is_jitlab(root.file)):
@@ -175,21 +181,23 @@ class _Digest:
         self.report.eager.append(eager)
 
     def _failures(self) -> list[GuardFailure]:
-        """Newest first. Code that several targets share has the others' graphs too: skip those."""
+        """Nearest first. Code that several targets share has the others' graphs too: skip those."""
         compiled = self.compiled
         own = [
             m for m in compiled.misses if m.compile_id in compiled.earlier or not compiled.target
         ]
         own.sort(key=lambda miss: -int(re.sub(r"\D", "", miss.compile_id.rpartition("/")[2]) or 0))
+        own.sort(key=lambda miss: miss.distance)
         return [failure_of(miss, compiled.earlier.get(miss.compile_id), compiled) for miss in own]
 
     def _add_recompile(self) -> None:
         if failures := self._failures():
             compiled = self.compiled
+            nearest = [failure for failure in failures if failure.distance == failures[0].distance]
             recompile = Recompile(
                 graph=compiled.id,
                 function=function_name(compiled),
-                reason="; ".join(dict.fromkeys(failure.text for failure in failures[:3])),
+                reason="; ".join(dict.fromkeys(f.text for f in nearest[:3])),
                 failures=failures,
                 location=failures[0].location or self.location,
                 call=self.call,

@@ -1,10 +1,12 @@
 """Whose fault an error is, and what to do about it."""
 
 import re
+import textwrap
 from collections.abc import Mapping
 from typing import Literal
 
 from jitlab.core.capture.text.breaks import read_break
+from jitlab.core.findings.breaks import advice_for
 from jitlab.core.report import Failure
 
 Fault = Literal["code", "setup", "compiler"]
@@ -45,6 +47,12 @@ _KNOWN: list[tuple[str, Fault, str, str]] = [
         "Set `torch._functorch.config.donated_buffer = False` before compiling.",
     ),
     (
+        r"modified by an inplace operation",
+        "code",
+        "`{name}` changes a tensor in place that its backward still needs. It fails in eager too.",
+        "Make that operation out of place: `y = y + 1`, not `y += 1`.",
+    ),
+    (
         r"FailOnRecompileLimitHit",
         "compiler",
         "`{name}` reached its recompile limit, and may not fall back to eager.",
@@ -79,7 +87,7 @@ def diagnose(kind: str, message: str, name: str, examples: Mapping[str, object])
     """`examples` gives the real value of each symbolic size."""
     text = re.sub(r"\bs\d+\b", lambda symbol: str(examples.get(symbol[0], symbol[0])), message)
     fault, summary, fix = _classify(kind, text, name)
-    return Failure(kind, message, fault, summary, fix)
+    return Failure(kind, message, fault, summary.rstrip(". ") + ".", fix)
 
 
 def _classify(kind: str, text: str, name: str) -> tuple[Fault, str, str]:
@@ -97,7 +105,7 @@ def _classify(kind: str, text: str, name: str) -> tuple[Fault, str, str]:
             return (
                 "code",
                 f"{what} fails{on}: {call['detail']}",
-                "Fix this line: it fails in eager too.",
+                "Correct this line: it fails in eager too.",
             )
     if re.search(r"Observed\w*(Error|Exception)|Observed exception", f"{kind}: {text}"):
         raised = re.search(r"raised exception (.*)", text)
@@ -110,6 +118,9 @@ def _classify(kind: str, text: str, name: str) -> tuple[Fault, str, str]:
     if kind in ("Unsupported", "UserError", "UncapturedHigherOrderOpError"):
         logged = read_break(text)
         why = f"{logged.reason}. {logged.explanation}".strip()
+        if advice := advice_for(logged.reason, logged.context):
+            summary = f"`{name}` must be captured as one graph, but this line {advice[0]}."
+            return "compiler", summary, f"{advice[1]} Or drop `--fullgraph`."
         summary = (
             f"`{name}` must be captured as one graph, but Dynamo cannot trace this line: {why}"
         )
@@ -126,4 +137,4 @@ def _classify(kind: str, text: str, name: str) -> tuple[Fault, str, str]:
 def _first_lines(text: str) -> str:
     """The message without torch's advice on logging."""
     head = re.split(r"\n\s*\n|\nSet TORCH|\nfrom user code", text.strip())[0]
-    return " ".join(head.split())[:400]
+    return textwrap.shorten(head, 400)

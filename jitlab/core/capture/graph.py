@@ -43,6 +43,13 @@ def symbols_of(compiled: Compile) -> list[Symbol]:
     return symbols
 
 
+def _frame_of(compiled: Compile) -> str:
+    """torch's id for the frame, with the suffix of its first version if a reset has reused it."""
+    first = f"{compiled.frame}/0"
+    oldest = compiled if compiled.torch_id == first else compiled.earlier.get(first, compiled)
+    return compiled.frame + "".join(oldest.id.partition("#")[1:])
+
+
 def build_graph(compiled: Compile, report: Report, locate_guard: Locate) -> Graph:
     """A part that cannot be read is left out, and noted among the gaps of `report`."""
     assert compiled.metrics is not None
@@ -51,7 +58,7 @@ def build_graph(compiled: Compile, report: Report, locate_guard: Locate) -> Grap
         function=function_name(compiled),
         location=locate(compiled.stack),
         target=compiled.target,
-        frame=compiled.frame,
+        frame=_frame_of(compiled),
         backend=compiled.backend,
         guard_s=compiled.guard_s,
         original_bytecode=compiled.bytecode[0],

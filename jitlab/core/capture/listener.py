@@ -133,12 +133,16 @@ class Listener(logging.Handler):
             call = stack.compile_call()
             observer.begin(compiled, call)
             known = {owner.name: owner.subject} if owner else {}
+            users = getattr(owner.entered, "__globals__", {}) if owner else {}
             first = owner is not None and not any(
                 c.frame != compiled.frame for c in journals[0].compiles
             )
             entered = owner.entered if owner and first else None
             compiled.names = names_in(
-                call["code"], call["locals"], {**known, **call["globals"], **known}, entered
+                call["code"],
+                call["locals"],
+                {**known, **call["globals"], **users, **known},
+                entered,
             )
         return compiled
 

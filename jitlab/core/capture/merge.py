@@ -39,10 +39,10 @@ def merge(parts: Sequence[Report], live: bool = True) -> Report:
     report.limits = _distinct(report.limits, lambda hit: (hit.target, hit.function, hit.location))
     report.failures = _distinct(report.failures, lambda f: (f.target, f.summary, f.location))
     report.gaps = _distinct(report.gaps, str)
-    report.findings = explain(report)
     if live:
         report.environment.versions |= _versions()
         _complete_sources(report)
+    report.findings = explain(report)
     return report
 
 
@@ -88,7 +88,11 @@ def _locations(report: Report) -> Iterator[Location]:
     callbacks = (*report.hooks, *report.functions)
     located: tuple[Any, ...] = (
         *report.targets,
-        *report.findings,
+        *report.failures,
+        *report.recompiles,
+        *report.limits,
+        *report.stale,
+        *report.eager,
         *report.breaks,
         *callbacks,
         *report.graphs,

@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import re
 import traceback
 
 from torch._dynamo.exc import TorchDynamoException
@@ -41,10 +42,30 @@ def _in_graph(error: Exception, name: str, journal: Journal) -> Failure | None:
     ]
     if not generated or not all(is_library(frame.file) for frame in frames[generated[-1] :]):
         return None
-    summary = f"A compiled graph of `{name}` raised {type(error).__name__}: {str(error).strip()}"
-    fix = "Run it under `torch.compiler.set_stance('force_eager')` to see the exact line."
-    location = locate([*current_stack(), *frames])
+    running = frames[generated[-1]]
+    location, operands = _culprit(linecache.getline(running.file, running.line), journal)
+    summary = f"`{name}` raised {type(error).__name__}{operands}: {str(error).strip().rstrip('.')}."
+    fix = "Run it under `torch.compiler.set_stance('force_eager')` for eager's own traceback."
+    location = location or locate([*current_stack(), *frames])
     return Failure(type(error).__name__, str(error), "code", summary, fix, location, target=name)
+
+
+def _culprit(statement: str, journal: Journal) -> tuple[Location | None, str]:
+    """The source line behind a statement of generated code, and the shapes that it was given."""
+    word = re.match(r"\s*(\w*)", statement)
+    assert word is not None
+    graphs = [graph for c in reversed(journal.compiles) if c.metrics for graph in digest(c).graphs]
+    for graph in graphs:
+        for kernel in graph.kernels:
+            if kernel.locations and (kernel.name == word[1] or kernel.code == statement.strip()):
+                return kernel.locations[0], ""
+        nodes = {
+            node.name: node for node in graph.stages.get("forward", graph.stages["dynamo"]).nodes
+        }
+        if node := nodes.get(word[1]):
+            shapes = [str(list(shape)) for name in node.inputs if (shape := nodes[name].shape)]
+            return node.location, f" on tensors of shape {' and '.join(shapes)}" if shapes else ""
+    return None, ""
 
 
 def explain_backward(error: BaseException) -> bool:

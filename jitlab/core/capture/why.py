@@ -1,21 +1,18 @@
 """Whether a call would reuse a compiled graph, answered from the guards alone."""
 
-import ast
 import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-
-import torch
 
 from jitlab.core.capture import caches, entries
 from jitlab.core.capture.api import target_for
 from jitlab.core.capture.compiles import Compile
 from jitlab.core.capture.digest import digest, failure_of
 from jitlab.core.capture.live.frame import probe_of
+from jitlab.core.capture.live.misfits import reasons_for
 from jitlab.core.capture.places import is_resume
 from jitlab.core.capture.targets import Target
-from jitlab.core.capture.text.guards import TENSOR, read_checks
+from jitlab.core.capture.text.guards import read_checks
 from jitlab.core.capture.text.misses import read_miss
 from jitlab.core.errors import UsageError
 from jitlab.core.report import GuardFailure, Why
@@ -114,48 +111,10 @@ def _failures(guards: Any, compiled: Compile, variables: dict[str, Any]) -> list
         remark = (
             f"  # {check.remark.file_end}:{check.remark.line} in _" if check.remark.line else ""
         )
-        reasons += [reason + remark for reason in _reasons(check.code, scope)]
+        reasons += [reason + remark for reason in reasons_for(check.code, scope)]
     probe = probe_of(variables, namespace)
     failures: dict[str, GuardFailure] = {}
     for reason in reasons or first:
         failure = failure_of(read_miss(compiled.torch_id, reason, probe), compiled, compiled)
         failures.setdefault(failure.source, failure)
     return list(failures.values())
-
-
-def _reasons(code: str, scope: dict[str, Any]) -> list[str]:
-    """How one guard fails, in torch's words."""
-    tensor = TENSOR.match(code)
-    if code.startswith(("___check_global_state", "___check_torch_function", "check_no_aliasing")):
-        return []  # torch's own check has reported these, or will once the others pass.
-    try:
-        if tensor:
-            return list(_tensor_reasons(tensor, eval(tensor["source"], scope)))
-        return [] if eval(re.sub(r", type=<.*", "", code), scope) else [code]
-    except (LookupError, AttributeError, TypeError, NameError, SyntaxError, RuntimeError):
-        return []  # It is not Python, or it rests on a value whose own guard has failed.
-
-
-def _tensor_reasons(guard: re.Match[str], value: Any) -> Iterator[str]:
-    name = f"tensor '{guard['source']}'"
-    if not isinstance(value, torch.Tensor):
-        yield f"expected type of '{guard['source']}' to be a tensor type"
-        return
-    dtype = str(value.dtype).removeprefix("torch.")
-    if dtype != guard["dtype"]:
-        yield f"{name} dtype mismatch. expected {guard['dtype']}, actual {dtype}"
-    if str(value.requires_grad) != guard["grad"]:
-        yield f"{name} requires_grad mismatch. expected ={int(not value.requires_grad)}"
-    sizes, strides = ast.literal_eval(guard["size"]), ast.literal_eval(guard["stride"])
-    if len(sizes) != value.ndim:
-        yield f"{name} rank mismatch. expected {len(sizes)}, actual {value.ndim}"
-        return
-    for what, expected, actual in (
-        ("size", sizes, value.shape),
-        ("stride", strides, value.stride()),
-    ):
-        wrong = [i for i, fixed in enumerate(expected) if fixed not in (None, actual[i])]
-        for i in wrong:
-            yield f"{name} {what} mismatch at index {i}. expected {expected[i]}, actual {actual[i]}"
-        if wrong:
-            return  # Other sizes bring other strides with them.

@@ -53,14 +53,20 @@ _ADVICE = [
         "Return the value instead of storing it.",
     ),
     (
-        r"Observed exception",
+        r"RNN, GRU, or LSTM",
+        "uses a built-in RNN, which Dynamo does not trace",
+        "Call it outside the compiled function, or try `torch._dynamo.config.allow_rnn = True`.",
+    ),
+    (r"deepcopy", "makes a deep copy", "For a tensor, use `.clone()`."),
+    (
+        r"Observed exception|Failed to find name",
         "raises an exception",
         "Once the error is fixed, compile the function again: Dynamo does not retry by itself.",
     ),
     (
         r"marked as skipped|Attempted to inline function marked",
         "calls a function that Dynamo does not trace",
-        "Move the call out of the compiled function, or register it with "
+        "Move the call out of the compiled function. If it computes on tensors, register it with "
         "`torch.library.custom_op`.",
     ),
 ]
@@ -68,6 +74,12 @@ _ASKED_FOR = r"graph_break\(\)|compiler\.disable|_dynamo\.disable"
 _AUTOGRAD = r"Tensor\.backward|torch\.autograd\.(backward|grad)\b"
 _IN_OPTIMIZER = r"[/\\]torch[/\\](optim[/\\]|_compile\.py)|\bOptimizer\.\w+"
 _BOILERPLATE = r"report an issue|is fundamental|may be possible|is likely to be|difficult to debug"
+
+
+def advice_for(reason: str, context: str) -> tuple[str, str] | None:
+    """What the line does, and the fix."""
+    fitting = (entry for entry in _ADVICE if re.search(entry[0], f"{reason} {context}"))
+    return next(((does, fix) for _, does, fix in fitting), None)
 
 
 def rule(report: Report) -> Iterator[Finding]:
@@ -106,13 +118,13 @@ def _intended(found: Break, report: Report) -> Finding | None:
 
 
 def _unintended(found: Break, report: Report) -> Finding:
-    described = f"{found.reason} {found.context}"
     subject, inside = _subject(found, report), _library_frame(found)
     skipped = any(code.cause == "skipped" and _holds(code, found) for code in report.eager)
     outcome = "and Dynamo cannot trace that" if skipped else "so the graph ends here"
-    advice = next((entry for entry in _ADVICE if re.search(entry[0], described)), None)
-    if advice:
-        _, does, fix = advice
+    if advice := advice_for(found.reason, found.context):
+        does, fix = advice
+        if "branches" in does and report.source_line(found.location).startswith("while"):
+            fix = "Run a fixed number of steps, or keep the loop outside and compile its body."
         if "branches" in does and _guards_a_raise(found, report):
             fix = (
                 "To check a tensor without a break, use `torch._assert_async(condition, message)`."
@@ -127,9 +139,9 @@ def _unintended(found: Break, report: Report) -> Finding:
         hints = (hint for hint in found.hints if not re.search(_BOILERPLATE, hint))
         fix = next(hints, "Move this out of the compiled function.")
     if inside:
-        fix = (
-            f"The cause is in library code; call it outside the compiled function, or there: {fix}"
-        )
+        fix = f"Call the library outside the compiled function. If you can edit it: {fix}"
+    elif found.location and found.location.function == "backward":
+        message += " It is in a custom `backward`, so the whole `autograd.Function` runs eagerly."
     return Finding("graph-break", "warning", message, found.location, fix, Evidence("pipeline"))
 
 
@@ -150,4 +162,8 @@ def _library_frame(found: Break) -> str:
     innermost = found.stack[-1] if found.stack else None
     if innermost is None or found.location is None or innermost.file == found.location.file:
         return ""
-    return f"`{innermost.function}` ({innermost})"
+    # A frame of torch or of Python says less than the user's own line does.
+    third_party = "-packages" in innermost.file and not re.search(
+        r"[/\\]torch[/\\]", innermost.file
+    )
+    return f"`{innermost.function}` ({innermost})" if third_party else ""

@@ -1,5 +1,6 @@
 """`not-compiled`: code that was meant for the compiler, and runs as plain Python."""
 
+import re
 from collections.abc import Iterator
 
 from jitlab.core.report import EagerCode, Evidence, Finding, Report
@@ -9,7 +10,11 @@ _OBSTACLES = {
         "Dynamo cannot resume from a graph break inside a loop",
         "Remove the break, or move the loop's body into a function of its own and compile that.",
     ),
-    "Observed exception": (
+    "RNN, GRU": (
+        "Dynamo skips a function that uses a built-in RNN",
+        "Call the RNN from an uncompiled function, and compile the layers around it.",
+    ),
+    "Observed exception|Failed to find name": (
         "it raised an exception while it was traced",
         "Once the error is fixed, run the cell again.",
     ),
@@ -17,13 +22,13 @@ _OBSTACLES = {
         "Dynamo cannot resume inside a stock `torch.nn` module, so its stock layers run eagerly",
         "Remove the break, or call the layers from a `forward` of your own.",
     ),
-    "context manager": (
+    "context manager|GenericContext": (
         "Dynamo cannot resume from a graph break inside this `with` block",
         "Remove the break, or move it out of the block.",
     ),
     "": (
-        "Dynamo cannot resume from its graph break, as happens inside `try` and most `with` blocks",
-        "Remove the break, or move the code around it into a function of its own.",
+        "Dynamo could not resume after its graph break",
+        "Remove the break. If it is inside a `try` or `with` block, move it out.",
     ),
 }
 
@@ -50,18 +55,18 @@ def rule(report: Report) -> Iterator[Finding]:
             fix = ""
         else:
             message = (
-                f"`{target.name}` ran, but compiled nothing: Dynamo saw no tensor work in it. "
-                "It also passes over generators and `async` functions."
+                f"`{target.name}` ran, but compiled nothing: Dynamo found no tensor work "
+                "that it could trace."
             )
             fix = "Start its name with `_`, or name the targets, to leave it alone."
         yield Finding("not-compiled", "info", message, target.location, fix)
 
 
 def _gave_up(code: EagerCode) -> Finding:
-    why, fix = next(words for key, words in _OBSTACLES.items() if key in code.reason)
+    why, fix = next(words for key, words in _OBSTACLES.items() if re.search(key, code.reason))
     name = f"`{code.location.function}`"
     if "stock" in code.reason:
-        what = f"Part of `{code.target}` is not compiled"
+        what = f"`{code.target}` is not compiled as a whole"
     elif code.cause == "skipped":
         what = f"All of {name} runs eagerly"
     else:

@@ -13,10 +13,12 @@ _FIXES = {
     "dtype": "Convert the tensor to one dtype before the call.",
     "device": "Keep the tensor on one device, and in or out of `inference_mode` throughout.",
     "requires-grad": "Pass tensors that agree in `requires_grad`, if one graph should serve both.",
-    "value": "If it keeps changing, pass it as a tensor, or use it outside the compiled function.",
+    "value": "If it keeps changing, use it outside the compiled function or, where it is only "
+    "computed with, pass it as a tensor.",
     "type": "Pass a value of the same type in every call.",
     "identity": "Create the object once and reuse it, instead of making a new one for each call.",
-    "length": "Stack the items into one tensor, or pad the list to a fixed length.",
+    "length": "Each length gets a graph. Keep it the same (pad a list, give a dict the same keys), "
+    "or use the container outside the compiled function.",
     "keys": "Give the dictionary the same keys, in the same order, in every call.",
     "aliasing": "Pass distinct tensors in every call, or the same ones in every call.",
     "hooks": "Register hooks before the first call.",
@@ -32,8 +34,8 @@ def rule(report: Report) -> Iterator[Finding]:
     frames = {graph.id: graph.frame for graph in report.graphs}
     series: dict[tuple[object, ...], list[Recompile]] = {}
     for recompile in report.recompiles:
-        newest = recompile.failures[0]
-        key = (recompile.target, frames.get(recompile.graph), newest.source, newest.cause)
+        nearest = recompile.failures[0]
+        key = (recompile.target, frames.get(recompile.graph), nearest.source, nearest.cause)
         series.setdefault(key, []).append(recompile)
     # Graph breaks cut a function into fragments, and one change recompiles each of them.
     by_change: dict[tuple[object, ...], list[Recompile]] = {}
@@ -42,9 +44,9 @@ def rule(report: Report) -> Iterator[Finding]:
             yield _runaway(recompiles, report)
             continue
         for recompile in recompiles:
-            newest = recompile.failures[0]
-            change = (recompile.target, newest.cause, newest.expected, newest.actual)
-            by_change.setdefault(change if newest.actual else (recompile.graph,), []).append(
+            nearest = recompile.failures[0]
+            change = (recompile.target, nearest.cause, nearest.expected, nearest.actual)
+            by_change.setdefault(change if nearest.actual else (recompile.graph,), []).append(
                 recompile
             )
     for first, *others in by_change.values():
@@ -53,7 +55,7 @@ def rule(report: Report) -> Iterator[Finding]:
 
 
 def _at_limit(hit: LimitHit, report: Report) -> Finding:
-    newest = hit.failures[0] if hit.failures else None
+    nearest = hit.failures[0] if hit.failures else None
     message = (
         f"`{hit.function}` has used all {hit.limit} of its compiles, so calls that fit none "
         "of them now run eagerly."
@@ -64,11 +66,11 @@ def _at_limit(hit: LimitHit, report: Report) -> Finding:
             "2.13 cannot give each its own budget."
         )
     raise_it = "Raise `torch._dynamo.config.recompile_limit` only if the values are few."
-    if newest:
-        message += f" The last time, {newest.text}."
-    fix = f"{_fix(newest, report, repeated=True)} {raise_it}" if newest else raise_it
+    if nearest:
+        message += f" The last time, {nearest.text}."
+    fix = f"{_fix(nearest, report, repeated=True)} {raise_it}" if nearest else raise_it
     return Finding(
-        "recompile-limit", "error", message, hit.location, fix, _evidence(newest, report)
+        "recompile-limit", "error", message, hit.location, fix, _evidence(nearest, report)
     )
 
 
@@ -93,30 +95,38 @@ def _budget(recompile: Recompile) -> str:
 
 
 def _bounded(recompile: Recompile, others: int, report: Report) -> Finding:
-    newest = recompile.failures[0]
-    changes = list({failure.source: failure for failure in reversed(recompile.failures)}.values())
-    reason = newest.text + "".join(
-        f"; against graph {other.graph}, {other.text}" for other in changes if other is not newest
+    nearest = recompile.failures[0]
+    changes = list(
+        {
+            failure.source: failure
+            for failure in reversed(recompile.failures)
+            if failure.distance == nearest.distance
+        }.values()
+    )
+    reason = nearest.text + "".join(
+        f"; and for another cached graph, {other.text}" for other in changes if other is not nearest
     )
     called = f" for the call at {recompile.call}" if recompile.call else ""
     message = f"`{recompile.function}` was compiled again{called}: {reason}.{_budget(recompile)}"
     if others:
         message += f" The same change recompiled {others} more graph{'s' * (others > 1)}."
-    fix = _fix(newest, report, repeated=False)
-    return Finding("recompile", "info", message, recompile.location, fix, _evidence(newest, report))
+    fix = _fix(nearest, report, repeated=False)
+    return Finding(
+        "recompile", "info", message, recompile.location, fix, _evidence(nearest, report)
+    )
 
 
 def _runaway(recompiles: Sequence[Recompile], report: Report) -> Finding:
     failures = [recompile.failures[0] for recompile in recompiles]
-    last, newest = recompiles[-1], failures[-1]
+    last, nearest = recompiles[-1], failures[-1]
     values = [value for value in (failures[0].expected, *(f.actual for f in failures)) if value]
     seen = f" ({', '.join(values)})" if len(values) > 1 else ""
     message = (
         f"`{last.function}` has been compiled again {len(recompiles)} times, because "
-        f"`{newest.source}` keeps changing{seen}.{_budget(last)}"
+        f"`{nearest.source}` keeps changing{seen}.{_budget(last)}"
     )
-    fix = _fix(newest, report, repeated=True)
-    return Finding("recompile", "warning", message, last.location, fix, _evidence(newest, report))
+    fix = _fix(nearest, report, repeated=True)
+    return Finding("recompile", "warning", message, last.location, fix, _evidence(nearest, report))
 
 
 def _fix(failure: GuardFailure, report: Report, repeated: bool) -> str:
@@ -148,6 +158,12 @@ def _fix(failure: GuardFailure, report: Report, repeated: bool) -> str:
             "(`register_buffer`), or set "
             "`torch._dynamo.config.allow_unspec_int_on_nn_module = True`."
         )
+    if failure.source.endswith("['lr']"):
+        return "Give the optimizer `lr=torch.tensor(1e-3)`: a scheduler then updates it in place."
+    if failure.cause == "value" and failure.actual.startswith(("'", '"')):
+        return "Each string gets a graph. If there are many, use it outside the compiled function."
+    if failure.cause == "state" and failure.source != "grad_mode":
+        return "Call it under the same settings each time, if one graph should serve both."
     return _FIXES[failure.cause]
 
 

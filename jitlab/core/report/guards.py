@@ -50,6 +50,8 @@ class GuardFailure(Data):
     actual: str = ""
     location: Location | None = None
     """The line that made the value matter."""
+    distance: int = 1
+    """In a recompile, how many values differ from what that graph was compiled for."""
 
 
 class Recompile(Data):
@@ -59,7 +61,7 @@ class Recompile(Data):
     function: str
     reason: str
     failures: list[GuardFailure]
-    """One for each cached graph, newest first."""
+    """One for each cached graph: the nearest to the call first, and of those the newest."""
     location: Location | None = None
     call: Location | None = None
     """The call that missed."""

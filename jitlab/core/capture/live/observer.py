@@ -18,10 +18,11 @@ from jitlab.core.capture.live.eager_memory import eager_saved_nbytes
 from jitlab.core.capture.live.frame import changed_config, probe_of
 from jitlab.core.capture.live.hook_ops import HookOps
 from jitlab.core.capture.live.links import Linker, node_facts
+from jitlab.core.capture.live.misfits import distance
 from jitlab.core.capture.live.schedule import read_schedule
 from jitlab.core.capture.places import Frame, current_stack, is_jitlab, is_torch
 from jitlab.core.capture.records import Record
-from jitlab.core.capture.text.misses import read_misses
+from jitlab.core.capture.text.misses import Miss, read_misses
 
 _GRAPH_VARIABLES = {
     "joint": "fx_g",
@@ -55,6 +56,8 @@ def observe(compiled: Compile, record: Record) -> None:
             call = stack.compile_call()
             probe = probe_of(call["locals"], call["globals"])
             compiled.misses = list(read_misses(record.payload, probe))
+            if len(compiled.misses) > 1:
+                compiled.misses = [_measured(miss, compiled, call) for miss in compiled.misses]
         case "dynamo_output_graph":
             compiled.nodes = node_facts(stack.logger_locals()["gm"])
             linkers[compiled] = Linker(compiled.nodes, HookOps(stack.logger_locals()["gm"]))
@@ -69,6 +72,15 @@ def observe(compiled: Compile, record: Record) -> None:
             compiled.error_stack = _frames(getattr(sys.exception(), "real_stack", None) or ())
         case "compilation_metrics" | "bwd_compilation_metrics":
             _find_namespaces(compiled)
+
+
+def _measured(miss: Miss, compiled: Compile, call: dict[str, Any]) -> Miss:
+    if miss.compile_id not in compiled.earlier:
+        return miss
+    scope = {**torch._dynamo.guards._get_closure_vars(), "L": call["locals"], "G": call["globals"]}
+    counted = distance(compiled.earlier[miss.compile_id].guards, scope)
+    uncounted = miss.cause == "state" or "._modules" in miss.source
+    return miss._replace(distance=max(counted + uncounted, 1))
 
 
 def _link_graph(compiled: Compile) -> None:

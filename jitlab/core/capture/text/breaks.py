@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple
 from jitlab.core.capture.places import Frame, frames_in
 
 _TITLE = re.compile(
-    r"^(?:Graph Break Reason: |[\w.]+\.(?:Unsupported|UserError): )?(.+)\n  Expl", re.M
+    r"^(?:Graph Break Reason: |[\w.]+\.(?:Unsupported|UserError): )?"
+    r"(\S.*)\n(?:  Higher Order.*\n)?  Expl",
+    re.M,
 )
 _FIELD = re.compile(r"^  (Explanation|Hint|Developer debug context): ?(.*)", re.MULTILINE)
 _SECOND = "*** While handling this graph break, another graph break occurred: ***"

@@ -84,6 +84,8 @@ class Miss(NamedTuple):
     actual: str
     remark: Remark
     stack: list[Frame]
+    distance: int = 1
+    """How many values differ from what that graph was compiled for."""
 
 
 def read_misses(payload: str, probe: Probe | None = None) -> Iterator[Miss]:
