@@ -8,7 +8,7 @@ def test_compiled_differs_from_eager_by_being_nearer_the_truth(lesson):
     assert agreement == "False"
     assert float(compiled) < float(eager) / 2
     [check] = lesson["verdict"].report.checks
-    assert [each.agreement for each in check.comparisons] == ["rounding"]
+    assert [each.agreement for each in check.comparisons if each.aspect == "output"] == ["rounding"]
 
 
 def test_check_sees_wrong_gradients_behind_equal_outputs(lesson):
