@@ -11,7 +11,6 @@ import time
 
 import torch
 
-import jitlab
 from benchmarks.kernels.models import MODELS
 from benchmarks.kernels.roofline import shares
 from benchmarks.kernels.timing import race, step
@@ -59,7 +58,7 @@ def workloads(names, device, seconds):
             assert_close(steps["jitlab"](), steps["eager"]())
             times = race(steps, seconds)
             ratios.append(times["inductor"] / times["jitlab"])
-            fractions = shares(jitlab.jit(function, backend="jitlab"), inputs, trained)
+            fractions = shares(function, inputs, trained)
             row(
                 name.replace("_", " ") + ", with backward" * bool(trained),
                 *(f"{1e6 * time_s:.0f}" for time_s in times.values()),

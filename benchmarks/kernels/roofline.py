@@ -1,36 +1,57 @@
 """How near each generated kernel comes to what the machine can do."""
 
 import functools
-import time
+from unittest import mock
 
 import torch
 
-import jitlab
-from jitlab.core.measure.machine import roofs
+from benchmarks.kernels.timing import race, step
+from jitlab.kernels import backend
+from jitlab.kernels.source import bytes_moved, operations
 
 
 @functools.cache
 def streaming_s(nbytes, device):
-    """The best time for a plain loop to read and write this much, in whichever cache it fits."""
-    source = torch.ones(max(nbytes // 8, 1), device=device)
-    sink, times = torch.ones_like(source), []
-    for _ in range(30):
-        start = time.perf_counter()
-        torch.neg(source, out=sink)
-        if source.is_cuda:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    """The time for ATen to read this much, or to copy half of it, in whichever cache it fits."""
+    data = torch.ones(2, max(nbytes // 8, 1), device=device)
+    source, sink = data
+    plain = {"read": data.sum, "copy": lambda: torch.neg(source, out=sink)}
+    return min(race(plain, 0.05).values())
 
 
-def shares(target, inputs, trained):
-    """For each kernel: the least time that its bytes or operations allow, over its own time."""
+@functools.cache
+def operations_per_s(device):
+    matrix = torch.ones(768, 768, device=device)
+    return 2 * 768**3 / race({"product": lambda: matrix @ matrix}, 0.3)["product"]
+
+
+def shares(function, inputs, trained):
+    """For each kernel, the least time that its bytes or operations allow, over its own time.
+
+    Kernels that move under 100 KB are left out: their time is that of the call.
+    """
+    calls, load = {}, backend.load
+
+    def tapped(compilation):
+        namespace = load(compilation)
+        for kernel in compilation.kernels:
+            namespace[kernel.name] = functools.partial(
+                record, kernel.nests[0], namespace[kernel.name]
+            )
+        return namespace
+
+    def record(nest, kernel, *args):
+        calls[nest] = functools.partial(kernel, *args)
+        kernel(*args)
+
+    torch.compiler.reset()
+    with mock.patch.object(backend, "load", tapped):
+        step(torch.compile(function, backend="jitlab", dynamic=False), inputs, trained)()
+    torch.compiler.reset()
     device = inputs[0].device
-    inputs = [x.clone().requires_grad_(place < trained) for place, x in enumerate(inputs)]
-    profile = jitlab.profile(target, tuple(inputs), backward=bool(trained), budget_s=0.3)
-    peak = roofs(device, torch.float32, torch.get_num_threads()).flops_per_s
-    rows = [row for row in profile.rows if row.kind == "kernel" and row.share > 0.03]
     return [
-        max(streaming_s(row.nbytes, device), row.flops / peak) / row.time_s
-        for row in sorted(rows, key=lambda row: row.phase != "forward")
+        max(streaming_s(bytes_moved(nest), device), operations(nest) / operations_per_s(device))
+        / race({"kernel": call}, 0.05)["kernel"]
+        for nest, call in calls.items()
+        if bytes_moved(nest) >= 100_000
     ]

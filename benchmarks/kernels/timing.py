@@ -2,32 +2,50 @@
 
 import statistics
 import time
+from pathlib import Path
 
 import torch
 
 
 def race(contestants, seconds):
-    """The median time per call of each, from short turns taken in rotation."""
+    """The median time per call of each, from short turns taken in rotation.
+
+    A round during which the system gave a core to another process for long is thrown away.
+    """
     names = list(contestants)
     for contestant in contestants.values():
         contestant()  # compiles
     samples = {name: [] for name in names}
-    deadline = time.perf_counter() + seconds
-    rounds = 0
-    while rounds < 5 or time.perf_counter() < deadline:
-        for name in names[rounds % len(names) :] + names[: rounds % len(names)]:
-            contestants[name]()  # refills the caches after the others' turns
-            turn_ends = time.perf_counter() + 0.004
-            while True:
-                start = time.perf_counter()
-                contestants[name]()
-                if torch.cuda.is_initialized():
-                    torch.cuda.synchronize()
-                samples[name].append((end := time.perf_counter()) - start)
-                if end > turn_ends:
-                    break
-        rounds += 1
+    began, rounds = time.perf_counter(), 0
+    while rounds < 5 or time.perf_counter() < began + seconds:
+        order = names[rounds % len(names) :] + names[: rounds % len(names)]
+        waited, start = _waited_s(), time.perf_counter()
+        turns = {name: _turn(contestants[name]) for name in order}
+        if _waited_s() - waited < 0.05 * (time.perf_counter() - start):
+            rounds += 1
+            for name, times in turns.items():
+                samples[name] += times
+        elif time.perf_counter() > began + 60 + seconds:
+            raise SystemExit("The machine is too busy to time anything.")
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _turn(contestant):
+    contestant()  # refills the caches after the others' turns
+    times = []
+    while sum(times) < 0.004:
+        start = time.perf_counter()
+        contestant()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _waited_s():
+    """How long this process's threads have been ready to run but had no core. Linux tells."""
+    threads = Path("/proc/self/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[1]) for thread in threads) / 1e9
 
 
 def step(function, inputs, trained):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from jitlab.kernels import internals
 from jitlab.kernels.expr import Expr, apply, cast, nonnegative, position, where
 from jitlab.kernels.index import Index
 from jitlab.kernels.ir import View
@@ -29,8 +30,8 @@ def _copy(build: Builder, source: Any, *_: Any) -> View:
 def _convert(build: Builder, x: View, *_: Any) -> View:
     """The point of a round trip such as `x.half().float()` is that it rounds."""
     casts = [build.node, *build.node.all_input_nodes]
-    target = build.node.target
-    if all(n.target == target == n.meta.get("original_aten", target) for n in casts):
+    written = (node.meta.get("original_aten", node.target) for node in casts)
+    if all(internals.operator_name(op) == "_to_copy" for op in written):
         return build.result(lambda at: apply("exactly", read(x, at, build.dtype)))
     return _copy(build, x)
 

@@ -64,7 +64,8 @@ def emit(nest: Nest) -> Generated:
     if nest.inner and along_rows:  # neighbouring rows are neighbours in memory
         resident = resident and example(length) <= 128
     r_block = _power_of_two(example(length) if resident else 128 if along_rows else 2048)
-    x_block = min(_power_of_two(example(rows)), max((4096 if nest.inner else 1024) // r_block, 1))
+    elements = 1024 if not nest.inner else 4096 if resident else 2048
+    x_block = min(_power_of_two(example(rows)), max(elements // r_block, 1))
     blocks = {"XBLOCK": x_block} | ({"RBLOCK": r_block} if nest.inner else {})
 
     types = {}
