@@ -51,6 +51,7 @@ class Inspector(anywidget.AnyWidget):
 
     def __init__(self, report: Report, opening: Evidence | None = None) -> None:
         self._opening = opening
+        self._forms: dict[str, Any] = {}
         self._feed: Callable[[], Feed | None] = lambda: None
         self._esm = snapshot.script("widget.js")
         # A layout is a widget too, and one of its own would outlive `close`.
@@ -79,8 +80,11 @@ class Inspector(anywidget.AnyWidget):
 
     def _show(self, report: Report) -> None:
         packed = snapshot.pack(report)
+        self._forms = snapshot.output(report, packed, self.model_id, self._opening)
+        # Only an update need carry the static forms. Saved widget state would store them twice.
+        sent = self._forms.keys() if self.output else [snapshot.MIME_TYPE]
         with self.hold_sync():
-            self.output = snapshot.output(report, packed, self.model_id, self._opening)
+            self.output = {form: self._forms[form] for form in sent}
             self.overflow = packed if len(packed) > snapshot.STORED_LIMIT else ""
 
     def _measure(self, _widget: object, request: dict[str, str], _buffers: object) -> None:
@@ -99,16 +103,16 @@ class Inspector(anywidget.AnyWidget):
 
     def close(self) -> None:
         super().close()
-        self.output, self.overflow = {}, ""
+        self._forms, self.output, self.overflow = {}, {}, ""
 
     def __repr__(self) -> str:
-        return str(self.output.get("text/plain", "A closed inspector"))
+        return str(self._forms.get("text/plain", "A closed inspector"))
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
         if self.comm is None:
             return {"text/plain": repr(self)}
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
-        return {**self.output, _WIDGET_MIME_TYPE: view}
+        return {**self._forms, _WIDGET_MIME_TYPE: view}
 
 
 def inspect(subject: Any = None) -> Inspector:

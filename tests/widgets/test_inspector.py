@@ -65,7 +65,7 @@ def test_a_report_above_the_limit_is_stored_as_a_summary_that_says_so(monkeypatc
     assert "packed" not in stored
     assert stored["findings"][0]["message"] == "It breaks."
     assert "only a summary" in stored["note"]
-    assert "only a summary" in inspector.output["text/html"]
+    assert "only a summary" in inspector._repr_mimebundle_()["text/html"]
     assert unpack(inspector.overflow) == report
 
 

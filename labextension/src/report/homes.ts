@@ -1,7 +1,7 @@
 /** Where in the model each node belongs, which is what a diagram folds by. */
 
-import { isOperation, isWithin, once, stagesOf } from "./lookup";
-import type { Graph, Location, Node } from "./types";
+import { isOperation, isWithin, nodesOf, once, stagesOf } from "./lookup";
+import type { Graph, Location, Node, Stage } from "./types";
 
 const DECORATOR = /wrap|inner|decorat|^</;
 
@@ -17,6 +17,16 @@ function helperOf({ stack }: Node): { name: string; call?: Location } | undefine
     .slice(caller + 1)
     .find((f) => !isTorchFile(f) && !DECORATOR.test(f.function));
   return helper?.function ? { name: helper.function, call: stack[caller] } : undefined;
+}
+
+/**
+ * If `node` adds a gradient to a running sum, that gradient's node. Such sums belong to no module.
+ * Folded together, they would tie every block of a residual network to one box.
+ */
+function addedGradient(node: Node, stage: Stage): Node | undefined {
+  if (stage.phase !== "backward" || node.recomputed || node.target !== "aten.add.Tensor") return;
+  const term = nodesOf(stage).get(node.inputs[1] ?? "");
+  return term && isOperation(term) ? term : undefined;
 }
 
 /** A dotted path for each node: its module's, and then any helper call's, as in "net.mask()". */
@@ -35,7 +45,10 @@ export const homesOf = once((graph: Graph) => {
   }
   const homes = new Map<Node, string>();
   for (const stage of stagesOf(graph).values()) {
-    for (const node of stage.nodes) homes.set(node, helpers.get(node.origin) ?? node.module);
+    for (const node of stage.nodes) {
+      const term = addedGradient(node, stage);
+      homes.set(node, (term && homes.get(term)) ?? helpers.get(node.origin) ?? node.module);
+    }
   }
   return homes;
 });

@@ -69,7 +69,7 @@ export function Diagram({ folded, paint, found, onPick, onToggle, ...props }: Pr
   const types = modulesOf(store.report.value);
   const wanted = useMemo(() => prepare(folded, paint, types), [folded, paint]);
   const done = useLayout(wanted);
-  const toggled = useRef<string | null>(null);
+  const toggled = useRef<{ module: string; selection: unknown } | null>(null);
   if (done instanceof Error) {
     const text = `The List view has all of its nodes. (${done.message})`;
     return <Empty title="This graph could not be laid out" text={text} />;
@@ -90,7 +90,7 @@ export function Diagram({ folded, paint, found, onPick, onToggle, ...props }: Pr
   const marks = new Map(boxes.map((box) => [box.id, markOf(box)]));
   const selected = boxes.find((box) => marks.get(box.id) === "selected");
   const toggle = (module: string) => {
-    toggled.current = module;
+    toggled.current = { module, selection };
     onToggle(module);
   };
   const pick = (box?: Box) => {
@@ -116,7 +116,8 @@ export function Diagram({ folded, paint, found, onPick, onToggle, ...props }: Pr
     action?.();
   };
 
-  const justToggled = drawing === wanted ? toggled.current : null;
+  const justToggled =
+    drawing === wanted && toggled.current?.selection === selection && toggled.current.module;
   const marked = selected ? [selected] : boxes.filter((box) => marks.get(box.id));
   // With nothing selected, it opens at the top of the bulk of the graph.
   const bulk = boxes.filter((box) => box.nodes.length * 2 * boxes.length > nodeCount);
