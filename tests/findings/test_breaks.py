@@ -1,5 +1,7 @@
 import pytest
 
+import jitlab
+
 
 def brief(report):
     return [(f.code, f.severity, f.location.line) for f in report.findings]
@@ -37,6 +39,11 @@ def test_a_break_is_explained_and_its_fix_removes_it(shell, line, says, fixed, a
     assert brief(report) == [("graph-break", "warning", 4)]
     assert says in report.findings[0].message and advice in report.findings[0].fix
     assert shell.jit(cell.format(fixed)).findings == []
+
+
+def test_a_misspelt_tensor_method_is_called_that(shell):
+    shell.run("%%jit --backend eager\ndef f(x):\n    return x.sin().reshpe(2)\nf(torch.ones(2))")
+    assert "Check its spelling." in [finding.fix for finding in jitlab.report().findings]
 
 
 def test_a_break_deep_in_helpers_is_one_finding(shell):

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -60,3 +62,39 @@ def test_a_bad_call_is_named():
         jitlab.why(f, torch.ones(2))
     with pytest.raises(jitlab.JitlabError, match="not a jitlab target"):
         jitlab.why(torch.sin, ())
+
+
+def test_arguments_keep_their_names_under_a_decorated_forward():
+    def passing_through(method):
+        @functools.wraps(method)
+        def wrapper(self, *args, **kwargs):
+            return method(self, *args, **kwargs)
+
+        return wrapper
+
+    class Wrapped(torch.nn.Module):
+        @passing_through
+        def forward(self, ids, scale=None):
+            return ids * scale
+
+    net = jitlab.jit(Wrapped(), backend="eager")
+    net(torch.ones(2), scale=2)
+    answer = jitlab.why(net, (torch.ones(3),), {"scale": 3})
+    assert {failure.source for failure in answer.failures} == {"ids.shape[0]", "scale"}
+
+
+def test_a_hit_that_would_skip_a_hook_says_so():
+    net = jitlab.jit(torch.nn.Sequential(torch.nn.Tanh()), backend="eager")
+    net(torch.ones(2))
+    net[0].register_forward_hook(print)
+    net(torch.ones(2))
+    answer = jitlab.why(net, (torch.ones(2),))
+    assert not answer.hit or "would skip the hook `print` on `net[0]`" in answer.notes[0]
+
+
+def test_a_faulty_rule_becomes_a_finding(monkeypatch):
+    monkeypatch.setattr("jitlab.core.findings.recompiles._is_runaway", lambda failures: 1 / 0)
+    f = jitlab.jit(lambda x: x + 1, backend="eager")
+    f(torch.ones(2)), f(torch.ones(3))
+    (finding,) = jitlab.report(f).findings
+    assert finding.code == "capture-incomplete" and "ZeroDivisionError" in finding.message

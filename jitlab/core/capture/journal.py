@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from jitlab.core.capture.compiles import Compile
+from jitlab.core.capture.compiles import Compile, noting_gaps
 from jitlab.core.capture.digest import digest
 from jitlab.core.capture.merge import merge
 from jitlab.core.capture.stale import find_stale
@@ -40,10 +40,15 @@ class Journal:
     def parts(self) -> list[Report]:
         parts = [digest(compiled) for compiled in list(self.compiles) if compiled.metrics]
         parts += [compiled.notes for compiled in self.compiles]
-        parts.append(Report(stale=list(find_stale(self.compiles))))
+        afresh = Report()
+        with noting_gaps(afresh, "the check for stale code"):
+            afresh.stale += find_stale(self.compiles)
+        for describe in describers:
+            with noting_gaps(afresh, "a part that is worked out for each report"):
+                parts.append(describe(self))
         if self.target is not None:
             parts.append(Report(targets=[replace(self.target, status=self._status(parts))]))
-        return [*parts, *(describe(self) for describe in describers), self.notes]
+        return [*parts, afresh, self.notes]
 
     def _status(self, parts: Sequence[Report]) -> str:
         if any(not graph.failed for part in parts for graph in part.graphs):

@@ -85,6 +85,9 @@ def _notes(target: Target, function: Any, has_entries: bool) -> Iterator[str]:
             else f"Nothing has been compiled for `{target.name}` yet."
         )
         return
+    for hook in target.report().hooks:
+        if hook.placement == "skipped" and not hook.removed:
+            yield f"A cached graph would skip the hook `{hook.name}` on `{hook.owner}`."
     if any(part.limits for part in parts):
         yield "It has reached its recompile limit: a call that misses runs eagerly."
     later = [c for c in compiles if c.code and c.code() is not function.__code__]

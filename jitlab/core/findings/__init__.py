@@ -18,7 +18,13 @@ def _rules() -> list[Callable[[Report], Iterable[Finding]]]:
 
 def explain(report: Report) -> list[Finding]:
     """Every finding about `report`: the most severe first, then in source order."""
-    findings = [finding for rule in _rules() for finding in rule(report)]
+    findings: list[Finding] = []
+    for rule in _rules():
+        try:
+            findings += rule(report)
+        except Exception as error:  # A faulty rule must not cost the user the others.
+            message = f"The rule `{rule.__module__}` failed ({type(error).__name__}: {error})."
+            findings.append(Finding("capture-incomplete", "warning", message))
     return sorted(
         findings, key=lambda f: (_ORDER[f.severity], f.location.line if f.location else 0)
     )

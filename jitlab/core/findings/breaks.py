@@ -15,7 +15,17 @@ _ADVICE = [
         "Compute both sides and choose with `torch.where`, or use `torch.cond`.",
     ),
     (
-        r"builtin print|[Ll]ogging\.Logger|warnings\.warn|_warnings",
+        r"[Ll]ogging\.Logger",
+        "logs, which a graph cannot do",
+        "Move it out of the compiled function.",
+    ),
+    (
+        r"Unhandled tensor method|not defined on FakeTensor",
+        "calls a method that tensors do not have",
+        "Check its spelling.",
+    ),
+    (
+        r"builtin print|warnings\.warn|_warnings",
         "prints or logs, which a graph cannot do",
         "Move it out of the compiled function, or add the function to "
         "`torch._dynamo.config.reorderable_logging_functions` to have it run after the graph.",
@@ -123,9 +133,9 @@ def _unintended(found: Break, report: Report) -> Finding:
     outcome = "and Dynamo cannot trace that" if skipped else "so the graph ends here"
     if advice := advice_for(found.reason, found.context):
         does, fix = advice
-        if "branches" in does and report.source_line(found.location).startswith("while"):
+        if "branches" in does and _decides(r"^while\b|:\s*break\b", found, report):
             fix = "Run a fixed number of steps, or keep the loop outside and compile its body."
-        if "branches" in does and _guards_a_raise(found, report):
+        if "branches" in does and _decides(r"^assert\b|:\s*raise\b", found, report):
             fix = (
                 "To check a tensor without a break, use `torch._assert_async(condition, message)`."
             )
@@ -145,12 +155,13 @@ def _unintended(found: Break, report: Report) -> Finding:
     return Finding("graph-break", "warning", message, found.location, fix, Evidence("pipeline"))
 
 
-def _guards_a_raise(found: Break, report: Report) -> bool:
+def _decides(statement: str, found: Break, report: Report) -> bool:
+    """Whether the branch, with the line below it, fits the pattern `statement`."""
     if found.location is None:
         return False
     below = replace(found.location, line=found.location.line + 1)
     lines = f"{report.source_line(found.location)}\n{report.source_line(below)}"
-    return bool(re.search(r"^assert\b|:\s*raise\b", lines))
+    return bool(re.search(statement, lines))
 
 
 def _holds(code: EagerCode, found: Break) -> bool:

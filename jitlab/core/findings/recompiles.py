@@ -21,7 +21,7 @@ _FIXES = {
     "or use the container outside the compiled function.",
     "keys": "Give the dictionary the same keys, in the same order, in every call.",
     "aliasing": "Pass distinct tensors in every call, or the same ones in every call.",
-    "hooks": "Register hooks before the first call.",
+    "hooks": "Each set of hooks gets a graph, so add and remove them seldom.",
     "state": "Expected when training and evaluation share a function. Otherwise, call it under "
     "the same settings each time.",
     "other": "Keep what this guard checks the same between calls.",
@@ -158,6 +158,8 @@ def _fix(failure: GuardFailure, report: Report, repeated: bool) -> str:
             "(`register_buffer`), or set "
             "`torch._dynamo.config.allow_unspec_int_on_nn_module = True`."
         )
+    if failure.expected == "None" and not repeated:
+        return "None and a value each get a graph. If the first call sets it, set it beforehand."
     if failure.source.endswith("['lr']"):
         return "Give the optimizer `lr=torch.tensor(1e-3)`: a scheduler then updates it in place."
     if failure.cause == "value" and failure.actual.startswith(("'", '"')):

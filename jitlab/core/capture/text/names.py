@@ -22,7 +22,8 @@ _REWRITES = [
         (r"\.__dict__\['(\w+)'\]", r".\1"),
         (r"(\S+)\[list\(dict\.keys\(\1\)\)\[(\d+)\]\]", r"list(\1.values())[\2]"),
         (r"___as_tensor\((\S+?)\)\.item\(\)|___(?:as_tensor|from_numpy)\((\S+?)\)", r"\1\2"),
-        (r"dict\(type\((\S+?)\)\.__mro__\[\d+\]\.__dict__\)\['(\w+)'\]", r"type(\1).\2"),
+        (r"dict\(type\((\S+?)\)(?:\.__mro__\[\d+\])?\.__dict__\)\['(\w+)'\]", r"type(\1).\2"),
+        (r"list\(dict\.keys\((\S+?)\)\)\[", r"list(\1)["),
         (r"\.size\(\)\[", ".shape["),
         (r"\b_*stack\d+\b", "<result before the break>"),
     ]
