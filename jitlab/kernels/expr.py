@@ -276,7 +276,7 @@ def identity(reduction: str, dtype: torch.dtype) -> Expr:
     return const(torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max, dtype)
 
 
-def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+def walk(roots: Iterable[Expr], known: Container[Any] = ()) -> list[Expr]:
     """Every expression under `roots`, operands first, without entering those in `known`."""
     order: list[Expr] = []
     seen: set[Expr] = set()

@@ -69,7 +69,7 @@ def counters(shape: Sequence[Size]) -> list[Index]:
 
 class Store(NamedTuple):
     buffer: Buffer
-    index: Index
+    index: Index  # type: ignore[assignment]  # hides tuple's method, which nothing needs
     value: Expr
     across: bool = False
     """The values of all rows are summed into the buffer, so no row can read the result."""

@@ -23,7 +23,8 @@ def lower(module: fx.GraphModule) -> Program:
     for node in body:
         if node.op != "placeholder":
             lowering.values[node] = lowering.lower(node)
-    outputs = fx.map_arg(output.args[0], (lowering.values | lowering.mutated).__getitem__)
+    lowering.values.update(lowering.mutated)
+    outputs = fx.map_arg(output.args[0], lowering.values.__getitem__)
     steps = lowering.steps + lowering.mutations
     return Program(lowering.inputs, lowering.symbols.sources, lowering.constants, steps, outputs)
 
@@ -61,7 +62,8 @@ class _Lowering:
             return _whole(value)
         if (size := self._size(fake)) is not None and not node.is_impure():
             return size
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args: Any = fx.map_arg(node.args, self.values.__getitem__)
+        kwargs = fx.map_arg(node.kwargs, self.values.__getitem__)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
         try:

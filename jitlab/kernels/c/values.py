@@ -90,7 +90,8 @@ class Body:
                 self._names[expr] = f"splat_{self.type(expr.dtype)}({_literal(expr)})"
                 self._depths[expr] = 0
                 continue
-            depth = max((self._depths[x] for x in (*expr.operands, *expr.index.axes)), default=0)
+            needs: list[Atom] = [*expr.operands, *expr.index.axes]
+            depth = max((self._depths[atom] for atom in needs), default=0)
             name = f"v{next(self._numbers)}"
             kind = "i64" if self._is_scalar(expr) else self.type(expr.dtype)
             self.blocks[depth].append(f"{kind} {name} = {self._render(expr)};")

@@ -1,7 +1,7 @@
 """What a lowering rule works with: one ATen node, and ways to define its results as loops."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import fx
@@ -108,8 +108,11 @@ RULES: dict[str, Rule] = {}
 """By operator name. A rule takes a `Builder`, then the operator's arguments in schema order."""
 
 
-def lowers(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+_R = TypeVar("_R", bound=Rule)
+
+
+def lowers(*names: str) -> Callable[[_R], _R]:
+    def register(rule: _R) -> _R:
         RULES.update(dict.fromkeys(names, rule))
         return rule
 
