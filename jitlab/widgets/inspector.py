@@ -62,7 +62,7 @@ class Inspector(anywidget.AnyWidget):
             self._follow(feed)
 
     def _follow(self, feed: Feed) -> None:
-        if shell := get_ipython():
+        if (shell := get_ipython()) and shell.extension_manager:
             # The IPython extension is what publishes a feed's news after each cell.
             shell.extension_manager.load_extension("jitlab")
         self._feed = weakref.ref(feed)
@@ -140,7 +140,8 @@ _shown_by_cell: dict[str, tuple[str, list[Inspector]]] = {}
 def output_for(report: Report, opening: Evidence | None) -> dict[str, Any]:
     """A new inspector's output. It is closed when a later run of its cell displays another."""
     inspector = Inspector(report, opening)
-    request = get_ipython().kernel.get_parent()
+    shell: Any = get_ipython()
+    request = shell.kernel.get_parent()
     if cell_id := request.get("metadata", {}).get("cellId"):
         run = request["header"]["msg_id"]
         earlier_run, shown = _shown_by_cell.get(cell_id, (run, []))

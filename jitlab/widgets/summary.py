@@ -19,8 +19,12 @@ def facts(report: Report) -> list[str]:
     if waiting and not (report.graphs or report.breaks or report.failures):
         return [*parts, "waiting for a call"]
     parts.append(count(len(report.graphs), "graph"))
-    counted = {"break": report.breaks, "recompile": report.recompiles, "kernel": report.kernels}
-    parts += [count(len(items), noun) for noun, items in counted.items() if items]
+    counted = {
+        "break": len(report.breaks),
+        "recompile": len(report.recompiles),
+        "kernel": len(report.kernels),
+    }
+    parts += [count(number, noun) for noun, number in counted.items() if number]
     if total := sum(graph.compile_s for graph in report.graphs):
         parts.append(f"compiled in {seconds(total)}")
     return parts

@@ -105,9 +105,9 @@ def cache_lookups() -> Iterator[list[bool]]:
     """Yields a list that gets, for each frame with compiled versions, whether one fitted."""
     hits: list[bool] = []
 
-    def note(hit: bool) -> bool:
-        hits.append(hit)
-        return earlier(hit) if earlier else hit
+    def note(cache_hit: bool) -> bool:
+        hits.append(cache_hit)
+        return earlier(cache_hit) if earlier else cache_hit
 
     earlier = set_guard_complete_hook(note)
     try:
@@ -203,13 +203,14 @@ def activity(cuda: bool, flops: bool) -> Iterator[Activity]:
     """
     seen = Activity()
     settings = profiler_legacy.profile(use_cuda=cuda, profile_memory=True, with_flops=flops)
-    torch.autograd._enable_profiler_legacy(settings.config())
+    autograd: Any = torch.autograd  # Its stubs for this profiler are wrong.
+    autograd._enable_profiler_legacy(settings.config())
     try:
         yield seen
     finally:
         if cuda:
             torch.cuda.synchronize()
-        threads = torch.autograd._disable_profiler_legacy()
+        threads = autograd._disable_profiler_legacy()
     records = [record for thread in threads for record in thread]
     origin = next(record for record in records if record.name() == "__start_profile")
     held = 0
