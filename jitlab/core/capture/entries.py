@@ -112,14 +112,6 @@ def _trampoline(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
-def _call_impl(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    return module._call_impl(*args, **kwargs)
-
-
-skip_code(_call_impl.__code__)
-
-
 def module_root(module: torch.nn.Module) -> Callable[..., Any]:
     """The function to compile, which takes the module first.
 
@@ -127,7 +119,7 @@ def module_root(module: torch.nn.Module) -> Callable[..., Any]:
     A stock `forward` is one of those frames, so it is entered from a frame that Dynamo does trace.
     """
     if not is_stock(module):
-        return _call_impl
+        return type(module)._call_impl
     # Dynamo files graphs by code object, and the sizes that it has seen by name.
     code = _trampoline.__code__.replace(co_name=f"{type(module).__name__}_{next(_serials)}")
     return types.FunctionType(code, _trampoline.__globals__)
