@@ -1,6 +1,6 @@
 """What jitlab costs, as ratios to plain `torch.compile` in the same run.
 
-python benchmarks/overhead.py [--device cuda] [--rounds 5] [compile] [call] [memory] [load]
+python benchmarks/overhead.py [--device cuda] [--rounds 4] [compile] [call] [memory] [load]
 """
 
 import argparse
@@ -109,7 +109,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     for part in arguments.parts or PARTS:
         PARTS[part](arguments)
