@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 
 import pytest
 
@@ -25,7 +26,9 @@ def test_fused_it_is_one_loop_over_rows_and_two_trips(lesson):
     assert len(re.findall(r"^for ", lesson["scheduled"].text, re.MULTILINE)) == 1
     [kernel] = lesson["rms"].report.kernels
     assert kernel.nbytes == pytest.approx(2 * MATRIX, rel=0.01)
-    assert kernel.code.count("&in0[") == 2
+    # With wide vectors a task takes several rows, each at an offset of its own.
+    loads = Counter(re.findall(r"&in0\[.*?\]", kernel.code))
+    assert set(loads.values()) == {2}
 
 
 def test_inductor_has_the_same_plan(lesson):
