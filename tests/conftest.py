@@ -18,6 +18,13 @@ def kernel_cache(tmp_path_factory):
     os.environ.setdefault("JITLAB_CACHE_DIR", str(tmp_path_factory.mktemp("jitlab-cache")))
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same tensors whichever tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
 def pytest_collection_modifyitems(items):
     needing_gpu = [item for item in items if item.get_closest_marker("cuda")]
     if needing_gpu:
