@@ -27,7 +27,6 @@ every_model = pytest.mark.parametrize("build", [transformer, convolutional])
 @every_model
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
 def test_a_correct_model_passes(build, precision):
-    torch.manual_seed(0)
     model, x = build()
     if precision == "bfloat16":
         model, x = model.bfloat16(), x.bfloat16() if x.is_floating_point() else x
@@ -41,7 +40,6 @@ def test_a_correct_model_passes(build, precision):
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
 def test_a_correct_training_step_passes(optimizer):
-    torch.manual_seed(0)
     model, x = convolutional()
     optimizer = optimizer(model.parameters(), lr=0.01)
 
@@ -61,22 +59,22 @@ def test_a_correct_training_step_passes(optimizer):
 
 @every_model
 def test_a_fault_in_any_kernel_is_laid_on_it(build):
-    torch.manual_seed(0)
     model, x = build()
     model = jitlab.jit(model)
     assert jitlab.check(model, (x,)).ok
-    blamed = {}
+    damaged, blamed = {}, {}
     for program in find(model).programs():
         for name in [kernel.name for kernel in program.kernels if kernel.language == "c++"]:
             kernel = program.namespace[name]
 
-            def broken(*arguments, kernel=kernel):
+            def broken(*arguments, kernel=kernel, phase=program.phase, name=name):
                 buffers = [each for each in arguments if isinstance(each, torch.Tensor)]
                 before = [buffer.clone() for buffer in buffers]
                 kernel(*arguments)
                 for buffer, old in zip(buffers, before, strict=True):
                     if buffer.is_floating_point() and not torch.equal(buffer, old):
                         buffer.data.mul_(1.05)
+                        damaged[phase, name] = name
 
             program.namespace[name] = broken
             try:
@@ -84,5 +82,5 @@ def test_a_fault_in_any_kernel_is_laid_on_it(build):
                     blamed[program.phase, name] = culprit.kernel
             finally:
                 program.namespace[name] = kernel
-    assert len(blamed) > 5
-    assert {key: name for key, name in blamed.items() if key[1] != name} == {}
+    assert {phase for phase, _ in damaged} == {"forward", "backward"}
+    assert blamed == damaged

@@ -68,8 +68,11 @@ def excuse_rounding(
         floor = _FLOAT32_FLOOR if rtol == _CLOSE[torch.float32] else rtol
         excess = (error - floor * _magnitude(exact)).clamp(min=0)
         noises = [noise.nan_to_num(posinf=0) for noise in noises]
-        cleared = float(excess.max()) <= 2 * _LEEWAY * max(float(n.max()) for n in noises)
-        cleared &= _rms(excess) <= _LEEWAY * max(map(_rms, noises))
+        worst, typical = max(float(n.max()) for n in noises), max(map(_rms, noises))
+        # The gradient of a bias before a norm is rounding error alone, and Adam squares it.
+        power = 2 if _rms(_magnitude(exact)) < typical else 1
+        cleared = float(excess.max()) <= (2 * _LEEWAY) ** power * worst
+        cleared &= _rms(excess) <= _LEEWAY**power * typical
     else:
         # An index or a mask flips where rounding decides a near tie.
         flips = max(int(noise.count_nonzero()) for noise in noises)
