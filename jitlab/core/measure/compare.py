@@ -70,7 +70,7 @@ def excuse_rounding(
         noises = [noise.nan_to_num(posinf=0) for noise in noises]
         worst, typical = max(float(n.max()) for n in noises), max(map(_rms, noises))
         # The gradient of a bias before a norm is rounding error alone, and Adam squares it.
-        power = 2 if _rms(_magnitude(exact)) < typical else 1
+        power = 2 if _rms(_magnitude(exact)) < _LEEWAY * typical else 1
         cleared = float(excess.max()) <= (2 * _LEEWAY) ** power * worst
         cleared &= _rms(excess) <= _LEEWAY**power * typical
     else:
