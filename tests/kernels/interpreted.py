@@ -1,32 +1,15 @@
-"""Runs under Triton's interpreter, which has to be chosen before Triton is imported."""
+"""Runs under Triton's interpreter, from which a process cannot go back."""
 
 import sys
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-import triton.language as tl
-from triton.language.extra import libdevice
-from triton.runtime.interpreter import TensorHandle
 
-from jitlab.kernels.expr import MATHS
+from jitlab.kernels.preview import interpreter
 
 from .support import agrees, check_random_program, trained
 
-
-def on_host(function):
-    """The interpreter has no libdevice."""
-
-    def call(*args):
-        data = function(*(torch.from_numpy(np.array(arg.handle.data)) for arg in args)).numpy()
-        kind = tl.block_type(args[0].dtype, list(data.shape)) if data.size > 1 else args[0].type
-        return tl.tensor(TensorHandle(data, args[0].dtype), kind)
-
-    return call
-
-
-for name in [*MATHS, "trunc", "copysign", "rint"]:
-    setattr(libdevice, name, on_host(getattr(torch, name, torch.round)))
+interpreter.start()
 
 TRITON = {"options": {"triton": True}}
 agrees(F.cross_entropy, trained(5, 5000), torch.randint(5000, (5,)), **TRITON)

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,10 +17,7 @@ triton = pytest.importorskip("triton")
 @pytest.mark.parametrize("seeds", [(0, 10), pytest.param((10, 150), marks=pytest.mark.slow)])
 def test_kernels_agree_with_eager_under_the_interpreter(seeds):
     command = [sys.executable, "-m", "tests.kernels.interpreted", *map(str, seeds)]
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -20,7 +20,7 @@ _ADVICE = [
         "Move it out of the compiled function.",
     ),
     (
-        r"Unhandled tensor method|not defined on FakeTensor",
+        r"Unhandled tensor method|not defined on FakeTensor|Missing attribute .* call_method",
         "calls a method that tensors do not have",
         "Check its spelling.",
     ),

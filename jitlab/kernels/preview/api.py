@@ -62,7 +62,7 @@ def triton_preview(
     report = target.report()
     graphs = [graph for graph in report.graphs if not graph.failed]
     if not graphs:
-        raise UsageError(f"`{target.name}` has no graph yet. Call it first.")
+        raise UsageError(f"`{target.name}` has no graph. Call it first, or see its findings.")
     ran = [k for g in graphs if g.device.startswith("cuda") for k in g.kernels]
     if not (arch or backend or run) and any(kernel.language == "triton" for kernel in ran):
         return _as_they_ran(target, report, ran)

@@ -103,7 +103,7 @@ def _fitting(
 ) -> list[Slot]:
     report = target.report()
     if not report.graphs:
-        raise UsageError(f"`{target.name}` has no graph yet. Call it first.")
+        raise UsageError(f"`{target.name}` has no graph. Call it first, or see its findings.")
     if any(each.name == kernel and each.language == "library" for each in report.kernels):
         raise UsageError(f"`{kernel}` is a library call, so it has no source to edit.")
     if not slots:
