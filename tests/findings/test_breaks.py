@@ -1,4 +1,7 @@
+import logging
+
 import pytest
+import torch
 
 import jitlab
 
@@ -80,6 +83,22 @@ def test_a_break_inside_a_library_is_at_the_users_line(shell, tmp_path, monkeypa
     """)
     assert brief(report) == [("graph-break", "warning", 4)]
     assert "calls `norm` (vendored.py:3), which branches" in report.findings[0].message
+
+
+def test_a_library_that_logs_gets_a_fix_that_needs_no_edit(shell, tmp_path, monkeypatch):
+    library = tmp_path / "site-packages"
+    library.mkdir()
+    (library / "chatty.py").write_text(
+        "import logging\nlog = logging.getLogger('chatty')\n"
+        "def halve(x):\n    log.info('halving')\n    return x / 2\n"
+    )
+    monkeypatch.syspath_prepend(library)
+    cell = "import chatty\ndef f(x):\n    return chatty.halve(x + 1) + 1\nf(torch.ones(2))"
+    [finding] = shell.jit(cell).findings
+    assert "calls `halve` (chatty.py:4), which logs a message" in finding.message
+    assert "`logging.Logger.info` to `torch._dynamo.config.ignore_logging_functions`" in finding.fix
+    with torch._dynamo.config.patch(ignore_logging_functions={logging.Logger.info}):
+        assert shell.jit(cell).findings == []
 
 
 def test_a_break_in_a_custom_backward_is_at_its_line(shell):

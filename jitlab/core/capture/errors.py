@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from jitlab.core.capture.text.breaks import read_break
-from jitlab.core.findings.breaks import advice_for
+from jitlab.core.findings._break_advice import advice_for
 from jitlab.core.report import Failure
 
 Fault = Literal["code", "setup", "compiler"]
@@ -119,8 +119,8 @@ def _classify(kind: str, text: str, name: str) -> tuple[Fault, str, str]:
         logged = read_break(text)
         why = f"{logged.reason}. {logged.explanation}".strip()
         if advice := advice_for(logged.reason, logged.context):
-            summary = f"`{name}` must be captured as one graph, but this line {advice[0]}."
-            return "compiler", summary, f"{advice[1]} Or drop `--fullgraph`."
+            summary = f"`{name}` must be captured as one graph, but this line {advice.does}."
+            return "compiler", summary, f"{advice.fix} Or drop `--fullgraph`."
         summary = (
             f"`{name}` must be captured as one graph, but Dynamo cannot trace this line: {why}"
         )

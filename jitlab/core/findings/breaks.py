@@ -5,91 +5,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from jitlab.core.findings._break_advice import advice_for
 from jitlab.core.report import Break, EagerCode, Evidence, Finding, Report
 
-# The first pattern found in torch's reason and context gives what the line does, and the fix.
-_ADVICE = [
-    (
-        r"Data-dependent branching|Data-dependent jump",
-        "branches on a tensor's value",
-        "Compute both sides and choose with `torch.where`, or use `torch.cond`.",
-    ),
-    (
-        r"[Ll]ogging\.Logger",
-        "logs, which a graph cannot do",
-        "Move it out of the compiled function.",
-    ),
-    (
-        r"Unhandled tensor method|not defined on FakeTensor|Missing attribute .* call_method",
-        "calls a method that tensors do not have",
-        "Check its spelling.",
-    ),
-    (
-        r"builtin print|warnings\.warn|_warnings",
-        "prints or logs, which a graph cannot do",
-        "Move it out of the compiled function, or add the function to "
-        "`torch._dynamo.config.reorderable_logging_functions` to have it run after the graph.",
-    ),
-    (
-        r"Tensor\.item\(\)|Tensor\.tolist|_local_scalar_dense|Data dependent operator",
-        "turns a tensor into a Python value",
-        "Keep it a tensor and convert it outside the compiled function, or set "
-        "`torch._dynamo.config.capture_scalar_outputs = True`.",
-    ),
-    (
-        r"Dynamic shape operator",
-        "makes a tensor whose shape depends on data",
-        "Keep the shape fixed by masking with `torch.where`, or set "
-        "`torch._dynamo.config.capture_dynamic_output_shape_ops = True`.",
-    ),
-    (
-        r"Could not guard on data-dependent|Could not extract specialized",
-        "decides something by a number that comes from a tensor's data",
-        "State what you know of the number with `torch._check`, or use `torch.where`.",
-    ),
-    (
-        r"[Mm]odule-level backwards hooks|BackwardHook",
-        "calls a module that has a full backward hook",
-        "Use a tensor hook on the module's output, or `--compiled-autograd`.",
-    ),
-    (
-        r"register_hook|intermediate hooks",
-        "registers a hook that has side effects",
-        "Make the hook a pure function of the gradient, or use `--compiled-autograd`.",
-    ),
-    (
-        r"HOP: Unsafe side effect|Mutating a variable not in the current scope",
-        "changes outside state from within a traced body, such as a custom `backward` or a hook",
-        "Return the value instead of storing it.",
-    ),
-    (
-        r"RNN, GRU, or LSTM",
-        "uses a built-in RNN, which Dynamo does not trace",
-        "Call it outside the compiled function, or try `torch._dynamo.config.allow_rnn = True`.",
-    ),
-    (r"deepcopy", "makes a deep copy", "For a tensor, use `.clone()`."),
-    (
-        r"Observed exception|Failed to find name",
-        "raises an exception",
-        "Once the error is fixed, compile the function again: Dynamo does not retry by itself.",
-    ),
-    (
-        r"marked as skipped|Attempted to inline function marked",
-        "calls a function that Dynamo does not trace",
-        "Move the call out of the compiled function. If it computes on tensors, register it with "
-        "`torch.library.custom_op`.",
-    ),
-]
 _ASKED_FOR = r"graph_break\(\)|compiler\.disable|_dynamo\.disable"
 _AUTOGRAD = r"Tensor\.backward|torch\.autograd\.(backward|grad)\b"
 _IN_OPTIMIZER = r"[/\\]torch[/\\](optim[/\\]|_compile\.py)|\bOptimizer\.\w+"
 _BOILERPLATE = r"report an issue|is fundamental|may be possible|is likely to be|difficult to debug"
-
-
-def advice_for(reason: str, context: str) -> tuple[str, str] | None:
-    """What the line does, and the fix."""
-    fitting = (entry for entry in _ADVICE if re.search(entry[0], f"{reason} {context}"))
-    return next(((does, fix) for _, does, fix in fitting), None)
 
 
 def rule(report: Report) -> Iterator[Finding]:
@@ -132,7 +54,7 @@ def _unintended(found: Break, report: Report) -> Finding:
     skipped = any(code.cause == "skipped" and _holds(code, found) for code in report.eager)
     outcome = "and Dynamo cannot trace that" if skipped else "so the graph ends here"
     if advice := advice_for(found.reason, found.context):
-        does, fix = advice
+        does, fix = advice.does, advice.fix
         if "branches" in does and _decides(r"^while\b|:\s*break\b", found, report):
             fix = "Run a fixed number of steps, or keep the loop outside and compile its body."
         if "branches" in does and _decides(r"^assert\b|:\s*raise\b", found, report):
@@ -148,10 +70,14 @@ def _unintended(found: Break, report: Report) -> Finding:
         message += f": {explanation}." if explanation else "."
         hints = (hint for hint in found.hints if not re.search(_BOILERPLATE, hint))
         fix = next(hints, "Move this out of the compiled function.")
-    if inside:
+    if inside and advice and advice.setting:
+        fix = f"Call the library outside the compiled function, or {advice.setting}."
+    elif inside:
         fix = f"Call the library outside the compiled function. If you can edit it: {fix}"
     elif found.location and found.location.function == "backward":
         message += " It is in a custom `backward`, so the whole `autograd.Function` runs eagerly."
+    if method := re.search(r"method: <\w*Logger .*?>\.(\w+)", found.context):
+        fix = fix.replace("the logger's method", f"`logging.Logger.{method[1]}`")
     return Finding("graph-break", "warning", message, found.location, fix, Evidence("pipeline"))
 
 

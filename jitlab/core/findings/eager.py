@@ -65,13 +65,14 @@ def rule(report: Report) -> Iterator[Finding]:
 def _gave_up(code: EagerCode) -> Finding:
     why, fix = next(words for key, words in _OBSTACLES.items() if re.search(key, code.reason))
     name = f"`{code.location.function}`"
+    in_library = code.location.cell is None and code.call and "-packages" in code.location.file
     if "stock" in code.reason:
         what = f"`{code.target}` is not compiled as a whole"
     elif code.cause == "skipped":
         what = f"All of {name} runs eagerly"
     else:
-        what = f"The rest of {name}, from line {code.location.line}, runs eagerly"
-    in_library = code.location.cell is None and code.call and "-packages" in code.location.file
+        start = code.location if in_library else f"line {code.location.line}"
+        what = f"The rest of {name}, from {start}, runs eagerly"
     location = code.call if in_library else code.location
     return Finding(
         "not-compiled", "warning", f"{what}: {why}.", location, fix, Evidence("pipeline")
