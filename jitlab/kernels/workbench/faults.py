@@ -47,7 +47,9 @@ def _from_c(messages: str, name: str, lines: int, lines_above: int) -> Fault:
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        # Inductor raises "Failed to import" `from None`, which hides the syntax error's line.
+        hidden = error.__suppress_context__ and not isinstance(error.__context__, SyntaxError)
+        error = error.__cause__ or (None if hidden else error.__context__)
 
 
 def _python_line(error: BaseException, source: str) -> int | None:
