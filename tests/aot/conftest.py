@@ -34,7 +34,9 @@ def _outcome(function, arguments):
     result = function(*args, **kwargs)
     outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
     inputs = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-    if differentiable := [output for output in outputs if output.requires_grad]:
+    differentiable = [output for output in outputs if output.requires_grad]
+    # A view taken under no_grad requires grad, yet has no way back to its base.
+    if differentiable and torch.is_grad_enabled():
         weights = [torch.arange(1.0, o.numel() + 1).view(o.shape).to(o) for o in differentiable]
         torch.autograd.backward(differentiable, weights)
     return {
