@@ -83,6 +83,32 @@ def test_a_fallback_operator_is_a_library_call():
     assert lines_of(report, first) == [("forward", "library", [1]), ("forward", "c++", [2])]
 
 
+def test_a_library_call_that_works_in_place_has_its_line(monkeypatch, tmp_path):
+    unique = torch.Generator().seed() % 10**6 / 7
+
+    @torch.library.custom_op("jitlab_tests::bump", mutates_args=["x"])
+    def bump(x: torch.Tensor) -> None:
+        x.add_(1)
+
+    def scattered(x, index):
+        y = x * unique
+        y = y.scatter_reduce(0, index, x, "prod")
+        y = y.sin()
+        bump(y)
+        return y
+
+    first = scattered.__code__.co_firstlineno
+    for cached in False, True:
+        torch._dynamo.reset()
+        compiled = jitlab.jit(scattered)
+        compiled(torch.ones(4), torch.arange(4))
+        report = jitlab.report(compiled)
+        assert report.graphs[0].cached == cached
+        calls = [lines for _, language, lines in lines_of(report, first) if language == "library"]
+        assert calls == [[2], [4]]
+        monkeypatch.setattr(sidecar, "_path", lambda text: tmp_path / "missing")
+
+
 @pytest.mark.cuda
 def test_cuda_kernels_are_triton_with_their_lines():
     def wave(x):

@@ -45,6 +45,8 @@ class Step(NamedTuple):
     library: bool
     nbytes: int | None = None
     flops: int | None = None
+    overwritten: tuple[str, ...] = ()
+    """The buffers and inputs that it changes in place."""
 
 
 @dataclass

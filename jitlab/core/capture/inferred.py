@@ -95,6 +95,11 @@ def _operation(node: Node) -> str:
     return parts[1] if parts[0] in ("aten", "prims") and len(parts) > 1 else parts[-1]
 
 
+def _family(operator: str) -> str:
+    """Inductor calls an operator's in-place form, and `scatter_reduce_` for `scatter_add`."""
+    return operator.removesuffix("_").replace("scatter_add", "scatter_reduce")
+
+
 def infer_work(
     program: PrintedProgram, graph: PrintedGraph, examples: Mapping[str, int]
 ) -> list[list[Step]]:
@@ -108,13 +113,13 @@ def infer_work(
     placed: dict[str, int] = {}
     by_word: dict[str, list[Node]] = {}
     for node in computing:
-        for word in set(node.target.split(".")):
+        for word in set(map(_family, node.target.split("."))):
             by_word.setdefault(word, []).append(node)
     for index, call in enumerate(calls):
         if call.generated:
             placed |= dict.fromkeys(program.definitions[call.name].nodes, index)
             continue
-        named = [n for n in by_word.get(call.name, ()) if n.name not in placed]
+        named = [n for n in by_word.get(_family(call.name), ()) if n.name not in placed]
         given = set(inputs.values()) & set(re.findall(r"\w+", call.code.partition("(")[2]))
         # Inductor reorders calls, so go by the graph inputs that each one is given.
         fitting = [n for n in named if {inputs.get(name) for name in n.inputs} - {None} == given]

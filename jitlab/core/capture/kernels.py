@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -89,13 +90,23 @@ def _scheduled_work(calls: Sequence[Call], steps: Sequence[Step]) -> list[list[S
             work[generated[0]] += homeless
         homeless.clear()
 
+    def overwriting(step: Step) -> list[int]:
+        """A call that works in place names no buffer of its own, only the one that it changes."""
+        later = range(position, len(calls)) if step.overwritten else ()
+        return [
+            i
+            for i in later
+            if not calls[i].generated
+            and set(step.overwritten).intersection(re.findall(r"\w+", calls[i].code))
+        ]
+
     for step in steps:
         named = [first_call[name] for name in step.buffers if name in first_call]
         fitting = [i for i in named if calls[i].generated != step.library and i >= position]
         if step.library:
             settle()
             # Unpacking a call's results, or viewing them, is a step too, but no call.
-            fitting = [i for i in fitting if not work[i]]
+            fitting = [i for i in fitting or overwriting(step) if not work[i]]
         if fitting:
             position = min(fitting)
             work[position].append(step)

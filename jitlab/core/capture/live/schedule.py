@@ -24,19 +24,22 @@ def read_schedule(lowering: Any) -> list[Step]:
 def _step(group: Any, library_nodes: set[str], sizevars: Any) -> Step:
     parts = [part for part in group.get_nodes() if part.node is not None]
     origins = {
-        origin.name: None
+        origin.name: origin
         for part in parts
         for origin in part.node.get_origins()
         if origin.op == "call_function"
     }
     library = group.is_extern()
+    overwritten = tuple(name for buffer in group.get_outputs() for name in buffer.get_mutations())
     if library and parts[0].node.origin_node is not None:
         nodes = [parts[0].node.origin_node.name]
+    elif library and overwritten and origins:
+        nodes = [max(origins.values()).name]  # Nodes compare by their place in the graph.
     else:
         nodes = [name for name in origins if library or name not in library_nodes]
     flops = None if library else sum(_flops(part, sizevars) for part in parts)
     nbytes = int(group.get_read_write_buffers_sizes())
-    return Step(list(group.get_buffer_names()), nodes, library, nbytes, flops)
+    return Step(list(group.get_buffer_names()), nodes, library, nbytes, flops, overwritten)
 
 
 def _flops(part: Any, sizevars: Any) -> int:
