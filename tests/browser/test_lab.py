@@ -238,7 +238,7 @@ def test_a_triton_preview_opens_on_its_kernel(lab):
     pytest.importorskip("triton")
     lab.execute("%%jit --backend aot_eager\ndef previewed(x):\n    return x.sin()\npreviewed(x);")
     inspector = lab.inspector(lab.execute("%jit_triton previewed"))
-    expect(inspector.get_by_role("option", selected=True)).to_contain_text("preview sm_")
+    expect(inspector.get_by_role("option", name="preview sm_", selected=True)).to_be_visible()
     inspector.get_by_role("combobox", name="Code form").select_option("ptx")
     expect(inspector.get_by_role("listbox", name="Kernel code")).to_contain_text(".target sm_")
 
