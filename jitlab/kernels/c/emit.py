@@ -7,6 +7,7 @@ from jitlab.kernels.expr import cost
 from jitlab.kernels.index import volume
 from jitlab.kernels.ir import Buffer
 from jitlab.kernels.schedule import Schedule
+from jitlab.kernels.sizes import symbols
 from jitlab.kernels.source import UNNAMED, CLauncher, Generated, Parameters
 
 _WORK_PER_THREAD = 100_000
@@ -44,6 +45,8 @@ def _launcher(schedule: Schedule, parameters: Parameters, scratch: Scratch) -> C
         args[values.index(store.buffer)]: store.buffer.numel * store.buffer.dtype.itemsize
         for store in nest.stores
         if not store.in_place and store.index.offset == 0
+        # A kernel that fills one piece of a buffer may not be told the size of the whole.
+        if all(symbol.name in parameters.sizes for symbol in symbols([store.buffer.numel]))
     }
     grain = _WORK_PER_THREAD * schedule.batch // (cost(nest.exprs) + 2 * len(nest.accesses))
     lines = [
