@@ -86,9 +86,10 @@ def as_job(report, folder):
     """The report as one rank of a folder that has every kind of trouble."""
     report.gaps.append("an example of a gap")
     report.environment.world_size = 2
+    graphs = sorted(report.graphs, key=lambda graph: graph.id)
     for name, rank in ("earlier", 1), ("rank_1", 1), ("rank_0", 0):
         report.environment.rank = rank
-        report.graphs = report.graphs if rank else report.graphs[:-1]
+        report.graphs = graphs if rank else graphs[:-1]
         report.save(folder / f"job/{name}.json")
     (folder / "job/cut.json").write_text('{"format": "jitlab-report", "ver')
     job, log = jitlab.load(folder / "job"), jitlab.load(folder / "trace")
