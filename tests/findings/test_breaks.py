@@ -98,7 +98,16 @@ def test_a_library_that_logs_gets_a_fix_that_needs_no_edit(shell, tmp_path, monk
     assert "calls `halve` (chatty.py:4), which logs a message" in finding.message
     assert "`logging.Logger.info` to `torch._dynamo.config.ignore_logging_functions`" in finding.fix
     with torch._dynamo.config.patch(ignore_logging_functions={logging.Logger.info}):
-        assert shell.jit(cell).findings == []
+        codes = [finding.code for finding in shell.jit(cell).findings]
+    # With this setting, torch 2.11 compiles and then fails to log the compile.
+    assert codes == (["capture-incomplete"] if torch.__version__ < "2.12" else [])
+
+
+def test_a_compile_that_torch_fails_to_log_is_a_gap(shell, monkeypatch):
+    monkeypatch.setattr("torch._dynamo.utils._get_dynamo_config_for_logging", lambda: 1 / 0)
+    [finding] = shell.jit("def f(x):\n    return x + 1\nf(torch.ones(2))").findings
+    assert finding.code == "capture-incomplete"
+    assert "torch failed to log (ZeroDivisionError" in finding.message
 
 
 def test_a_break_in_a_custom_backward_is_at_its_line(shell):

@@ -15,6 +15,7 @@ from jitlab.core.capture.live.frame import names_in
 from jitlab.core.capture.records import Record, read_record
 
 _TRACE = logging.getLogger("torch.__trace")
+_METRICS = logging.getLogger("torch._dynamo.metrics_context")
 _BULK = {"str", "describe_storage", "describe_tensor", "describe_source", "guard_added_fast"}
 
 
@@ -59,12 +60,14 @@ class Listener(logging.Handler):
         """Listen for as long as `holder` lives, or until the returned function is called."""
         self._holders += 1
         _TRACE.addHandler(self)
+        _METRICS.addHandler(self)
         return weakref.finalize(holder, self._release)
 
     def _release(self) -> None:
         self._holders -= 1
         if not self._holders:
             _TRACE.removeHandler(self)
+            _METRICS.removeHandler(self)
 
     @contextlib.contextmanager
     def recording(
@@ -93,6 +96,9 @@ class Listener(logging.Handler):
         return list(self._journals.get(compiled, ()))
 
     def emit(self, logged: logging.LogRecord) -> None:
+        if logged.name == _METRICS.name:
+            self._note_lost(logged)
+            return
         metadata = vars(logged)["metadata"]
         if "frame_id" not in metadata or next(iter(metadata)) in _BULK:
             return
@@ -108,6 +114,15 @@ class Listener(logging.Handler):
             with noting_gaps(compiled.notes, f"torch's `{record.kind}` record"):
                 step(compiled, record)
         if record.kind.endswith("compilation_metrics"):
+            for journal in self.journals_of(compiled):
+                journal.touch()
+
+    def _note_lost(self, logged: logging.LogRecord) -> None:
+        """torch failed to write the record that ends a compile, so that compile cannot be read."""
+        compiled = self.compile_of(str(torch._guards.CompileContext.current_compile_id()))
+        if compiled is not None and logged.exc_info:
+            lost = f"compile {compiled.id}, which torch failed to log ({logged.exc_info[1]!r})"
+            compiled.notes.gaps.append(lost)
             for journal in self.journals_of(compiled):
                 journal.touch()
 

@@ -46,7 +46,7 @@ def rule(report: Report) -> Iterator[Finding]:
     explained = {code.target for code in report.eager} | {hit.target for hit in report.limits}
     explained |= {failure.target for failure in report.failures}
     for target in report.targets:
-        if target.status != "not-compiled" or target.name in explained:
+        if target.status != "not-compiled" or target.name in explained or report.gaps:
             continue
         if any(found.target == target.name for found in report.breaks):
             message = (
