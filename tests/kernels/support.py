@@ -160,10 +160,19 @@ def check_random_program(seed, dtypes=_DTYPES, **options):
     try:
         agrees(function, *inputs, tolerance=TOLERANCE.get(inputs[0].dtype), **options)
     except Exception as error:
-        if isinstance(error, AssertionError) and _is_rounding_noise(function, inputs):
-            pytest.skip("eager's own results are lost in rounding")
+        if isinstance(error, AssertionError):
+            if _is_rounding_noise(function, inputs):
+                pytest.skip("eager's own results are lost in rounding")
+            if _is_wrong_when_traced(function, inputs):
+                pytest.skip("torch's own graphs are wrong, with no generated kernel in them")
         error.add_note(source)
         raise
+
+
+def _is_wrong_when_traced(function, inputs):
+    """Such as the gradient through a result whose elements overlap in memory."""
+    traced = torch.compile(function, backend="aot_eager", fullgraph=True)
+    return not _same(outcome(traced, inputs), outcome(function, inputs))
 
 
 def _is_rounding_noise(function, inputs):
@@ -173,8 +182,12 @@ def _is_rounding_noise(function, inputs):
     with torch.no_grad():
         rounded = function(*map(_copy, inputs))
         exact = function(*(x.double() if x.is_floating_point() else x.clone() for x in inputs))
+    return not _same([y.to(x.dtype) for x, y in zip(rounded, exact, strict=True)], rounded)
+
+
+def _same(actual, expected):
     try:
-        assert_same([y.to(x.dtype) for x, y in zip(rounded, exact, strict=True)], rounded)
+        assert_same(actual, expected)
     except AssertionError:
-        return True
-    return False
+        return False
+    return True

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from .support import check_random_program
+from .support import agrees, check_random_program, trained
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -13,9 +13,11 @@ def test_a_piece_of_a_buffer_whose_size_has_other_symbols():
     def joined(head, tail):
         return torch.cat([head.sin(), tail.cos()])
 
-    head, tail = torch.randn(5), torch.randn(7)
-    compiled = torch.compile(joined, backend="jitlab", dynamic=True)
-    torch.testing.assert_close(compiled(head, tail), joined(head, tail))
+    agrees(joined, torch.randn(5), torch.randn(7), dynamic=True)
+
+
+def test_a_piece_of_symbolic_length_that_is_empty():
+    agrees(lambda x: x.flatten().sin()[1:].reshape(-1, 5).cumsum(1), trained(16, 6), dynamic=True)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from torch import fx
 from jitlab.kernels.expr import COMPUTED_AS, Expr, cast, const, position
 from jitlab.kernels.index import Index
 from jitlab.kernels.ir import Buffer, Nest, Piece, Scalar, Store, View, counters
-from jitlab.kernels.sizes import Polynomial, Size, contiguous_strides
+from jitlab.kernels.sizes import Polynomial, Size, contiguous_strides, example
 from jitlab.kernels.symbols import Unsupported
 
 Coordinates: TypeAlias = Sequence[Index]
@@ -41,6 +41,8 @@ class Builder:
         self, dim: int, pieces: Sequence[tuple[Size, Element]], into: Buffer | None = None
     ) -> View:
         """Fill the result along `dim` with pieces, each a length and its elements."""
+        if any(length != 0 and example(length) == 0 for length, _ in pieces):
+            raise Unsupported("a piece of symbolic length happens to be empty")
         buffer = into or self.results[0]
         start: Size = 0
         for length, element in pieces:
