@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch._logging.structured
+from torch._guards import CompileContext
 
 from jitlab.core.capture.compiles import OPENING_RECORDS, Compile, noting_gaps
 from jitlab.core.capture.journal import Journal
@@ -88,6 +89,11 @@ class Listener(logging.Handler):
     def compile_of(self, torch_id: str) -> Compile | None:
         return self._latest.get(torch_id)
 
+    def current(self) -> Compile | None:
+        """The compile under way on this thread, if it is being recorded."""
+        compile_id = CompileContext.current_compile_id()
+        return None if compile_id is None else self.compile_of(str(compile_id))
+
     def last_with_backward(self) -> Compile | None:
         newest_first = reversed(list(self._by_id.values()))
         return next((c for c in newest_first if any(g.stage == "backward" for g in c.graphs)), None)
@@ -119,7 +125,7 @@ class Listener(logging.Handler):
 
     def _note_lost(self, logged: logging.LogRecord) -> None:
         """torch failed to write the record that ends a compile, so that compile cannot be read."""
-        compiled = self.compile_of(str(torch._guards.CompileContext.current_compile_id()))
+        compiled = self.current()
         if compiled is not None and logged.exc_info:
             lost = f"compile {compiled.id}, which torch failed to log ({logged.exc_info[1]!r})"
             compiled.notes.gaps.append(lost)
