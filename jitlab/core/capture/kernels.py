@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -79,7 +78,7 @@ def _scheduled_work(calls: Sequence[Call], steps: Sequence[Step]) -> list[list[S
 
     One whose buffers never leave its kernel goes with the generated step next to it.
     """
-    first_call = {name: i for i, call in reversed(list(enumerate(calls))) for name in call.buffers}
+    first_call = {name: i for i, call in reversed(list(enumerate(calls))) for name in call.names}
     work: list[list[Step]] = [[] for _ in calls]
     homeless: list[Step] = []
     position = 0
@@ -92,13 +91,9 @@ def _scheduled_work(calls: Sequence[Call], steps: Sequence[Step]) -> list[list[S
 
     def overwriting(step: Step) -> list[int]:
         """A call that works in place names no buffer of its own, only the one that it changes."""
-        later = range(position, len(calls)) if step.overwritten else ()
-        return [
-            i
-            for i in later
-            if not calls[i].generated
-            and set(step.overwritten).intersection(re.findall(r"\w+", calls[i].code))
-        ]
+        changed = set(step.overwritten)
+        later = range(position, len(calls)) if changed else ()
+        return [i for i in later if not calls[i].generated and changed.intersection(calls[i].names)]
 
     for step in steps:
         named = [first_call[name] for name in step.buffers if name in first_call]

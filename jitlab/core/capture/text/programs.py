@@ -11,7 +11,7 @@ _FRAGMENT = re.compile(r"^#   %(\w+) .*= call_function|^(\w+) = async_compile", 
 _INLINE = re.compile(r"^@triton_heuristics\..*?^def (\w+)\(", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"\s+(?:\w+ = )?([\w.]+)\(")
 _LIBRARY = re.compile(r"extern_kernels\.(\w+)|(?:torch\.ops\.\w+|aten)\.(\w+)(?:\.\w+)?")
-_BUFFER = re.compile(r"\b\w*buf\d+\b")
+_WORD = re.compile(r"\w+")
 
 
 class Definition(NamedTuple):
@@ -27,7 +27,8 @@ class Call(NamedTuple):
     generated: bool
     line: int
     code: str
-    buffers: list[str]
+    names: list[str]
+    """Every word of the line, and so every buffer and input."""
 
 
 @dataclass
@@ -71,5 +72,5 @@ def read_program(code: str) -> PrintedProgram:
         library = _LIBRARY.fullmatch(callee)
         if library or callee in definitions:
             name = library[1] or library[2] if library else callee
-            calls.append(Call(name, not library, number, line.strip(), _BUFFER.findall(line)))
+            calls.append(Call(name, not library, number, line.strip(), _WORD.findall(line)))
     return PrintedProgram(phase_of(code), definitions, calls)
