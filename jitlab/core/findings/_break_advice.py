@@ -99,4 +99,9 @@ _ADVICE = [
 
 def advice_for(reason: str, context: str) -> Advice | None:
     """The first that fits."""
-    return next((each for each in _ADVICE if re.search(each.pattern, f"{reason} {context}")), None)
+    fitting = (each for each in _ADVICE if re.search(each.pattern, f"{reason} {context}"))
+    advice = next(fitting, None)
+    if advice and (method := re.search(r"method: <\w*Logger .*?>\.(\w+)", context)):
+        named = advice.setting.replace("the logger's method", f"`logging.Logger.{method[1]}`")
+        return advice._replace(setting=named)
+    return advice

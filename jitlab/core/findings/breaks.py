@@ -76,8 +76,6 @@ def _unintended(found: Break, report: Report) -> Finding:
         fix = f"Call the library outside the compiled function. If you can edit it: {fix}"
     elif found.location and found.location.function == "backward":
         message += " It is in a custom `backward`, so the whole `autograd.Function` runs eagerly."
-    if method := re.search(r"method: <\w*Logger .*?>\.(\w+)", found.context):
-        fix = fix.replace("the logger's method", f"`logging.Logger.{method[1]}`")
     return Finding("graph-break", "warning", message, found.location, fix, Evidence("pipeline"))
 
 
