@@ -38,7 +38,10 @@ def rule(report: Report) -> Iterator[Finding]:
         if code.cause in ("skipped", "not-resumed"):
             yield _gave_up(code)
 
-    if not (report.targets or report.graphs or report.breaks or report.failures or report.gaps):
+    if report.gaps:  # What the report lacks may be the very compile that seems to be missing.
+        return
+
+    if not (report.targets or report.graphs or report.breaks or report.failures):
         message = "Nothing was compiled: no compiled code ran, or all of it was cached."
         fix = "`torch.compile(module)` covers `module(...)` alone, not the module's other methods."
         yield Finding("not-compiled", "info", message, fix=fix)
@@ -46,7 +49,7 @@ def rule(report: Report) -> Iterator[Finding]:
     explained = {code.target for code in report.eager} | {hit.target for hit in report.limits}
     explained |= {failure.target for failure in report.failures}
     for target in report.targets:
-        if target.status != "not-compiled" or target.name in explained or report.gaps:
+        if target.status != "not-compiled" or target.name in explained:
             continue
         if any(found.target == target.name for found in report.breaks):
             message = (
