@@ -8,7 +8,6 @@ from jitlab import aot
 @pytest.fixture(autouse=True)
 def empty_cache():
     aot.clear_compile_cache()
-    torch.manual_seed(0)
 
 
 def _copy(arguments):
