@@ -60,6 +60,13 @@ def test_any_number_of_threads(count, threads):
     agrees(function, randn(501, 301))
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_threads_add_up_totals_of_two_widths(count, threads):
+    """The count of targets is in int64, whose vectors are twice as long as the losses'."""
+    threads(count)
+    agrees(F.cross_entropy, randn(64, 1003), torch.randint(1003, (64,)))
+
+
 def swap(a, b):
     old = a.clone()
     a.copy_(b)

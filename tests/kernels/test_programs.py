@@ -10,7 +10,8 @@ KNOWN_FAILURES = {
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_programs_agree_with_eager(seed):
+def test_random_programs_agree_with_eager(seed, threads):
+    threads(1 + seed % 3)
     check_random_program(seed, dynamic=seed % 5 == 4)
 
 
@@ -40,7 +41,8 @@ def test_work_left_to_aten_does_not_pass_for_a_kernel(function, complaint, compi
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30, 600))
-def test_many_more_random_programs_agree_with_eager(seed, request):
+def test_many_more_random_programs_agree_with_eager(seed, request, threads):
+    threads(1 + seed % 3)
     if reason := KNOWN_FAILURES.get(seed):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     check_random_program(seed, dynamic=seed % 5 == 4)

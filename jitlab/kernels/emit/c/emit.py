@@ -64,7 +64,7 @@ def _launcher(nest: Nest, parameters: KernelSignature, scratch: Scratch, grain: 
         f"int {UNNAMED}_launch(const Argument *args, int threads) {{",
         *(f"    i64 {name} = {arg};" for name, arg in sizes),
         *(f"    prefer_huge_pages({arg}, {nbytes});" for arg, nbytes in filled.items()),
-        f"    threads = clamp({volume(nest.axes)} / {grain}, 1, threads);",
+        f"    threads = clamp({volume(nest.axes)} / {max(grain, 1)}, 1, threads);",
         f"    return launch({UNNAMED}_thread, args, threads, {' + '.join(scratch.sizes) or 0});",
         "}\n",
     ]

@@ -44,9 +44,7 @@ class Scratch:
         name = f"{purpose}{len(self.sizes)}"
         offset = "".join(f" + {size}" for size in self.sizes)
         self.declarations.append(f"{kind} *{name} = ({kind} *)(team->scratch{offset});")
-        self.sizes.append(
-            times(ceiling(int(size), 64), 64) if size.isdigit() else f"padded({size})"
-        )
+        self.sizes.append(f"padded({size})")
         return name
 
 

@@ -36,7 +36,8 @@ typedef unsigned char u8, b8;
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 clamp(i64 x, i64 low, i64 high) { return x < low ? low : min(x, high); }
-INLINE i64 padded(i64 bytes) { return (bytes + 63) & -64; }
+/* Scratch arrays start at multiples of the longest vector, which is 16 lanes of 8 bytes. */
+INLINE i64 padded(i64 bytes) { return (bytes + 127) & -128; }
 
 /* OpenMP's entry points: what `#pragma omp parallel` and `#pragma omp barrier` compile to. Calling
    them by name runs kernels on torch's own threads, even if the compiler has another runtime. */
@@ -95,7 +96,7 @@ static void join_team(void *shared) {
 
 OUTLINE int launch(Kernel *kernel, const Argument *args, int threads, i64 scratch_bytes) {
     int status = OK;
-    void *memory = scratch_bytes ? __builtin_malloc(threads * scratch_bytes + 63) : 0;
+    void *memory = scratch_bytes ? __builtin_malloc(threads * scratch_bytes + 127) : 0;
     if (scratch_bytes && !memory) return OUT_OF_MEMORY;
     Job job = {kernel, args, {0, 1, (char *)padded((i64)memory), scratch_bytes, &status}};
     if (threads == 1) kernel(&job.team, args);
