@@ -76,6 +76,20 @@ def test_it_says_which_sizes_ended_up_fixed_and_by_which_line(strict):
     assert "model.fc" in {node.module for node in graph.stages["dynamo"].nodes}
 
 
+@both_modes
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
+def test_sizes_that_are_equal_are_fixed_by_one_line(strict, order):
+    def forward(self, x, y, z):
+        first, second, third = [(x, y, z)[place] for place in order]
+        h = first * second * third
+        return h.view(2, 5)
+
+    inputs = (torch.ones(10) for _ in range(3))
+    report = recorded(module(forward), *inputs, dynamic_shapes=[{0: Dim.AUTO}] * 3, strict=strict)
+    (fixed,) = (each for each in report.findings if each.code == "fixed-size")
+    assert fixed.culprit_source == "return h.view(2, 5)"
+
+
 def test_a_program_that_was_not_recorded_or_was_saved(tmp_path):
     args, shapes = pooled_call()
     program = export(Pooled(), args, dynamic_shapes=shapes)

@@ -96,8 +96,9 @@ def _fixed(export: Export, report: Report) -> Iterator[Finding]:
             line = quoted(report.source_line(culprit), "this line" if culprit else "its code")
             finding.message = f"{opening} {line} fixes {it} to {size}."
             finding.fix = (
-                "If that is not meant, take the size from the tensor there, and keep it out of "
-                "`len`, `int` and `range`. With `Dim.DYNAMIC`, export raises where a size is fixed."
+                "If that is not meant, use the tensor's own size there and not a number, and keep "
+                "it out of `len`, `int` and `range`. With `Dim.DYNAMIC`, export raises where a "
+                "size is fixed."
             )
         yield finding
 

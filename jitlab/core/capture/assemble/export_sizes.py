@@ -12,6 +12,7 @@ from jitlab.core.torch_api.facts import ExampleInput
 
 SYMBOL = re.compile(r"\b[su]\d+\b")
 _BRANCH = re.compile(r"^\s*(if|elif|while|assert)\b|\bif\b.*\belse\b")
+_EQUAL_SYMBOLS = re.compile(r"Eq\((s\d+), (s\d+)\)")
 _RELATIONS = {"Eq": "==", "Ne": "!="}
 
 
@@ -24,6 +25,7 @@ class Sizes:
         plain = compiled.frame.names.plain
         self._symbols = {plain(s.source): s for s in compiled.graphs.symbols if s.source}
         self._pins = {plain(source): stack for source, stack in compiled.guards.pinned.items()}
+        self._share_pins()
         self._ranges = {s.name: read_range(s.bounds) for s in self._symbols.values() if s.bounds}
         self._ranges |= read_ranges(self._export.contract)
         examples = {each.name: each for each in self._export.inputs}
@@ -46,6 +48,16 @@ class Sizes:
         self.symbolic_sizes = {each.name: each.size for each in self.dimensions}
         for each in self.dimensions:
             each.size = self.worded(each.size)
+
+    def _share_pins(self) -> None:
+        """The line that fixes one of some equal sizes fixes all, though torch names that one."""
+        equals = {symbol.name: {source} for source, symbol in self._symbols.items()}
+        for equality in filter(None, map(_EQUAL_SYMBOLS.fullmatch, self._export.guards)):
+            joined = equals.get(equality[1], set()) | equals.get(equality[2], set())
+            equals |= {self._symbols[source].name: joined for source in joined}
+        for source, stack in reversed(list(self._pins.items())):
+            if symbol := self._symbols.get(source):
+                self._pins |= dict.fromkeys(equals[symbol.name], stack)
 
     def _dimension(self, given: ExampleInput, axis: int, size: int | str) -> Dimension:
         found = Dimension(f"{given.name}.shape[{axis}]", size)
