@@ -165,7 +165,8 @@ def check_random_program(seed, dtypes=_DTYPES, **options):
     try:
         with watching_the_backend() as compilations:
             agrees(function, *inputs, **options)
-        assert_generated(compilations, _EXCUSES)
+        in_triton = "triton" in options.get("options", {})
+        assert_generated(compilations, _EXCUSES + (["has one only in C"] if in_triton else []))
     except Exception as error:
         error.add_note(source)
         raise
