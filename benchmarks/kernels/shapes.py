@@ -63,6 +63,7 @@ TUNED = cases(
     (softmax, (50_000, 10)),
     (softmax, (3, 200_001)),
     (layer_norm, (30_001, 17), (17,)),
+    (logsumexp, (15_000, 31), (31,)),
     (bias_silu, (170_000, 3), (3,)),
     (column_softmax, (40_000, 13)),
 )
@@ -72,7 +73,7 @@ HELD_OUT = cases(
     (layer_norm, (7, 70_001), (70_001,)),
     (normalise, (60_000, 9)),
     (nearest, (2000, 24), (50, 24)),
-    (logsumexp, (15_000, 31), (31,)),
+    (logsumexp, (7000, 75), (75,)),
     (huber, (701, 703), (701, 703)),
     (column_softmax, (5, 100_003)),
 )

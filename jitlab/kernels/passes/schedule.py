@@ -135,14 +135,15 @@ def _unroll_shortest(nest: Nest) -> Nest:
 def _interleave_rows(plan: Schedule) -> None:
     """Put several short rows in a task, since one alone is a chain of latencies."""
     nest, work = plan.nest, cost(plan.nest.exprs)
-    if plan.in_strips or plan.shared or nest.sums_across or not nest.outer or work > 48:
+    if plan.in_strips or plan.shared or nest.sums_across or not nest.outer or work > 64:
         return
-    row, batch = nest.outer[-1], 4 if work <= 24 else 2
+    length = example(volume(nest.inner))
+    row, batch = nest.outer[-1], 4 if work <= 24 or length <= 128 else 2
     # Otherwise the last batch would repeat much of the work.
     fits = at_most(8 * batch, row.extent) or (
         isinstance(row.extent, int) and not row.extent % batch
     )
-    if example(volume(nest.inner)) <= 16 * plan.lanes and fits:
+    if length <= 16 * plan.lanes and fits:
         copies = [nest.rewrite({row: Index.of(row) + offset}) for offset in range(batch)]
         plan.nest = replace(nest, stores=tuple(store for copy in copies for store in copy.stores))
         plan.batch = batch
