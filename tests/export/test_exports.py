@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import re
 import subprocess
 import sys
 import weakref
@@ -144,6 +145,15 @@ def test_all_the_obstacles_show_at_once(strict):
         module(late_constraint), torch.ones(3, 8), dynamic_shapes=BATCH, strict=strict
     )
     assert errors(report) == [("branch", "if x.sum() > 0:"), ("fixed-dim", "return x.view(3, 8)")]
+
+
+def test_a_strict_export_is_told_which_obstacles_only_the_draft_has():
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return x / len(x)
+
+    report = recorded(module(forward), torch.ones(3), dynamic_shapes=BATCH, strict=True)
+    assert ["may accept it" in each.message for each in report.findings] == [False, True]
 
 
 def test_the_draft_leaves_no_trace(trace):
@@ -363,6 +373,51 @@ net, x, shapes = Net(), torch.ones(3, 8), ({0: torch.export.Dim("batch")},)
     repaired = export(shell["net"], (shell["x"],), dynamic_shapes=shell["shapes"]).module()
     assert torch.allclose(repaired(-shell["x"]), original(-shell["x"]))
     assert repaired(torch.ones(5, 8)).shape == (5, 2)
+
+
+def up_to_the_longest(self, x, lengths):
+    return x.narrow(1, 0, int(lengths.max())).sum(1)
+
+
+def in_three_rows(self, x, lengths):
+    return x.reshape(3, -1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "change"),
+    [
+        (up_to_the_longest, "Use `lengths.max().long().item()`"),
+        (in_three_rows, "Use `x.shape[0]` for 3"),
+    ],
+)
+def test_a_size_is_kept_a_symbol(forward, change):
+    args, shapes = (torch.ones(3, 8), torch.tensor([2, 5])), ({0: Dim("batch")}, None)
+    repair = jitlab.fix(export, (module(forward), args), {"dynamic_shapes": shapes})
+    assert [each.change for each in repair.of("kept")] == [change]
+
+
+def check_then_branch(self, x):
+    if x.isnan().any():
+        raise ValueError("NaN")
+    if x.sum() > 0:
+        x = x + 1
+    return x
+
+
+def branch_then_check(self, x):
+    if x.sum() > 0:
+        x = x + 1
+    if x.isnan().any():
+        raise ValueError("NaN")
+    return x
+
+
+@pytest.mark.parametrize("forward", [check_then_branch, branch_then_check])
+def test_an_offer_includes_the_cure_of_the_other_obstacle(forward):
+    repair = jitlab.fix(export, (module(forward), (torch.ones(3),)))
+    (offer,) = repair.of("offered")
+    assert repair.patch is None
+    assert "_assert_async" in offer.patch and re.search(r"torch\.(cond|where)", offer.patch)
 
 
 def test_a_narrower_range_is_only_offered():

@@ -97,6 +97,32 @@ def test_a_segfault_is_reduced_and_an_interrupt_keeps_the_best_so_far():
     assert "tanh" in reduction.ops and 1 < len(reduction.ops) <= 5 and reduction.confirmed
 
 
+@torch.library.custom_op("jitlab_reduce_test::bump", mutates_args=())
+def bump(x: torch.Tensor) -> torch.Tensor:
+    x.add_(1)
+    return x.sum()
+
+
+bump.register_fake(lambda x: x.new_empty(()))
+
+
+@slow
+def test_a_stage_that_shows_only_once_the_case_is_small_is_named():
+    def f(x):
+        h = x.softmax(-1)
+        bump(h)
+        return h.cos()
+
+    reduction = jitlab.reduce(f, (torch.randn(5, 7),))
+    assert (reduction.ops, reduction.stage) == (["jitlab_reduce_test.bump"], "aotautograd")
+    assert "bump.register_fake(bump_fake)" in reduction.script
+
+
+def test_a_call_that_is_not_compiled_is_told_what_was_tried():
+    reduction = jitlab.reduce(lambda x: [x[:n] + 1 for n in (2, 3)], (torch.ones(4),))
+    assert reduction.kind is None and "recompile for a new size" in repr(reduction)
+
+
 def scale_of(x):
     return 2 if torch.compiler.is_compiling() else 3
 

@@ -39,7 +39,7 @@ _ADVICE: dict[BreakKind, Advice] = {
     "value-check": Advice(
         "branches on a tensor's value, only to check it",
         "Make the check outside the compiled function or, to raise without a break, use "
-        "`torch._assert_async(condition, message)`",
+        "`torch._assert_async(what_must_hold, message)`",
     ),
     "distribution-check": Advice(
         "validates a distribution's arguments, which a graph cannot do",

@@ -95,8 +95,8 @@ _FOR_A_LIBRARY: dict[str, str] = {
 }
 _EDITS: dict[BreakKind, str] = {
     "loop-exit": "Run a fixed number of steps, use `torch.while_loop`, or export the body alone",
-    "value-check": "State it with `torch._check(condition.item())`, which the program then asserts "
-    "as it runs, or make the check before the model is called",
+    "value-check": "State what must hold, as in `torch._check((~x.isnan().any()).item())`, which "
+    "the program then asserts as it runs. Or make the check before the model is called",
     "data-dependent-size": "If the answer is always the same, state it on the line before with "
     "`torch._check`, which the program then asserts. Otherwise keep the shapes fixed, and mask",
     "tensor-as-key": "Stack the choices, or their results, into one tensor and index that",
@@ -137,6 +137,8 @@ def word_break(found: Break, lines: Report, name: str) -> tuple[str, str]:
     """The summary and the fix, for what `torch.compile` would have made a graph break of."""
     summary = f"{subject(name)} cannot be exported: {breaks.statement(found, lines)}."
     if found.cause.kind in _EDITS and not in_library(found.culprit, lines):
+        if found.cause.kind == "data-dependent-size" and found.cause.expression.startswith("int("):
+            return summary, "Read it with `.item()` and not `int()`, which keeps it a symbol."
         return summary, f"{_EDITS[found.cause.kind]}."
     return summary, breaks.fix_for(found, lines, with_setting=False)
 

@@ -155,6 +155,7 @@ _SOURCES: dict[str, list[Source]] = {
     "int-list": [_SCALARS],
     "tensor-as-key": [_SCALARS],
     "tensor-as-int": [_SCALARS, values.bound_as_int],
+    "data-dependent-size": [sizes.from_item],
     "dynamic-shape": _SHAPES,
     "masked-assignment": _SHAPES,
     "missing-output-size": _SHAPES,
@@ -214,7 +215,11 @@ def _with_torch(text: Text, problem: Problem) -> Text:
     imports = [n for n in text.tree.body if isinstance(n, ast.Import | ast.ImportFrom)]
     aliases = (alias for n in imports if isinstance(n, ast.Import) for alias in n.names)
     has_it = any(each.name.partition(".")[0] == "torch" and not each.asname for each in aliases)
-    if has_it or (text.cell and "torch" in problem.runner.program.scope):
+    if (
+        has_it
+        or "torch" not in names.read(text.tree)
+        or (text.cell and "torch" in problem.runner.program.scope)
+    ):
         return text
     first = text.after(imports[0], "import torch") if imports else None
     return text.edited([first or text.before(text.tree.body[0], "import torch")])

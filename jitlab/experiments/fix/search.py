@@ -92,7 +92,7 @@ class _Search:
             if better := self._solve(self.best, key, self.best, depth=1):
                 self.best = better
         for key in self.best.problems:
-            self._offer(key)
+            self._offer(self.best, key)
 
     def _candidates(self, run: Run, key: ProblemKey) -> Iterator[Candidate]:
         for found in candidates_for(Problem(run.problems[key], run, self._runner)):
@@ -128,21 +128,32 @@ class _Search:
                     attempt.outcome, attempt.reason = "offered", alters
                     attempt.patch = self._patch(run, better)
                     continue
+                has_offer = any(each.outcome == "offered" for each in self.attempts)
+                if not (better or has_offer) and new.problems[uncovered].code == "compile-error":
+                    self._offer(new, uncovered)
             if better:
                 attempt.outcome, attempt.reason = "kept", candidate.caveat
                 return better
         return None
 
-    def _offer(self, key: ProblemKey) -> None:
-        """Try the changes that alter behaviour, each by itself on top of the repair."""
-        for candidate in (each for each in self._candidates(self.best, key) if each.alters):
-            new = self._try(candidate, self.best)
-            errors = [f for k, f in new.problems.items() if f.code == "compile-error" and k != key]
-            if key in new.problems or errors:
-                reason = f"It fails: {errors[0].message}" if errors else "The finding stays."
-                self._note(candidate.what, "failed", reason, self.best, key)
+    def _offer(self, run: Run, key: ProblemKey) -> None:
+        """Try the changes that alter behaviour, each by itself on top of `run`."""
+        for candidate in (each for each in self._candidates(run, key) if each.alters):
+            new = self._try(candidate, run)
+            errors = [k for k, f in new.problems.items() if f.code == "compile-error" and k != key]
+            if errors and key not in new.problems:
+                # What cures an error that this one had hidden is part of the offer.
+                noted = len(self.attempts)
+                if better := self._solve(new, errors[0], self.best, depth=2):
+                    del self.attempts[noted:]
+                    new, errors = better, []
+            if errors:
+                reason = f"It fails: {new.problems[errors[0]].message}"
+                self._note(candidate.what, "failed", reason, run, key)
+            elif key in new.problems:
+                self._note(candidate.what, "failed", "The finding stays.", run, key)
             else:
-                self._note(candidate.what, "offered", candidate.alters, self.best, key, new)
+                self._note(candidate.what, "offered", candidate.alters, run, key, new)
 
     def _patch(self, old: Run, new: Run) -> str:
         return rendering.patch_between(self._runner.program, old.change, new.change)
@@ -160,7 +171,7 @@ class _Search:
         place = rendering.original_place(finding.location, run.change)
         attempt = Attempt(what, outcome, reason, finding.code, place)
         if new:
-            attempt.patch = self._patch(run, new)
+            attempt.patch = self._patch(self.best, new)
         offers = (each for each in self.attempts if each.outcome == outcome == "offered")
         if attempt not in self.attempts and all(each.patch != attempt.patch for each in offers):
             self.attempts.append(attempt)

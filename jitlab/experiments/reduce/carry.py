@@ -137,7 +137,8 @@ class Carrier:
         if kind is list or kind.__name__ == "immutable_list":
             return f"[{self.arguments(value, {})}]"
         if kind in (set, frozenset):
-            return f"{kind.__name__}([{', '.join(sorted(map(self.spell, value)))}])"
+            members = f"{{{', '.join(sorted(map(self.spell, value)))}}}" if value else ""
+            return members if members and kind is set else f"{kind.__name__}({members})"
         if kind is dict or kind.__name__ in ("immutable_dict", "OrderedDict"):
             items = (f"{self.spell(key)}: {self.spell(each)}" for key, each in value.items())
             return f"{{{', '.join(items)}}}"
@@ -266,7 +267,7 @@ class Carrier:
         _strip(node)
         held = {k: v for each in methods for k, v in _closure(each).items() if k != "__class__"}
         names = methods[0].__globals__ if methods else vars(sys.modules[kind.__module__])
-        held |= {base.__name__: base for base in kind.__bases__}
+        held |= {base.__name__: base for base in kind.__bases__ if base.__module__ != "builtins"}
         self._carry_names(node, names, held)
         node.name = name
         return Definition((node,), file)
@@ -343,8 +344,10 @@ class Carrier:
         code += ast.unparse(kernel)
         for device, each in made.device_kernels.items():
             code += f"\n{name}.register_kernel({self.arguments([device, each], {})})"
-        if made.fake:
-            code += f"\n{name}.register_fake({self.spell(made.fake)})"
+        if fake := made.fake:
+            is_unnamed = getattr(fake, "__name__", "") in ("_", "<lambda>")
+            spelt = self.bind(f"{name}_fake", fake) if is_unnamed else self.spell(fake)
+            code += f"\n{name}.register_fake({spelt})"
         if made.backward:
             rules = self.arguments([made.backward], {"setup_context": made.setup_context})
             code += f"\n{name}.register_autograd({rules})"

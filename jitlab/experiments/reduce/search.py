@@ -33,6 +33,11 @@ TIMEOUT_S = 300.0
 _MOST_OBSTACLES = 4
 _START_S = 30.0
 """What a new process may need for its first compile, beyond what a warm one does."""
+_COMPILED_WHOLE = (
+    "The call runs no compiled code, so all of it was compiled as one function, with Inductor's "
+    "defaults and fixed sizes. A fault that needs an option, or a recompile for a new size, shows "
+    "only if the call uses your compiled function."
+)
 
 
 def reduce(
@@ -121,6 +126,7 @@ class _Search:
         verdict = original.verdict_in_a_copy(original.trial.subject.compiled, with_backward=True)
         if isinstance(verdict, Check):
             result.kind, result.failure, result.notes = None, "", list(verdict.caveats)
+            result.notes += [] if original.trial.subject.parts else [_COMPILED_WHOLE]
             return None
         result.kind, result.failure = verdict.kind, verdict.text
         return verdict

@@ -87,6 +87,7 @@ class Shrinker:
             ("layouts", self._layouts),
             ("sizes", self._sizes),
             ("values", self._values),
+            ("the backend", self._backend),
         ):
             self._doing = doing
             step()

@@ -36,6 +36,9 @@ def export_failures(compiled: CompileLog) -> list[Failure]:
         for failure in failures:
             failure.cause.experiments.append(Experiment("option", "`strict=False`", cured=True))
             failure.fix = f"{_export_advice.NOT_STRICT} {failure.fix}"
+    for failure in known if export.strict else ():
+        if all(failure.culprit != each.culprit for each in failures):
+            failure.summary += " That was seen with `strict=False`. Strict export may accept it."
     distinct: dict[object, Failure] = {}
     for failure in (*failures, *known):
         is_of_a_size = failure.cause.kind in _export_causes.OF_A_SIZE

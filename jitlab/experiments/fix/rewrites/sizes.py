@@ -1,6 +1,7 @@
-"""Rewrites that keep a size a symbol, where export has fixed it to the example's."""
+"""Rewrites that keep a size a symbol, where export has fixed it or needs its value."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from jitlab.experiments.fix.change import Candidate, edit
@@ -30,9 +31,22 @@ def from_shape(problem: Problem) -> Iterator[Candidate]:
         yield Candidate(f"Use `{new}`", edit(text, [text.instead_of(node, new)]))
 
 
-def inferred(problem: Problem) -> Iterator[Candidate]:
-    """Where the number worked, `-1` gives the same."""
+def from_item(problem: Problem) -> Iterator[Candidate]:
+    """`int` of a tensor needs its value while tracing, and `item` does not."""
     text, spots = problem.at(problem.finding.culprit) or (None, [])
+    for node, _ in spots:
+        match node:
+            case ast.Call(
+                ast.Name("int"), [ast.Call(ast.Attribute(tensor, "item"), []) | tensor], []
+            ) if text:
+                new = f"{names.operand(tensor, text)}.long().item()"
+                yield Candidate(f"Use `{new}`", edit(text, [text.instead_of(node, new)]))
+
+
+def inferred(problem: Problem) -> Iterator[Candidate]:
+    """Where the number worked, `-1` gives the same. If that is taken, the input's size may."""
+    text, spots = problem.at(problem.finding.culprit) or (None, [])
+    own = re.findall(r"`(\w+\.shape\[\d+\])`", problem.cause.callee)
     for node, _ in spots:
         match node:
             case ast.Call(
@@ -40,6 +54,7 @@ def inferred(problem: Problem) -> Iterator[Candidate]:
             ) | ast.Call(ast.Attribute(_, "view" | "reshape"), sizes, []):
                 written = [each for each in sizes if ast.unparse(each) == problem.cause.detail]
                 # Of two equal numbers, the call at hand could not tell which is the open one.
-                if text and len(written) == 1 and "-1" not in map(ast.unparse, sizes):
-                    what = f"Use `-1` for {problem.cause.detail}"
-                    yield Candidate(what, edit(text, [text.instead_of(written[0], "-1")]))
+                if text and len(written) == 1:
+                    for new in own if "-1" in map(ast.unparse, sizes) else ["-1"]:
+                        what = f"Use `{new}` for {problem.cause.detail}"
+                        yield Candidate(what, edit(text, [text.instead_of(written[0], new)]))
