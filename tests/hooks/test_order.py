@@ -93,6 +93,18 @@ def test_two_lambdas_on_one_line_are_two_hooks():
     ]
 
 
+def test_a_traced_hook_that_has_run_is_never_said_not_to_have():
+    def step(x):
+        h = x.sin()
+        h.register_hook(lambda g: g * 2)
+        return h.sum()
+
+    compiled = jit(step, "eager")
+    compiled(ones()).backward()
+    [hook] = jitlab.report(compiled).hooks
+    assert hook.ran is (None if torch.__version__ < "2.12" else True)
+
+
 def test_two_registrations_on_one_line_have_their_own_tensors():
     def step(x):
         a, b = x.sin(), x.cos()

@@ -10,6 +10,7 @@ from jitlab.core.hooks.passes import BACKENDS_MODULE, Passes, SeenStep
 from jitlab.core.hooks.registry import HookRegistry, SeenHook, registry_of
 from jitlab.core.hooks.traced_calls import TracedCalls
 from jitlab.core.report.hooks import Pass, Step
+from jitlab.core.torch_api import versions
 
 
 def hook_id(seen: SeenHook) -> str:
@@ -35,6 +36,7 @@ def describe_passes(journal: Journal) -> tuple[list[Pass], dict[SeenHook, bool]]
             if step.hook:
                 ran[step.hook] = True
         ran = dict.fromkeys(seen.known, False) | ran
+    unplaced.update(hook for hook in ran if versions.is_function_body(hook.body))
     return described, {hook: did for hook, did in ran.items() if did or hook not in unplaced}
 
 

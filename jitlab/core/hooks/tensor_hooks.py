@@ -50,7 +50,7 @@ def intermediates(compiled: CompileLog, module: Any, trace: DynamoTrace) -> Iter
         on_line = registrations_at(stack[-1]) if stack else []
         written = on_line[met[tuple(stack)] % len(on_line)] if on_line else None
         met[tuple(stack)] += 1
-        if written is None and body.startswith("bwd_body"):
+        if written is None and versions.is_function_body(body):
             continue
         callback, frames = Callback(written.hook if written else "hook"), []
         if deferred:

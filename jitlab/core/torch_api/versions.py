@@ -70,6 +70,11 @@ def possible_hook_body(node: Any) -> str:
     return str(node.all_input_nodes[1].target) if is_apply else ""
 
 
+def is_function_body(body: str) -> bool:
+    """Whether a subgraph is such a backward, which the `eager` backend runs with no hook."""
+    return body.rpartition(".")[2].startswith("bwd_body")
+
+
 def inline_triton_kernels(program: str) -> Iterator[tuple[str, str]]:
     """The name and code of each Triton kernel that is not in a string, as from 2.16."""
     for block in program.split("\n\n\n"):
