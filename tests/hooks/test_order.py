@@ -105,6 +105,7 @@ def test_a_traced_hook_that_has_run_is_never_said_not_to_have():
     assert hook.ran is (None if torch.__version__ < "2.12" else True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="their nodes differ only by line")
 def test_two_registrations_on_one_line_have_their_own_tensors():
     def step(x):
         a, b = x.sin(), x.cos()
