@@ -38,6 +38,11 @@ def browser():
             yield driver.chromium.launch(executable_path=next(filter(None, installed), None))
 
 
+def lacks_property(error, name):
+    """Whether an error is of reading `name` from nothing, in Chromium's words or in Firefox's."""
+    return f"(reading '{name}')" in error or f'access property "{name}"' in error
+
+
 @contextlib.contextmanager
 def watched_page(browser, **options):
     """A page whose console must stay free of errors, and which must ask no other host."""
@@ -53,7 +58,7 @@ def watched_page(browser, **options):
     def crash(error):
         text = error.stack or str(error)
         # ipywidgets' own extension throws, sooner or later, on a notebook that has no kernel.
-        if not ("reading 'kernel'" in text and "jupyterlab-manager" in text):
+        if not (lacks_property(text, "kernel") and "jupyterlab-manager" in text):
             page.problems.append(text)
 
     def request(request):

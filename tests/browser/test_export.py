@@ -382,6 +382,8 @@ def test_it_works_by_keyboard(export, trained):
 @pytest.mark.parametrize("theme", ["light", "dark"])
 def test_every_tab_fits_700_px(export, trained, theme):
     page = export(trained, viewport={"width": 700, "height": 800}, color_scheme=theme)
+    if not page.evaluate(f"matchMedia('(prefers-color-scheme: {theme})').matches"):
+        pytest.skip("Playwright cannot set Firefox's colour scheme")
     expect(page.locator(".inspector")).to_have_attribute("data-theme", theme)
     bars = page.locator(".tab-bar, .summary, .measure, .headings, .pane > header, footer, .results")
     clipped = "bars => bars.filter(b => b.scrollWidth > b.clientWidth).map(b => b.textContent)"

@@ -2,6 +2,8 @@
 
 from playwright.sync_api import expect
 
+from .conftest import lacks_property
+
 SET_UP = "%load_ext jitlab\nimport torch, jitlab\nx = torch.randn(4, 8)"
 CELL = """
     %%jit --backend aot_eager
@@ -57,4 +59,4 @@ def test_notebook_7(start_lab):
     expect(notebook.page.locator(".jp-Document .box[aria-label=sin]")).to_be_visible()
     # Notebook 7.7 throws this as it starts, with jitlab disabled too.
     problems = notebook.page.problems
-    problems[:] = [each for each in problems if "(reading 'schema')" not in each]
+    problems[:] = [each for each in problems if not lacks_property(each, "schema")]
