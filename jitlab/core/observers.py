@@ -50,6 +50,7 @@ OBSERVERS = Observers(
         ([Kind.PROGRAM], live.link_program, "the exact lines of the kernels"),
         ([Kind.GUARDS], live.read_traced_code, "the traced source and bytecode"),
         ([Kind.GUARDS], live.time_guards, "the time of the guards"),
+        ([Kind.GUARDS], target.charge_own_budget, "the target's own recompile budget"),
         # The hooks find the graph among Dynamo's globals, so they go before those are taken over.
         ([Kind.GUARDS], hooks.place_hooks, "the hooks"),
         ([Kind.GUARDS], eviction.take_over_globals, "the means to free the graph"),

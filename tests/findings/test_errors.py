@@ -100,7 +100,7 @@ def test_the_users_own_exception_is_left_alone(shell):
     ran = shell.run(
         "%%jit --backend eager\ndef f(x):\n    raise KeyError('mine')\nf(torch.ones(1))"
     )
-    assert type(ran.error) is KeyError and "line 3" in ran.stdout
+    assert type(ran.error) is KeyError and "--> 3     raise" in ran.stdout
     report = jitlab.report()
     assert report.failures == []
     assert "raised an exception while it was traced" in report.findings[0].message

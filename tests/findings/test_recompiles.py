@@ -1,4 +1,7 @@
+import gc
+
 import pytest
+import torch
 
 import jitlab
 
@@ -169,8 +172,6 @@ def test_autocast_is_named(shell):
 
 
 def test_instances_of_one_class_do_not_share_a_budget(shell):
-    from jitlab.core.torch_api.versions import isolates_recompiles
-
     names = ", ".join(f"m{i}" for i in range(10))
     report = shell.jit(f"""
         class Tagged(nn.Module):
@@ -182,10 +183,35 @@ def test_instances_of_one_class_do_not_share_a_budget(shell):
         {names} = [Tagged("a" * i) for i in range(10)]
         [m(torch.ones(1)) for m in ({names})];
     """)
-    if isolates_recompiles():
-        assert (len(report.graphs), report.findings) == (10, [])
-    else:
-        assert "other functions" in report.findings[0].message
+    assert (len(report.graphs), report.findings) == (10, [])
+
+
+def test_graphs_of_a_target_that_is_gone_use_no_budget():
+    def f(x, name):
+        return x * len(name)
+
+    kept = jitlab.jit(f, backend="eager")
+    kept(torch.ones(1), "")
+    for _ in range(10):
+        jitlab.jit(f, backend="eager")(torch.ones(1), "a")
+        gc.collect()
+    kept(torch.ones(1), "ab")
+    assert (len(jitlab.report(kept).graphs), jitlab.report(kept).limits) == (2, [])
+
+
+def test_a_budget_that_plain_compile_has_used_is_said_to_be_shared():
+    def f(x, name):
+        return x * len(name)
+
+    for n in range(6):
+        torch.compile(f, backend="eager")(torch.ones(1), "a" * n)
+    own = jitlab.jit(f, backend="aot_eager")
+    for n in range(4):
+        own(torch.ones(1), "a" * n)
+    limits = [
+        each.message for each in jitlab.report(own).findings if each.code == "recompile-limit"
+    ]
+    assert ["other functions" in each for each in limits] == [True] * (torch.__version__ < "2.13")
 
 
 def test_guards_are_grouped_under_the_users_names(shell):

@@ -328,6 +328,13 @@ def name_variables(compiled: CompileLog) -> None:
     compiled.frame.names = names_in(code, variables, known_names(compiled), entered)
 
 
+def charge_own_budget(compiled: CompileLog) -> None:
+    target = call_wrappers.running_target()
+    if target and dynamo_cache.is_isolated(frames.backend()):
+        own, guards = weakref.WeakSet([target]), frames.logged_guards()
+        dynamo_cache.count_only_if(guards, lambda: call_wrappers.running_target() in own)
+
+
 def note_inlined(compiled: CompileLog) -> None:
     trace = frames.logged_trace()
     traced = set(map(id, trace.codes()))

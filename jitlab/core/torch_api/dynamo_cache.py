@@ -21,6 +21,15 @@ def compile_apart(function: Callable[..., Any], options: dict[str, Any]) -> Call
     return compiled
 
 
+def count_only_if(guards: Any, counts: Callable[[], bool]) -> None:
+    """Where torch has one budget for a code object, have `counts` say if this entry is part of it.
+
+    Dynamo leaves out an entry that was compiled for another object, to which it holds a reference.
+    """
+    if not versions.isolates_recompiles():
+        guards.id_matched_objs["<jitlab target>"] = lambda: None if counts() else True
+
+
 def isolate(compiled: Callable[..., Any]) -> object:
     """Keep a compiled function's cache entries from all others, and return its backend."""
     callback = inspect.getclosurevars(compiled).nonlocals["callback"]
@@ -96,14 +105,15 @@ def drop(backend: object, compiles: list[tuple[CodeType, str]]) -> None:
     from torch._dynamo.guards import DeletedGuardManagerWrapper
 
     cached_backends.pop(id(backend), None)
-    gone = functools.partial(DeletedGuardManagerWrapper, "its jitlab target is gone")
     with compile_lock:
         # Code objects with the same text are equal, so they are told apart by identity.
         for code in {id(code): code for code, _ in compiles}.values():
             own = {compile_id for each, compile_id in compiles if each is code}
             for cached in cached_graphs(code):
                 if cached.compile_id in own:
-                    versions.invalidate(cached.entry, gone())
+                    gone = DeletedGuardManagerWrapper("its jitlab target is gone")
+                    count_only_if(gone, lambda: False)
+                    versions.invalidate(cached.entry, gone)
             start_afresh(code)
 
 

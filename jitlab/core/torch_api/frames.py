@@ -91,8 +91,8 @@ def logged_lowering() -> Any:
 
 
 def logged_guards() -> Any:
-    """The root of the guard tree that is being logged."""
-    return _local(_logger(), "self").guard_manager.root
+    """The manager of the guard tree that is being logged."""
+    return _local(_logger(), "self").guard_manager
 
 
 def starting_trace() -> Any:

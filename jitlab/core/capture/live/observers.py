@@ -161,7 +161,7 @@ def read_traced_code(compiled: CompileLog) -> None:
 
 def time_guards(compiled: CompileLog) -> None:
     # torch's own figure is taken with cold CPU caches, and is several times too high.
-    guards, variables = frames.logged_guards(), frames.final_trace().variables()
+    guards, variables = frames.logged_guards().root, frames.final_trace().variables()
     laps: list[float] = []
     while len(laps) < 3 or (sum(laps) < _GUARD_TIMING_S and len(laps) < 50):
         start = time.perf_counter()
