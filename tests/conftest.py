@@ -112,6 +112,7 @@ def shell():
     for name in [name for name in ipython.user_ns if not name.startswith("_")]:
         ipython.user_ns.pop(name, None)
     ipython.reset(new_session=True)
+    sys.modules["jitlab.core.source.cells"].cells.clear()  # IPython 7 would take them for its own.
     ipython.restore_sys_module_state()
     sys.modules["__main__"] = main
     interactive.InteractiveShell.clear_instance()

@@ -57,7 +57,8 @@ def test_a_snapshot_of_a_cell_or_of_aot_is_its_own_too(shell):
 
 def test_a_block_leaves_its_graphs_as_torch_made_them():
     scope = {}
-    exec("def step(net, x):\n    return net(x)", scope)
+    # torch 2.11 would enter a function that has no file through a wrapper with other globals.
+    exec(compile("def step(net, x):\n    return net(x)", __file__, "exec"), scope)
 
     def graph_files():
         graphs = (value for name, value in scope.items() if name.startswith("__compiled_fn"))
