@@ -42,7 +42,9 @@ def shut_down() -> None:
 def _run_main(argv: list[str], is_module: bool) -> None:
     # `runpy.run_path` would put jitlab's `__main__` back, under threads and handlers that use it.
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     sys.argv, path = list(argv), Path(argv[0]).absolute()
     is_archive = not is_module and pkgutil.get_importer(str(path)) is not None
     if not sys.flags.safe_path:

@@ -261,7 +261,8 @@ class Carrier:
     def _class(self, name: str, kind: type) -> Definition:
         members = (getattr(each, "__func__", each) for each in vars(kind).values())
         unwrapped = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
-        methods = [each for each in unwrapped if holds_users_code(each, depth=0)]
+        written = (each for each in unwrapped if each.__code__.co_name != "__annotate__")
+        methods = [each for each in written if holds_users_code(each, depth=0)]
         node, file = _class_source(kind, methods)
         node = copy.deepcopy(node)
         _strip(node)

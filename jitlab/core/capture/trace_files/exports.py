@@ -11,6 +11,7 @@ from jitlab.core.source.locations import Frame, is_plumbing
 from jitlab.core.torch_api.trace_records import (
     BUILD_EVENT,
     OBSTACLES,
+    OPENINGS,
     STRICT_EXPORT_EVENT,
     Kind,
     LoggedSymbol,
@@ -19,6 +20,7 @@ from jitlab.core.torch_api.trace_records import (
 )
 
 _EXPORT_FILE = re.compile(r"torch[/\\]export[/\\]_trace\.py$")
+_FIRST_OF_A_FRAME = re.compile(r"\d+/0")
 _LAST_COMMENT = re.compile(r".*# File: (.+?):(\d+) in (\S+), code: ?([^\n]*)", re.DOTALL)
 _WITH_STACKS = (Kind.SYMBOL, Kind.PINNED, Kind.SIZE_GUARD, *OBSTACLES)
 
@@ -32,6 +34,10 @@ class LoggedExports:
         self._is_enclosed = False
         """Whether the records are within the event of a strict export or of a build."""
         self._nested: set[str] = set()
+        self._running: set[str] = set()
+        """The ids of Dynamo's compiles that have begun and not ended."""
+        self._own_id: str | None = None
+        """From torch 2.16 a non-strict export has an id, but no record that opens it."""
         self._describer: int | None = None
         self._unbuilt: list[CompileLog] = []
         self._count = 0
@@ -40,9 +46,10 @@ class LoggedExports:
         """File `record` if it is of an export or a build, and say whether it is."""
         if record.kind is Kind.PHASE:
             self._follow(*record.event())
+        has_new_id = not self._is_enclosed and self._follow_ids(record)
         if not (self._is_enclosed or self._is_of_export(record)):
             return False
-        if not self._is_enclosed and self._starts_export(record):
+        if has_new_id or (not self._is_enclosed and self._starts_export(record)):
             self._open(ExportLog(strict=None if record.kind is Kind.EXPORT_START else False))
         if (compiled := self._latest) is not None:
             self._add(compiled, record)
@@ -67,19 +74,31 @@ class LoggedExports:
                 build.id = exported.id
                 self._compiles.remove(exported)
 
-    def _is_of_export(self, record: Record) -> bool:
-        if record.compile_id and record.kind is Kind.START:  # Export runs Dynamo on `torch.cond`.
+    def _follow_ids(self, record: Record) -> bool:
+        """Returns whether `record` is the first of an export that has an id."""
+        if not (given := record.compile_id):
+            return False
+        if record.kind is Kind.START:  # Export runs Dynamo on `torch.cond`.
             is_nested = any(_EXPORT_FILE.search(frame.file) for frame in record.stack())
-            (self._nested.add if is_nested else self._nested.discard)(record.compile_id)
+            (self._nested.add if is_nested else self._nested.discard)(given)
+        if record.kind in OPENINGS:
+            (self._running.discard if record.kind is Kind.END else self._running.add)(given)
+            self._own_id = None if given == self._own_id else self._own_id
+            return False
+        is_new = given not in {*self._running, self._own_id} and _FIRST_OF_A_FRAME.fullmatch(given)
+        if is_first := bool(is_new) and (record.kind is Kind.SOURCE or _tells_of_export(record)):
+            self._own_id = given
+        return is_first
+
+    def _is_of_export(self, record: Record) -> bool:
         if record.compile_id:
-            return record.compile_id in self._nested
-        if record.kind in (Kind.EXPORT_START, Kind.EXPORTED, *OBSTACLES) or _symbols_in(record):
-            return True
-        has_stack = record.logged_from or record.kind in _WITH_STACKS
-        return bool(has_stack) and any(_EXPORT_FILE.search(f.file) for f in record.running_stack())
+            return record.compile_id in {*self._nested, self._own_id}
+        return _tells_of_export(record)
 
     def _starts_export(self, record: Record) -> bool:
         latest = self._latest and self._latest.export
+        if record.compile_id == self._own_id:
+            return False
         if record.kind is Kind.EXPORT_START or not latest or latest.is_build:
             return not record.compile_id
         functions = (
@@ -132,6 +151,13 @@ class LoggedExports:
                 nodes = read_graph(compiled.graphs.dynamo).stage.nodes
                 compiled.graphs.nodes = {}
                 _name_inputs(compiled, [node.name for node in nodes if node.op == "placeholder"])
+
+
+def _tells_of_export(record: Record) -> bool:
+    if record.kind in (Kind.EXPORT_START, Kind.EXPORTED, *OBSTACLES) or _symbols_in(record):
+        return True
+    has_stack = record.logged_from or record.kind in _WITH_STACKS
+    return bool(has_stack) and any(_EXPORT_FILE.search(f.file) for f in record.running_stack())
 
 
 def _keep_stack(compiled: CompileLog, record: Record) -> None:
