@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -56,5 +57,5 @@ def test_a_template_counts_its_products(found):
 
 
 def test_an_edit_of_the_users_own_kernel_builds(found):
-    assert ".entry add(" in found["edited"]
+    assert re.search(r"\.entry add(_0)?\(", found["edited"])  # torch 2.16 numbers the function too.
     assert "mul.f32" in found["edited"]

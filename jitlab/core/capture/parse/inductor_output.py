@@ -20,6 +20,7 @@ _PARTITION_CALL = re.compile(r"\bpartitions\[(\d+)\]\(")
 _FRAGMENT = re.compile(r"^#   %(\w+) .*= call_function|^(\w+) = async_compile", re.MULTILINE)
 _CALL = re.compile(r"\s+(?:\w+ = )?([\w.]+)\(")
 _LIBRARY = re.compile(r"extern_kernels\.(\w+)|(?:torch\.ops\.\w+|aten)\.(\w+)(?:\.\w+)?")
+_USERS_KERNEL = "custom_kernel=True"
 _WORD = re.compile(r"\w+")
 
 
@@ -42,12 +43,14 @@ def read_program(code: str) -> PrintedProgram:
     for found in _DEFINITION.finditer(code):
         name, builder, function, source = found.groups()
         language: Literal["c++", "triton"] = "triton" if builder == "triton" else "c++"
-        own = function if "custom_kernel=True" in source else ""
+        own = function if _USERS_KERNEL in source else ""
         definitions[name] = Definition(language, source.strip("\n"), listed[name], own)
         body = body.replace(found[0], "\n" * found[0].count("\n"), 1)
     for name, block in versions.inline_triton_kernels(body):
         source = re.sub(r"\A(#.*\n|\n)*", "", block).rstrip("\n")
-        definitions[name] = Definition("triton", source, [n for n, _ in _FRAGMENT.findall(block)])
+        own = name if _USERS_KERNEL in source else ""
+        nodes = [node for node, _ in _FRAGMENT.findall(block)]
+        definitions[name] = Definition("triton", source, nodes, own)
     for name, items in _MULTI_KERNEL.findall(body):
         choices = tuple(word for word in _WORD.findall(items) if word in definitions)
         parts = (f"# Choice {each}\n{definitions[each].code}" for each in choices)
