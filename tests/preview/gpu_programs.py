@@ -31,7 +31,7 @@ def users(x, w):
     return (out @ w).relu()
 
 
-@torch.library.custom_op("gpu_programs::apart", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("gpu_programs::apart", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def apart(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
