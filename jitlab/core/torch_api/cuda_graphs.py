@@ -13,8 +13,9 @@ _TREES = "torch._inductor.cudagraph_trees"
 
 
 def _managers() -> list[Any]:
+    """This thread's. One that has recorded no graph may have none."""
     trees = sys.modules.get(_TREES)
-    containers = trees.get_obj(trees.local, "tree_manager_containers") if trees else {}
+    containers = getattr(trees.local, "tree_manager_containers", {}) if trees else {}
     return [each.tree_manager for each in containers.values() if each.tree_manager]
 
 
