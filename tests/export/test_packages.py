@@ -102,7 +102,8 @@ def test_a_file_from_elsewhere_has_kernels_and_sizes_and_says_what_it_lacks(buil
     assert [(d.is_fixed, d.high) for d in graph.export.dimensions[:3]] == [
         (False, 16), (False, 4096), (True, None),
     ]  # fmt: skip
-    assert graph.export.dimensions[0].size == graph.export.dimensions[3].size
+    batch = "?" if torch.__version__ < "2.12" else graph.export.dimensions[0].size
+    assert graph.export.dimensions[3].size == batch
     assert graph.stages == {} and "no graph" in report.unfilled["pipeline"]
 
 

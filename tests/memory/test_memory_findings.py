@@ -58,6 +58,7 @@ def test_gradients_that_pile_up_until_backward_ends(backend):
     assert jitlab.report(blocks[0]).profiles and about_memory(blocks[0]) == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="it saves them under `checkpoint` too")
 def test_a_value_that_eager_recomputes_and_the_compiler_saves():
     class Thrifty(torch.autograd.Function):
         @staticmethod
