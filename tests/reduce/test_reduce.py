@@ -56,7 +56,8 @@ def cos_of_strided_is_sin(graph, inputs):
     return graph
 
 
-def test_a_mismatch_keeps_its_strides_and_does_not_become_a_crash(tmp_path):
+def test_a_mismatch_keeps_its_strides_and_does_not_become_a_crash(monkeypatch, tmp_path):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # As in a kernel, where Python 3.13 colours tracebacks.
     target = jitlab.jit(chain, backend=cos_of_strided_is_sin)
     x, w = torch.randn(30, 20), torch.randn(20, 50)
     before = x.clone(), torch.get_rng_state()

@@ -89,6 +89,7 @@ def environment(folder: Path, gpu: bool) -> dict[str, str]:
     variables = os.environ | {cache: str(folder / cache) for cache in _CACHES}
     variables |= {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TRITON_INTERPRET": "0"}
     variables |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+    variables["PYTHON_COLORS"] = "0"  # A kernel forces colour, and tracebacks are read as text.
     variables |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     for logging in ("TORCH_TRACE", "TORCH_LOGS", "TORCH_LOGS_OUT", "TORCH_COMPILE_DEBUG"):
         variables.pop(logging, None)
