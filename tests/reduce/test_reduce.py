@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor.codecache import PyCodeCache
 
 import jitlab
 
@@ -145,7 +146,10 @@ def test_a_fault_in_tracing_is_reduced_by_its_statements():
     assert "relu" not in reduction.script and 'backend="eager"' in reduction.script
 
 
-def test_a_healthy_call_and_bad_requests(shell, tmp_path):
+def test_a_healthy_call_and_bad_requests(shell, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:  # A program in such a cache is not the user's code.
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "scratch"))
+        PyCodeCache.load("def call(args):\n    return args\n")
     shell.jit("def f(x):\n    return x.sin()\nx = torch.ones(3, requires_grad=True)")
     assert "nothing to reduce" in shell.run("healthy = %jit_reduce f(x)", may_fail=False).shown
     assert (shell["healthy"].script, shell["healthy"].ops) == (None, [])

@@ -16,7 +16,7 @@ from jitlab.core.source.cells import cell_of
 
 _JITLAB = str(Path(__file__).parents[2]) + "/"
 _LIBRARY = re.compile(
-    r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3\.\d+[/\\]|[/\\]torchinductor_|"
+    r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3\.\d+[/\\]|"
     # Any other name in angle brackets is a prompt's or a cell's, such as `<python-input-3>`.
     r"^<(frozen |eval_with_key|jitlab |attrs |decorator-gen|lambdifygenerated|__array_function__|"
     r"(built-in|unknown|none|no stack|wrapped|template|guards|program|call|source|invalid)\b)"
@@ -27,8 +27,10 @@ _TORCH = re.compile(
 _PLUMBING = re.compile(
     r"(^|[/\\])torch[/\\](_\w+|fx|compiler|export|amp|library|overrides|autograd|"
     r"nn[/\\]modules[/\\](module|container)|utils[/\\](_\w+|checkpoint|hooks))\b|"
-    r"[/\\]torchinductor_|[/\\](IPython|ipykernel)[/\\]"
+    r"[/\\](IPython|ipykernel)[/\\]"
 )
+# Inductor names a file by a hash of its text. The user may have put the cache in any folder.
+_GENERATED = re.compile(r"[/\\]torchinductor_|[/\\]c[a-z2-7]{51}\.")
 _TRACEBACK_LINE = re.compile(r'^ *File "(.+)", line (\d+), in (\S+)', re.MULTILINE)
 _RESUME = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
 
@@ -47,17 +49,21 @@ def is_torch(file: str) -> bool:
     return bool(_TORCH.search(file))
 
 
+def is_generated(file: str) -> bool:
+    return bool(_GENERATED.search(file))
+
+
 @functools.cache
 def is_library(file: str) -> bool:
     installed = bool(_LIBRARY.search(file)) or file.startswith(sysconfig.get_path("stdlib"))
-    return installed or is_jitlab(file) or is_torch(file)
+    return installed or is_jitlab(file) or is_torch(file) or is_generated(file)
 
 
 @functools.cache
 def is_plumbing(file: str) -> bool:
     """Whether a file is of the compiler, of torch's dispatching, or of Python itself."""
     is_python = is_library(file) and "-packages" not in file and not is_torch(file)
-    return is_python or is_jitlab(file) or bool(_PLUMBING.search(file))
+    return is_python or is_jitlab(file) or is_generated(file) or bool(_PLUMBING.search(file))
 
 
 def is_resume(function: str) -> bool:

@@ -23,6 +23,7 @@ from jitlab.core.source.locations import (
     current_stack,
     frames_in,
     frames_of,
+    is_generated,
     is_library,
     last_call,
     text_at,
@@ -106,7 +107,7 @@ def _of_graph(error: Exception, name: str, compiles: Iterable[CompileLog]) -> Fa
     """An error that a graph's own operations raised, such as an index out of range."""
     stack = _stack_of(error)
     generated = [
-        n for n, f in enumerate(stack) if re.search("<eval_with_key>|torchinductor", f.file)
+        n for n, f in enumerate(stack) if "<eval_with_key>" in f.file or is_generated(f.file)
     ]
     if not generated:
         return None

@@ -12,7 +12,7 @@ import torch
 from jitlab.core.errors import first_line
 from jitlab.core.replay.isolated import Died
 from jitlab.core.report.reduction import FailureKind
-from jitlab.core.source.locations import is_jitlab, is_library, is_torch
+from jitlab.core.source.locations import is_generated, is_jitlab, is_library, is_torch
 from jitlab.core.torch_api import extensions
 
 _ENCLOSED = re.compile(
@@ -102,7 +102,7 @@ def _is_the_compiler(file: str) -> bool:
 
 def _place(file: str, function: str) -> str:
     """Only torch's functions keep their names from the user's program to the script."""
-    if is_torch(file) and "torchinductor_" not in file.lower():
+    if is_torch(file) and not is_generated(file):
         return f"{PurePath(file).name}:{function}"
     return ""
 

@@ -184,7 +184,7 @@ class Tracer:
     def _kind(self, frame: FrameType) -> CodeKind | None:
         code = frame.f_code
         file = code.co_filename
-        if id(frame.f_globals) in self._programs or "torchinductor_" in file:
+        if id(frame.f_globals) in self._programs or locations.is_generated(file):
             return "program"
         if self._site and self._site.kind in ("graph", "program"):
             return None  # All that such a line calls is part of its one operation.
