@@ -59,6 +59,9 @@ def cos_of_strided_is_sin(graph, inputs):
 
 def test_a_mismatch_keeps_its_strides_and_does_not_become_a_crash(monkeypatch, tmp_path):
     monkeypatch.setenv("FORCE_COLOR", "1")  # As in a kernel, where Python 3.13 colours tracebacks.
+    with monkeypatch.context() as patch:  # A program in such a cache is not the user's code.
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "scratch"))
+        PyCodeCache.load("def call(args):\n    return args\n")
     target = jitlab.jit(chain, backend=cos_of_strided_is_sin)
     x, w = torch.randn(30, 20), torch.randn(20, 50)
     before = x.clone(), torch.get_rng_state()
@@ -146,11 +149,9 @@ def test_a_fault_in_tracing_is_reduced_by_its_statements():
     assert "relu" not in reduction.script and 'backend="eager"' in reduction.script
 
 
-def test_a_healthy_call_and_bad_requests(shell, monkeypatch, tmp_path):
-    with monkeypatch.context() as patch:  # A program in such a cache is not the user's code.
-        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "scratch"))
-        PyCodeCache.load("def call(args):\n    return args\n")
+def test_a_healthy_call_and_bad_requests(shell, tmp_path):
     shell.jit("def f(x):\n    return x.sin()\nx = torch.ones(3, requires_grad=True)")
+    shell.run("f(x).sum().backward()")  # With a build for CUDA, no fork can now run a backward.
     assert "nothing to reduce" in shell.run("healthy = %jit_reduce f(x)", may_fail=False).shown
     assert (shell["healthy"].script, shell["healthy"].ops) == (None, [])
     with pytest.raises(jitlab.JitlabError, match="no script to save"):

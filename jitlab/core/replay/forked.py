@@ -23,6 +23,8 @@ from jitlab.core.torch_api.settings import patched
 
 T = TypeVar("T")
 
+NO_BACKWARD = "Unable to handle autograd's threading in combination with fork"
+"""What autograd raises in a copy, if the original has started its threads for a device."""
 _OMP_PAUSE_SOFT = 1
 
 

@@ -61,15 +61,16 @@ class Original:
         def in_copy(parent: Parent) -> Verdict:
             return job(lambda step: parent.tell(step, self._limit_s if step.on_trial else math.inf))
 
-        if not forked.is_possible():
-            return job(lambda _: None)
         try:
-            return forked.run(in_copy, self._limit_s)
+            found = forked.run(in_copy, self._limit_s) if forked.is_possible() else None
         except Died as death:
             if not death.step.on_trial:
                 raise
             symptom = symptoms.of_death(death, self._limit_s)
             return replace(symptom, in_backward=death.step.text == _BACKWARD)
+        if found is None or (isinstance(found, Symptom) and forked.NO_BACKWARD in found.text):
+            return job(lambda _: None)
+        return found
 
     def verdict(
         self,

@@ -121,6 +121,9 @@ def _warm_up(generates_code: bool, gpu: bool) -> None:
     """Import and set up all that any compile needs, so that each copy of the process has it."""
     if gpu:  # A compile would start its driver, which the copies could then not use.
         return
+    # Tracing gives a build for CUDA a pretend device. If autograd started after that, it would
+    # start a thread for the device, and then refuse to run in any copy.
+    torch.ones((), requires_grad=True).backward()  # type: ignore[no-untyped-call]
     backend = "inductor" if generates_code else "aot_eager"
     # If this machine cannot compile at all, each trial will say so.
     with contextlib.suppress(RuntimeError):
