@@ -1,6 +1,7 @@
 """`jitlab.reduce` from end to end. Each script is also run here, as its reader would run it."""
 
 import ast
+import contextlib
 import ctypes
 import os
 import re
@@ -309,3 +310,16 @@ def test_a_copy_of_the_process_can_use_threads_and_its_death_is_told():
         forked.run(lambda _: os.kill(os.getpid(), signal.SIGABRT), 60)
     with pytest.raises(Died, match="exit status 7"):
         forked.run(lambda _: sys.exit(7), 60)
+
+
+def test_a_trial_can_run_a_backward():
+    """A build for CUDA refuses one in a fork of a process that has traced a backward."""
+    from jitlab.core.replay.worker import Worker
+    from jitlab.experiments.reduce.trials import _warm_up
+
+    def job(_):
+        x = torch.ones((), requires_grad=True)
+        return torch.autograd.grad(x * 3, x)[0].item()
+
+    with contextlib.closing(Worker(lambda: _warm_up(False, False), gpu=False)) as worker:
+        assert worker.run(job, 60) == 3
