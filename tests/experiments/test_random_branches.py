@@ -58,6 +58,13 @@ def test_values_and_gradients_hold_on_both_sides_of_every_branch(shell, seed):
     judge(shell, seed)
 
 
+def test_two_branches_may_use_one_name_for_their_own_values(shell, monkeypatch):
+    branch = "    if {0} > 0:\n        h = x / {0}\n        x = h * h\n"
+    source = f"def f(x, w, s, t):\n{branch.format('s')}{branch.format('t')}    return x * w\n"
+    monkeypatch.setattr(f"{__name__}.function", lambda seed: source)
+    judge(shell, 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 136))
 def test_many_more(shell, seed):

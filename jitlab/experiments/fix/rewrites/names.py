@@ -81,9 +81,21 @@ def bound_before(spot: Spot) -> set[str]:
     return found
 
 
+def _of_later_values(spot: Spot) -> Iterator[ast.Name]:
+    """The uses of a name that an assignment below `spot`, in their own block, has given a value."""
+    end = getattr(spot.node, "end_lineno", 0)
+    blocks = (getattr(n, field, None) for n in ast.walk(spot.scope) for field in ("body", "orelse"))
+    for block in (each for each in blocks if isinstance(each, list)):
+        rebound: set[str] = set()
+        for each in block:
+            yield from (n for n in ast.walk(each) if isinstance(n, ast.Name) and n.id in rebound)
+            if isinstance(each, ast.Assign) and each.lineno > end:
+                rebound |= {target.id for target in each.targets if isinstance(target, ast.Name)}
+
+
 def read_after(spot: Spot) -> set[str]:
     """The names that may be read once `spot` has run, in a later step of a loop too."""
-    inside = {id(each) for each in ast.walk(spot.node)}
+    inside = {id(each) for each in (*ast.walk(spot.node), *_of_later_values(spot))}
     last = min((loop.lineno for loop in spot.loops), default=getattr(spot.node, "lineno", 0))
     later = (n for n in ast.walk(spot.scope) if id(n) not in inside and _reads(n))
     names = (n.target if isinstance(n, ast.AugAssign) else n for n in later)
