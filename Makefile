@@ -8,7 +8,10 @@ NPM := PATH="$(abspath $(BIN)):$$PATH" npm --prefix labextension
 UV := $(BIN)/python -m uv
 PYTEST := pytest -n auto --maxprocesses 4 --dist loadfile
 SHORT_SET := tests/magics/test_kernel.py tests/widgets tests/hooks/test_frozen_values.py \
-	tests/findings/test_breaks.py tests/findings/test_recompiles.py tests/capture/test_graphs.py
+	tests/findings/test_breaks.py tests/capture/test_graphs.py tests/export/test_exports.py \
+	tests/findings/test_recompiles.py::test_instances_of_one_class_do_not_share_a_budget \
+	tests/reduce/test_reduce.py::test_a_mismatch_keeps_its_strides_and_does_not_become_a_crash \
+	tests/reduce/test_reduce.py::test_a_trial_can_run_a_backward
 
 # The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE

@@ -123,7 +123,7 @@ def _warm_up(generates_code: bool, gpu: bool) -> None:
         return
     # Tracing gives a build for CUDA a pretend device. If autograd started after that, it would
     # start a thread for the device, and then refuse to run in any copy.
-    torch.ones((), requires_grad=True).backward()  # type: ignore[no-untyped-call]
+    torch.ones((), requires_grad=True).backward()
     backend = "inductor" if generates_code else "aot_eager"
     # If this machine cannot compile at all, each trial will say so.
     with contextlib.suppress(RuntimeError):
