@@ -320,7 +320,7 @@ def test_other_sizes_keep_to_the_guards():
 def test_an_edit_that_fixes_a_dynamic_size_is_wrong(backend):
     f = compiled(triple, torch.randn(96), backend=backend, dynamic=True)
     name, source = kernel_source(f)
-    size = re.search(r"int64_t (ks0|s\d+)", source)[1]
+    size = re.search(r"(?:int64_t|i64) (ks0|s\d+)", source)[1]
     result = edit_kernel(f, name, starting_with(source, f"if ({size} != 96) return;"))
     assert result.outcome == "wrong" and "`x.shape[0]` = " in result.notes[0]
 
