@@ -8,7 +8,7 @@ NPM := PATH="$(abspath $(BIN)):$$PATH" npm --prefix labextension
 UV := $(BIN)/python -m uv
 PYTEST := pytest -n auto --maxprocesses 4 --dist loadfile
 SHORT_SET := tests/magics/test_kernel.py tests/widgets tests/hooks/test_frozen_values.py \
-	tests/findings/test_breaks.py tests/capture/test_graphs.py tests/export/test_exports.py \
+	tests/capture/test_graphs.py tests/export/test_exports.py::test_a_log_has_each_export_apart \
 	tests/findings/test_recompiles.py::test_instances_of_one_class_do_not_share_a_budget \
 	tests/reduce/test_reduce.py::test_a_mismatch_keeps_its_strides_and_does_not_become_a_crash \
 	tests/reduce/test_reduce.py::test_a_trial_can_run_a_backward
