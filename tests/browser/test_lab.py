@@ -397,7 +397,9 @@ def test_the_file_browser_opens_a_saved_report(lab):
         "other.json": ".jp-RenderedJSON",
     }
     for name, selector in shown.items():
-        lab.page.locator(".jp-DirListing-item", has_text=name).dblclick()
+        # In Firefox, Playwright's double click only selects the file.
+        lab.page.locator(".jp-DirListing-item", has_text=name).click()
+        lab.command("filebrowser:open")
         expect(
             lab.page.locator(".jp-Document:not(.jp-NotebookPanel)").locator(selector)
         ).to_be_visible()

@@ -1,6 +1,10 @@
-export function gunzip(bytes: BlobPart): Promise<string> {
+export async function gunzip(bytes: BlobPart): Promise<string> {
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).text();
+  // Through a `Response`, Firefox would call damaged data an aborted operation.
+  const pieces: string[] = [];
+  const sink = new WritableStream<string>({ write: (piece) => void pieces.push(piece) });
+  await stream.pipeThrough(new TextDecoderStream()).pipeTo(sink);
+  return pieces.join("");
 }
 
 export const isGzip = (bytes: Uint8Array) => bytes[0] === 0x1f && bytes[1] === 0x8b;
