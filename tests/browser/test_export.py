@@ -1,6 +1,7 @@
 """The view itself, on one-file exports of real reports, with the network off."""
 
 import copy
+import os
 import re
 
 import msgspec
@@ -438,6 +439,8 @@ def test_markup_in_any_string_stays_text(export, trained, scripts):
     report = poisoned(trained, msgspec.inspect.type_info(Report))
     report.findings.insert(0, Finding("graph-break", "error", f"`{MARKUP}` {MARKUP}"))
     page = export(report, java_script_enabled=scripts)
+    if not scripts and "JITLAB_TEST_FIREFOX" in os.environ:
+        pytest.skip("Playwright cannot switch off Firefox's scripts")
     expect(page.locator("code", has_text=MARKUP).first).to_be_visible()
     if not scripts:
         expect(page.locator("pre", has_text='extern "C"').first).to_be_attached()
