@@ -85,14 +85,16 @@ class LoggedExports:
             (self._running.discard if record.kind is Kind.END else self._running.add)(given)
             self._own_id = None if given == self._own_id else self._own_id
             return False
-        is_new = given not in {*self._running, self._own_id} and _FIRST_OF_A_FRAME.fullmatch(given)
-        if is_first := bool(is_new) and (record.kind is Kind.SOURCE or _tells_of_export(record)):
+        is_known = given in self._running or given == self._own_id
+        if is_known or not _FIRST_OF_A_FRAME.fullmatch(given):
+            return False
+        if is_first := record.kind is Kind.SOURCE or _tells_of_export(record):
             self._own_id = given
         return is_first
 
     def _is_of_export(self, record: Record) -> bool:
         if record.compile_id:
-            return record.compile_id in {*self._nested, self._own_id}
+            return record.compile_id in self._nested or record.compile_id == self._own_id
         return _tells_of_export(record)
 
     def _starts_export(self, record: Record) -> bool:
