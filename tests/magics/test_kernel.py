@@ -14,7 +14,8 @@ class Kernel:
 
     def run(self, code, when=lambda message: False, then=None):
         """The messages that `code` causes. `then` is called once, at the first that fits `when`."""
-        request, messages = self.client.execute(code), []
+        # By default a kernel drops a request that comes within a moment of an error.
+        request, messages = self.client.execute(code, stop_on_error=False), []
         while True:
             message = self.client.get_iopub_msg(timeout=300)
             if message["parent_header"].get("msg_id") != request:
