@@ -15,9 +15,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from jitlab.experiments.reduce import script, symptoms
-from jitlab.experiments.reduce.carry import Carrier, Unwritable
+from jitlab.experiments.reduce.carry import Carrier
 from jitlab.experiments.reduce.case import Case
-from jitlab.experiments.reduce.definitions import needed
+from jitlab.experiments.reduce.definitions import Unwritable, needed
 from jitlab.experiments.reduce.graph_cases import RecordedGraph
 from jitlab.experiments.reduce.issue_text import without_folders
 from jitlab.experiments.reduce.operands import Copier, Writer

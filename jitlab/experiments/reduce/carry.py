@@ -5,10 +5,8 @@ import copy
 import enum
 import functools
 import inspect
-import linecache
 import math
 import re
-import symtable
 import sys
 import types
 from collections.abc import Callable
@@ -16,26 +14,25 @@ from typing import Any
 
 import torch
 
-from jitlab.core.errors import JitlabError
-from jitlab.core.source import syntax
-from jitlab.core.source.cells import cell_files
 from jitlab.core.source.locations import is_library
 from jitlab.core.targets.target import find
 from jitlab.core.torch_api import compiled_calls, extensions
 from jitlab.experiments.reduce import library_names, objects, operands, registrations
-from jitlab.experiments.reduce.definitions import OPERATOR, Definition, unused
+from jitlab.experiments.reduce.definitions import OPERATOR, Definition, Unwritable, unused
+from jitlab.experiments.reduce.users_code import (
+    class_source,
+    closure_of,
+    free_names,
+    function_source,
+    holds_users_code,
+    strip_annotations,
+)
 
 RESERVED = ("torch", "f", "fn", "run", "out", "values", "expected", "actual", "compiled")
 """The names that every script may use for its own ends."""
 _ATOMS = (type(None), bool, int, complex, bytes, range, type(...))
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.Size, torch.qscheme)
 _CANNOT = "cannot be written in a script"
-
-Source = ast.FunctionDef | ast.Lambda | ast.ClassDef
-
-
-class Unwritable(JitlabError):
-    """A script cannot make this value."""
 
 
 class Carrier:
@@ -203,7 +200,7 @@ class Carrier:
         if lowering := extensions.registered_lowering(function):
             inner = None
         is_users = inspect.isfunction(inner) and not is_library(inner.__code__.co_filename)
-        if is_users and getattr(_source_of(inner), "decorator_list", None):
+        if is_users and getattr(function_source(inner), "decorator_list", None):
             return self.function_definition(name, inner, is_decorated=True)
         if not (holds_users_code(function) and not lowering):
             for slot in extensions.slots():
@@ -214,7 +211,7 @@ class Carrier:
         code = getattr(function, "__code__", None)
         maker = getattr(code, "co_qualname", "").partition(".<locals>.")[0]
         if inspect.isfunction(factory := getattr(function, "__globals__", {}).get(maker)):
-            held = _closure(function)
+            held = closure_of(function)
             given = {k: held[k] for k in inspect.signature(factory).parameters if k in held}
             return Definition.of(f"{name} = {self.spell(factory)}({self.arguments((), given)})")
         raise Unwritable(f"The function `{name}` {_CANNOT}.")
@@ -235,13 +232,12 @@ class Carrier:
     def function_definition(
         self, name: str, function: Any, is_decorated: bool = False
     ) -> Definition:
-        node = copy.deepcopy(_source_of(function))
-        assert not isinstance(node, ast.ClassDef)
-        _strip(node)
+        node = copy.deepcopy(function_source(function))
+        strip_annotations(node)
         node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
         if isinstance(node, ast.FunctionDef):
             node.name, node.decorator_list = name, node.decorator_list if is_decorated else []
-        self._carry_names(node, function.__globals__, _closure(function))
+        self._carry_names(node, function.__globals__, closure_of(function))
         # A default is a value, and the names that it was written with may be gone.
         node.args.defaults = [_parsed(self.spell(each)) for each in function.__defaults__ or ()]
         defaults = function.__kwdefaults__ or {}
@@ -263,10 +259,10 @@ class Carrier:
         unwrapped = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
         written = (each for each in unwrapped if each.__code__.co_name != "__annotate__")
         methods = [each for each in written if holds_users_code(each, depth=0)]
-        node, file = _class_source(kind, methods)
+        node, file = class_source(kind, methods)
         node = copy.deepcopy(node)
-        _strip(node)
-        held = {k: v for each in methods for k, v in _closure(each).items() if k != "__class__"}
+        strip_annotations(node)
+        held = {k: v for each in methods for k, v in closure_of(each).items() if k != "__class__"}
         names = methods[0].__globals__ if methods else vars(sys.modules[kind.__module__])
         held |= {base.__name__: base for base in kind.__bases__ if base.__module__ != "builtins"}
         self._carry_names(node, names, held)
@@ -276,7 +272,7 @@ class Carrier:
     def _carry_names(self, node: ast.AST, variables: dict[str, Any], held: dict[str, Any]) -> None:
         """Define what `node` reads from outside itself, and rename where a name is taken."""
         renamed = {}
-        for name in _free_names(node):
+        for name in free_names(node):
             if name in held or name in variables:
                 value = held[name] if name in held else variables[name]
                 new = self._leniently(name, functools.partial(self.bind, name, value))
@@ -316,7 +312,7 @@ class Carrier:
 
     def _registration(self, found: registrations.Registration, operator: str = "") -> Definition:
         block = ast.Module(copy.deepcopy(found.statements), [])
-        _strip(block)
+        strip_annotations(block)
         own = {each.name for each in block.body if isinstance(each, ast.FunctionDef)}
         own |= {ast.unparse(each.targets[0]) for each in block.body if isinstance(each, ast.Assign)}
         self._carry_names(block, {k: v for k, v in found.variables.items() if k not in own}, {})
@@ -356,20 +352,6 @@ class Carrier:
         return name
 
 
-def holds_users_code(value: Any, depth: int = 3) -> bool:
-    """Whether `value` is a function of the user's, or a wrapper around one."""
-    if type(value) in (staticmethod, classmethod):
-        return holds_users_code(value.__func__, depth)
-    if type(value) is functools.partial:
-        return holds_users_code(value.func, depth)
-    if type(value) is not types.FunctionType:
-        return False
-    file = value.__code__.co_filename
-    if not is_library(file) and linecache.getlines(file):  # A dataclass's methods have no file.
-        return True
-    return depth > 0 and any(holds_users_code(each, depth - 1) for each in _closure(value).values())
-
-
 def _uncompiled(value: Any) -> Any:
     """What a compiled function was made from. Its caller is compiled in the script."""
     if inspect.isfunction(value) and (target := find(value)):
@@ -380,74 +362,9 @@ def _uncompiled(value: Any) -> Any:
     return value
 
 
-def _closure(function: types.FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-
-
 def _as(own: str, name: str) -> str:
     return "" if own == name else f" as {name}"
 
 
 def _parsed(code: str) -> ast.expr:
     return ast.parse(code, mode="eval").body
-
-
-def _source_of(function: types.FunctionType) -> Source:
-    code = function.__code__
-    tree = syntax.tree_of(code.co_filename)
-    spans = {(line, start, end) for line, _, start, end in code.co_positions() if end}
-    start, found = (code.co_firstlineno, code.co_name), list[ast.Lambda]()
-    for node in ast.walk(tree) if tree else ():
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if code.co_firstlineno == min([node.lineno, *(d.lineno for d in node.decorator_list)]):
-                return node
-        elif isinstance(node, ast.Lambda) and (node.lineno, "<lambda>") == start:
-            found.append(node)
-    # Of several lambdas on a line, it is the one whose body its instructions point at.
-    bodies = [(n.body.lineno, n.body.col_offset, n.body.end_col_offset) for n in found]
-    exact = [node for node, body in zip(found, bodies, strict=True) if body in spans]
-    if exact or len(found) == 1:
-        return (exact or found)[0]
-    raise Unwritable(f"The source of `{code.co_qualname}` cannot be read.")
-
-
-def _class_source(kind: type, methods: list[Any]) -> tuple[ast.ClassDef, str]:
-    """A class does not know its own line, but its methods do."""
-    own = [each.__code__ for each in methods]
-    files = [code.co_filename for code in own] or [
-        getattr(sys.modules.get(kind.__module__), "__file__", ""),
-        *reversed(cell_files()),
-    ]
-    lines = [code.co_firstlineno for code in own]
-    for file in files:
-        nodes = ast.walk(syntax.tree_of(file) or ast.Pass())
-        for node in (n for n in nodes if isinstance(n, ast.ClassDef) and n.name == kind.__name__):
-            is_around = any(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
-            if is_around or not lines:
-                return node, file
-    raise Unwritable(f"The source of the class `{kind.__name__}` cannot be read.")
-
-
-def _strip(node: ast.AST) -> None:
-    """Remove docstrings and functions' annotations, which would only need more definitions."""
-    for each in ast.walk(node):
-        if isinstance(each, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(each):
-            each.body = each.body[1:] or [ast.copy_location(ast.Pass(), each)]
-        if isinstance(each, ast.FunctionDef):
-            each.returns = None
-        elif isinstance(each, ast.arg):
-            each.annotation = None
-
-
-def _free_names(node: ast.AST) -> list[str]:
-    """The names that `node` reads from outside itself."""
-    text = ast.unparse(node)
-    declared = [n for each in ast.walk(node) if isinstance(each, ast.Nonlocal) for n in each.names]
-    text = re.sub(r"(?m)^(\s*)nonlocal ", r"\1global ", text)
-    tables, names = [symtable.symtable(text, "<source>", "exec")], list(declared)
-    for table in tables:
-        tables += table.get_children()
-        symbols = (each for each in table.get_symbols() if each.is_global())
-        names += [s.get_name() for s in symbols if s.is_referenced() or table is not tables[0]]
-    return [name for name in dict.fromkeys(names) if name != "__builtins__"]

@@ -6,7 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from jitlab.core.errors import JitlabError
+
 OPERATOR = re.compile(r"\bops\.(\w+)\.(\w+)")
+
+
+class Unwritable(JitlabError):
+    """A script cannot make this value."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,9 @@ from jitlab.core.errors import first_line
 from jitlab.core.progress import OnProgress
 from jitlab.core.torch_api.options import for_torch
 from jitlab.experiments.reduce import graph_cases, setup, source_cases
-from jitlab.experiments.reduce.carry import Carrier, Unwritable
+from jitlab.experiments.reduce.carry import Carrier
 from jitlab.experiments.reduce.case import Call, Case, Function, Modes
+from jitlab.experiments.reduce.definitions import Unwritable
 from jitlab.experiments.reduce.graph_cases import RecordedGraph
 from jitlab.experiments.reduce.original import Original
 from jitlab.experiments.reduce.setup import Setup

@@ -17,8 +17,9 @@ from jitlab.core.replay.sample_inputs import made_up
 from jitlab.core.source.locations import frames_in
 from jitlab.core.torch_api import extensions, tensor_internals
 from jitlab.experiments.reduce import operands
-from jitlab.experiments.reduce.carry import Carrier, Unwritable
+from jitlab.experiments.reduce.carry import Carrier
 from jitlab.experiments.reduce.case import Call, Code, Modes
+from jitlab.experiments.reduce.definitions import Unwritable
 from jitlab.experiments.reduce.node_code import NodeWriter, example_of, is_statement, operation_of
 from jitlab.experiments.reduce.operands import Copier, Operand
 from jitlab.experiments.reduce.steps import Step, Steps, Trace, variable

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from jitlab.core.source.edits import indented
 from jitlab.core.torch_api import extensions
-from jitlab.experiments.reduce.carry import Carrier, Unwritable
-from jitlab.experiments.reduce.definitions import Definition, unused
+from jitlab.experiments.reduce.carry import Carrier
+from jitlab.experiments.reduce.definitions import Definition, Unwritable, unused
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",

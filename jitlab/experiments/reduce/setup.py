@@ -9,7 +9,9 @@ import torch
 from jitlab.core.measure.subject import Options
 from jitlab.core.torch_api import dynamo, extensions
 from jitlab.core.torch_api.options import settings_of
-from jitlab.experiments.reduce.carry import Carrier, Unwritable, holds_users_code
+from jitlab.experiments.reduce.carry import Carrier
+from jitlab.experiments.reduce.definitions import Unwritable
+from jitlab.experiments.reduce.users_code import holds_users_code
 
 
 class Setup(NamedTuple):

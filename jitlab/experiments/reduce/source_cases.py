@@ -15,9 +15,9 @@ from jitlab.core.measure.subject import Variant
 from jitlab.core.source.locations import Frame, is_library
 from jitlab.core.targets.target import Target
 from jitlab.experiments.reduce import operands
-from jitlab.experiments.reduce.carry import RESERVED, Carrier, Unwritable
+from jitlab.experiments.reduce.carry import RESERVED, Carrier
 from jitlab.experiments.reduce.case import Call, Code, Modes, Written
-from jitlab.experiments.reduce.definitions import Definition, needed, unused
+from jitlab.experiments.reduce.definitions import Definition, Unwritable, needed, unused
 from jitlab.experiments.reduce.operands import Copier, Operand
 from jitlab.experiments.reduce.steps import with_sizes
 
