@@ -24,7 +24,7 @@ from jitlab.core.report.base import detached
 from jitlab.core.report.experiments import Repair
 from jitlab.core.report.report import Measurement
 from jitlab.core.targets import call_wrappers, eviction, explain_exceptions
-from jitlab.core.torch_api import dynamo, dynamo_cache, frames, settings
+from jitlab.core.torch_api import dynamo, dynamo_cache, frames, settings, versions
 from jitlab.core.torch_api.options import backend_name, check_options, for_torch, settings_of
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -329,7 +329,7 @@ def name_variables(compiled: CompileLog) -> None:
 
 
 def charge_own_budget(compiled: CompileLog) -> None:
-    target = call_wrappers.running_target()
+    target = None if versions.isolates_recompiles() else call_wrappers.running_target()
     if target and dynamo_cache.is_isolated(frames.backend()):
         own, guards = weakref.WeakSet([target]), frames.logged_guards()
         dynamo_cache.count_only_if(guards, lambda: call_wrappers.running_target() in own)

@@ -26,8 +26,7 @@ def count_only_if(guards: Any, counts: Callable[[], bool]) -> None:
 
     Dynamo leaves out an entry that was compiled for another object, to which it holds a reference.
     """
-    if not versions.isolates_recompiles():
-        guards.id_matched_objs["<jitlab target>"] = lambda: None if counts() else True
+    guards.id_matched_objs["<jitlab target>"] = lambda: None if counts() else True
 
 
 def isolate(compiled: Callable[..., Any]) -> object:
