@@ -59,7 +59,7 @@ def _times(figure: Figure) -> tuple[str, str, str]:
 
 
 def text(diff: Diff, patches: bool = False) -> str:
-    lines = [_sentence(diff)]
+    lines = [_sentence(diff), *diff.notes]
     for name, changes in diff.changes.items():
         lines.append(_heading(name))
         for change in changes if patches else changes[:ROWS]:
@@ -89,6 +89,7 @@ def mimebundle(diff: Diff) -> dict[str, str]:
 
 def _sections(diff: Diff) -> Iterator[Markup]:
     yield tag("p", tag("b", prose(_sentence(diff))))
+    yield from (tag("p", prose(note), kind="muted") for note in diff.notes)
     for name, changes in diff.changes.items():
         items = list(map(_item, changes[:ROWS]))
         if len(changes) > ROWS:

@@ -110,9 +110,7 @@ def test_a_program_that_was_not_recorded_or_was_saved(tmp_path):
 def test_diff_tells_of_a_changed_range():
     net, x = module(lambda self, x: x + 1), torch.ones(3)
     wide, narrow = (export(net, (x,), dynamic_shapes=({0: Dim("n", max=n)},)) for n in (64, 8))
-    assert "0 to 64" in repr(jitlab.diff(wide, narrow)) and "0 to 8" in repr(
-        jitlab.diff(wide, narrow)
-    )
+    assert "up to 64 → up to 8" in repr(jitlab.diff(wide, narrow))
 
 
 @torch.library.custom_op("jitlab_export_test::no_fake", mutates_args=())

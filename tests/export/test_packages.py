@@ -173,13 +173,31 @@ def test_a_wrong_request_names_its_cause(build):
     assert torch.is_grad_enabled()
 
 
-def test_bench_times_other_sizes_but_not_past_a_branch(build):
+def test_bench_times_other_sizes_but_none_where_the_package_is_wrong(build):
     result = jitlab.bench(build.path, build.args, build.kwargs, against=build.model, budget_s=0.05)
     assert result.timings["AOTInductor"].verdict in ("faster", "slower", "no-difference")
     assert [each.sizes for each in result.sizes] == [
-        "batch=1, x.shape[1]=6", "batch=16, x.shape[1]=6", "batch=3, x.shape[1]=48",
+        "batch=16, x.shape[1]=6", "batch=3, x.shape[1]=48",
     ]  # fmt: skip
     assert all(each.timing.median_s and each.baseline.median_s for each in result.sizes)
+    squeezed, branched = (each for each in result.caveats if "where it is wrong" in each)
+    assert "`batch=1, x.shape[1]=6`" in squeezed and "float32[]" in squeezed
+    assert "`batch=3, x.shape[1]=1`" in branched and "`x.shape[1] % 2 == 0`" in branched
+    assert not any("results of its source" in each for each in result.caveats)
+
+
+def test_bench_says_that_the_model_has_changed_since(build):
+    trained = copy.deepcopy(build.model)
+    trained.fc.bias.data += 0.01
+    result = jitlab.bench(build.path, build.args, build.kwargs, against=trained, budget_s=0.05)
+    assert "It does not give the results of its source" in repr(result) and result.sizes
+
+
+def test_a_file_from_elsewhere_has_the_inputs_of_its_program(build, elsewhere):
+    change = jitlab.diff(build.program, build.path)
+    assert {(each.before, each.after) for each in change.guards} == {("any size", "up to 4096")}
+    assert change.config == []
+    assert all("weights were not compared" in each for each in change._repr_mimebundle_().values())
 
 
 def test_load_opens_no_pt2_file_under_any_name(build, tmp_path):

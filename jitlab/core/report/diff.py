@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 from jitlab.core.report.base import Data, Location, Shown
+from jitlab.core.report.exports import Export
 from jitlab.core.report.graphs import Graph, Saved, Stage
 from jitlab.core.report.kernels import Kernel
 from jitlab.core.report.report import Report
@@ -53,6 +54,8 @@ class Diff(Shown):
     """The memory kept for backward, inputs aside."""
     timings: list[Figure] = []
     """In seconds."""
+    notes: list[str] = []
+    """What was not compared, though a reader might expect it."""
 
     @property
     def changes(self) -> dict[str, list[Change]]:
@@ -78,7 +81,7 @@ def compare(old: Report, new: Report) -> Diff:
         if before and after:
             result.graphs += _graph_changes(before, after)
             result.guards += _listed(_guards(before, after), _guards(after, after))
-            result.guards += _listed(_contract(before), _contract(after))
+            result.guards += _contract_changes(before.export, after.export)
             result.saved += _listed(_saved(before, after), _saved(after, after))
         elif after:
             result.graphs.append(Change("added", _title(after), "", _size(after), after.location))
@@ -88,6 +91,10 @@ def compare(old: Report, new: Report) -> Diff:
             )
     if old.previews and new.previews:
         result.kernels += _kernel_changes(old.previews, new.previews)
+    if _ships_weights(old) and _ships_weights(new):
+        result.notes.append(
+            "The values of the weights were not compared. `check` with `against` compares results."
+        )
     return result
 
 
@@ -173,16 +180,37 @@ def _recompiles(report: Report) -> list[Item]:
     return [(f"`{r.function}`", r.reason, r.location) for r in report.recompiles] + limits
 
 
-def _contract(graph: Graph) -> list[Item]:
+def _ships_weights(report: Report) -> bool:
+    ports = (port for graph in report.graphs if graph.export for port in graph.export.signature)
+    return any(port.kind in ("parameter", "buffer", "constant") for port in ports)
+
+
+def _contract_changes(old: Export | None, new: Export | None) -> list[Change]:
+    """A package whose build was not seen lacks its inputs' names, and has 2 for no minimum."""
+    old, new = old or Export(), new or Export()
+    is_exact = old.was_watched and new.was_watched
+    before, after = _contract(old, is_exact), _contract(new, is_exact)
+    if not is_exact and len(before) == len(after):
+        before = [(item[0], *own[1:]) for own, item in zip(before, after, strict=True)]
+    return _listed(before, after)
+
+
+def _contract(export: Export, is_exact: bool) -> list[Item]:
     """What an export has in the place of guards."""
-    if (export := graph.export) is None:
-        return []
-    inputs = (port for port in export.signature if port.kind == "input")
+    # A package lists no argument that was fixed to a Python value.
+    inputs = (p for p in export.signature if p.kind == "input" and (is_exact or p.dtype))
     items: list[Item] = [(f"`{p.name}`", p.dtype or p.value, p.location) for p in inputs]
     for each in export.dimensions:
-        span = f"{each.low or 0} " + ("or more" if each.high is None else f"to {each.high}")
-        items.append((f"`{each.name}`", str(each.size) if each.is_fixed else span, each.location))
+        low = each.low if each.low and (is_exact or each.low > 2) else None
+        sizes = str(each.size) if each.is_fixed else _span(low, each.high)
+        items.append((f"`{each.name}`", sizes, each.location))
     return items
+
+
+def _span(low: int | None, high: int | None) -> str:
+    if low is None:
+        return "any size" if high is None else f"up to {high}"
+    return f"{low} or more" if high is None else f"{low} to {high}"
 
 
 def _hooks(report: Report) -> list[Item]:
@@ -191,7 +219,7 @@ def _hooks(report: Report) -> list[Item]:
 
 def _config(report: Report, other: Report) -> list[Item]:
     """The settings of `report` that `other` could have too: only a log has all of them."""
-    settings = dict(report.environment.versions)
+    settings = dict(report.environment.versions) if other.environment.versions else {}
     if report.logs and other.logs:
         settings |= report.logs[0].config
     elif report.logs or other.logs:

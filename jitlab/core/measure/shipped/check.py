@@ -16,14 +16,6 @@ from jitlab.core.measure.shipped.subject import ShippedSubject
 from jitlab.core.progress import OnProgress
 from jitlab.core.report.measurements import Check, Culprit, SizeCheck
 
-_SIZE_ONE = Culprit(
-    "dynamo",
-    "It differs only where a size is 1. Export traces every open size as if it were at least 2, so "
-    "the likely cause is code that acts otherwise on 1, such as `squeeze()` or a test for it.",
-    "Make the code the same for 1, as `squeeze(dim)` does. Or declare `min=2`, and build within "
-    "`jitlab.record()`, since a package does not tell that from no minimum.",
-)
-
 
 def check_shipped(
     subject: ShippedSubject,
@@ -40,8 +32,7 @@ def check_shipped(
             raise trial.raised(error, against) from error
         result = Examination(comparer, subject.compiled()).conclude()
         result.fingerprint = fingerprint(trial)
-    changed = (key for values in comparer.eager.changes.values() for key in values)
-    has_state = any(aspect == "buffer" for aspect, _ in changed)
+    has_state = _changes_buffers(comparer)
     plan = shipped.plan(args, kwargs)
     if outside := plan.outside():
         result.notes.append(f"The given call has `{outside[0]}` outside of the package's range.")
@@ -57,6 +48,26 @@ def check_shipped(
     else:
         _check_other_sizes(subject, plan, result, has_state, progress)
     return result
+
+
+def difference_at(subject: ShippedSubject, plan: SizePlan, values: Values, call: Any) -> str:
+    """How a call at the sizes `values` differs from its source's, if it does."""
+    if culprit := _broken_condition(subject, plan, [values]):
+        return culprit.text
+    with Trial(subject, *call) as trial, silence():
+        comparer = RunComparer(trial, backward=False)
+        if error := comparer.eager.error:
+            raise trial.raised(error, subject.against) from error
+        # A package has buffers of its own, which each call moves further from the model's.
+        if subject.shipped.is_package and _changes_buffers(comparer):
+            return ""
+        check = Examination(comparer, subject.compiled()).conclude()
+    return check.differences[0].text if check.outcome == "mismatch" else ""
+
+
+def _changes_buffers(comparer: RunComparer) -> bool:
+    changed = (key for values in comparer.eager.changes.values() for key in values)
+    return any(aspect == "buffer" for aspect, _ in changed)
 
 
 def _check_other_sizes(
@@ -79,7 +90,7 @@ def _check_other_sizes(
         result.ok, result.outcome = False, "mismatch"
         only_at_one = all(1 in values.values() for values in wrong)
         result.culprit = _broken_condition(subject, plan, wrong) or (
-            _SIZE_ONE if only_at_one else None
+            _size_one(subject) if only_at_one else None
         )
     for outcome, text in (
         ("source-raises", "The model itself raises at {}, so the result was not compared there."),
@@ -106,6 +117,18 @@ def _check_at(
     gaps = [each.max_error for each in check.comparisons if each.max_error is not None]
     text = next(iter([*(each.text for each in check.differences), *check.caveats]), "")
     return SizeCheck(sizes, check.outcome, text, max(gaps, default=None)), check
+
+
+def _size_one(subject: ShippedSubject) -> Culprit:
+    step, made = ("build", "package") if subject.shipped.is_package else ("export", "program")
+    return Culprit(
+        "dynamo",
+        "It differs only where a size is 1. Export traces every open size as if it were at least "
+        "2, so the likely cause is code that acts otherwise on 1, such as `squeeze()` or a test "
+        "for it.",
+        f"Make the code the same for 1, as `squeeze(dim)` does. Or declare `min=2`, and {step} "
+        f"within `jitlab.record()`, since a {made} does not tell that from no minimum.",
+    )
 
 
 def _broken_condition(

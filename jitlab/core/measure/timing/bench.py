@@ -10,6 +10,7 @@ import torch
 
 from jitlab.core.errors import JitlabError, UsageError, unknown
 from jitlab.core.measure.call import Trial, silence
+from jitlab.core.measure.shipped.check import difference_at
 from jitlab.core.measure.shipped.other_sizes import label
 from jitlab.core.measure.shipped.subject import ShippedSubject, subject_for
 from jitlab.core.measure.state.snapshot import Snapshot
@@ -97,17 +98,22 @@ def _time_other_sizes(
 ) -> None:
     """They share one more `budget_s`."""
     plan = subject.shipped.plan(*call)
+    if unlike := difference_at(subject, plan, plan.given, call):
+        result.caveats.append(f"It does not give the results of its source. {unlike}")
     if obstacle := subject.shipped.unknown_source or plan.obstacle:
         result.caveats.append(f"No other sizes were timed. {obstacle}")
-    points = [
-        each for each in plan.to_time() if not any(c.by == "branch" for c in plan.broken(each))
-    ]
+    points = plan.to_time()
     for values in points:
         sizes = label(values)
         timing = BenchRun(subject, None, False, budget_s / len(points), no_progress)
         progress(f"Timing at {sizes}", len(result.sizes) / len(points))
         try:
-            latest = timing.run(*plan.call_at(values))
+            call = plan.call_at(values)
+            # One that differs from the start may be meant to, as a quantised model does.
+            if (wrong := difference_at(subject, plan, values, call)) and not unlike:
+                result.caveats.append(f"It was not timed at `{sizes}`, where it is wrong. {wrong}")
+                continue
+            latest = timing.run(*call)
         except JitlabError as error:
             result.caveats.append(f"It was not timed at `{sizes}`. {error}")
             continue
