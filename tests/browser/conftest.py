@@ -188,8 +188,19 @@ class Lab:
         script = "async ([name, args]) => void await jupyterapp.commands.execute(name, args)"
         self.page.evaluate(script, [name, arguments])
 
+    def open_with_no_kernel(self, name):
+        """JupyterLab 4.4's command takes no preference for that."""
+        script = """async path => {
+            jupyterapp.docRegistry.getKernelPreference = () => ({ shouldStart: false })
+            await jupyterapp.commands.execute("docmanager:open", { path })
+            delete jupyterapp.docRegistry.getKernelPreference
+        }"""
+        self.page.evaluate(script, name)
+
     def select(self, index):
         self.page.evaluate("jupyterapp.shell.activateById(panel.id)")
+        # A frame later the notebook gives the focus back to the cell that had it.
+        self.page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
         self.page.evaluate("index => { panel.content.activeCellIndex = index }", index)
 
     def run(self, *indexes):

@@ -293,8 +293,7 @@ def test_the_side_panel_and_the_commands_follow_what_is_in_front(lab):
     index = lab.execute(BREAKS.format(name="fronted"))
     lab.command("jitlab:open-inspector")
     other = lab.write("hidden = 1")
-    no_kernel = {"shouldStart": False, "shouldReuse": False}
-    lab.command("docmanager:open", path=other.name, kernelPreference=no_kernel)
+    lab.open_with_no_kernel(other.name)
     lab.page.evaluate("jupyterapp.shell.activateById('jitlab-panel')")
     side = lab.page.locator("#jitlab-panel")
     expect(side).to_contain_text(f"Compiled in {other.name}")
@@ -498,8 +497,7 @@ def test_a_saved_notebook_reopens_with_no_kernel(lab):
     # A copy is not trusted, as a notebook from someone else would not be.
     copy = lab.path.with_name("copy.ipynb")
     copy.write_text(lab.path.read_text().replace("import torch", "import  torch"))
-    no_kernel = {"shouldStart": False, "shouldReuse": False}
-    lab.command("docmanager:open", path=copy.name, kernelPreference=no_kernel)
+    lab.open_with_no_kernel(copy.name)
     lab.page.wait_for_function("jupyterapp.shell.currentWidget.context?.path === 'copy.ipynb'")
     lab.page.evaluate("window.original = panel; (panel = jupyterapp.shell.currentWidget).revealed")
     assert lab.page.evaluate("panel.sessionContext.session") is None

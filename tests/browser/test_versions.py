@@ -33,8 +33,7 @@ def opened(lab, name, text):
     lab.visit("start.txt")
     expect(lab.page.locator(".jp-FileEditor")).to_be_visible()
     lab.command("application:close-all")
-    no_kernel = {"shouldStart": False, "shouldReuse": False}
-    lab.command("docmanager:open", path=name, kernelPreference=no_kernel)
+    lab.open_with_no_kernel(name)
     inspector = lab.page.locator("jitlab-inspector:visible")
     expect(inspector.locator("h2")).to_be_attached()
     assert lab.page.evaluate("[...jupyterapp.serviceManager.kernels.running()]") == []
