@@ -59,6 +59,13 @@ def writing_trace(path):
         handler.close()
 
 
+@pytest.fixture(autouse=True)
+def no_hook_left_on_buffers():
+    """A failed export leaves one in torch 2.11, which would break other tests' graphs."""
+    yield
+    torch.nn.modules.module._global_buffer_registration_hooks.clear()
+
+
 @pytest.fixture
 def trace(tmp_path):
     return writing_trace(tmp_path / "trace.log")
