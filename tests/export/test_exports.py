@@ -107,6 +107,16 @@ def test_a_program_that_was_not_recorded_or_was_saved(tmp_path):
         assert result.ok and len(result.sizes) == 4
 
 
+def test_a_strict_export_that_raises_has_its_line():
+    def forward(self, x):
+        return x.missing if torch.compiler.is_exporting() else x
+
+    with jitlab.record() as report, pytest.raises(Exception, match="missing"):
+        export(module(forward), (torch.ones(3),), strict=True)
+    [finding] = report.findings
+    assert "x.missing" in finding.culprit_source and "no draft got through" in finding.message
+
+
 def test_diff_tells_of_a_changed_range():
     net, x = module(lambda self, x: x + 1), torch.ones(3)
     wide, narrow = (export(net, (x,), dynamic_shapes=({0: Dim("n", max=n)},)) for n in (64, 8))

@@ -79,6 +79,11 @@ def frames_named_by(error: BaseException) -> list[TracedFrame]:
     ]
 
 
+def is_from_dynamo(error: BaseException) -> bool:
+    """Whether Dynamo raised `error`, or passed on one that arose while it traced."""
+    return type(error).__module__.startswith("torch._dynamo") or "real_stack" in vars(error)
+
+
 def _frame_of(tracer: Any, root: Any) -> TracedFrame:
     positions = tracer.current_instruction.positions
     if positions is None or positions.lineno is None:

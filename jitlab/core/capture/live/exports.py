@@ -149,7 +149,7 @@ def read_error_scene(compiled: CompileLog) -> None:
         compiled.error.own_stack = [frame for frame in own if frame not in compiled.frame.stack]
         return
     inner = list(frames_in_traceback(error))
-    if type(error).__module__.startswith("torch._dynamo"):  # It traces `torch.cond` in any export.
+    if traced_frames.is_from_dynamo(error):  # It traces `torch.cond` in any export.
         inner += traced_frames.frames_behind(error) or traced_frames.frames_named_by(error)
     compiled.error.scene = _scene(compiled, inner)
     compiled.error.scene.cause.within = traced_frames.body_being_traced(error)
