@@ -44,6 +44,12 @@ def test_a_break_is_explained_and_its_fix_removes_it(shell, line, says, fixed, a
     assert shell.jit(cell.format(fixed)).findings == []
 
 
+def test_an_untraced_local_function_has_its_own_name(shell):
+    shell.run("plan = torch.profiler.schedule(wait=1, warmup=1, active=1)")
+    report = shell.jit("def f(x):\n    plan(1)\n    return x.cos()\nf(torch.ones(3))")
+    assert "calls `schedule_fn`, which" in report.findings[0].message
+
+
 def test_a_misspelt_tensor_method_is_called_that(shell):
     shell.run("%%jit --backend eager\ndef f(x):\n    return x.sin().reshpe(2)\nf(torch.ones(2))")
     assert "Check its spelling." in [finding.fix for finding in jitlab.report().findings]

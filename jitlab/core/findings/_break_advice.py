@@ -386,7 +386,7 @@ def _filled(text: str, found: Break) -> str:
 
 
 def _untraced_callee(found: Break) -> str:
-    named = re.search(r"qualname: ([\w.]+)", found.context)
+    named = re.search(r"qualname: (?:\S*<locals>\.)?([\w.]+|<lambda>)", found.context)
     is_call = re.search(
         r"marked as skipped|Unsupported (function|method) call|not implemented in python",
         found.reason,
