@@ -493,10 +493,13 @@ def test_a_saved_notebook_reopens_with_no_kernel(lab):
     large = lab.execute(BREAKS.format(name="summarised"))
     expect(lab.inspector(large).locator(".box[aria-label=sin]")).to_be_visible()
     lab.execute("snapshot.STORED_LIMIT *= 10_000")
-    lab.save()
+    saved = lab.save()
+    # JupyterLab 4.4 loses its place in a long notebook while the outputs are drawn.
+    saved.cells = [saved.cells[0], saved.cells[small], saved.cells[large]]
+    small, large = 1, 2
     # A copy is not trusted, as a notebook from someone else would not be.
     copy = lab.path.with_name("copy.ipynb")
-    copy.write_text(lab.path.read_text().replace("import torch", "import  torch"))
+    copy.write_text(json.dumps(saved).replace("import torch", "import  torch"))
     lab.open_with_no_kernel(copy.name)
     lab.page.wait_for_function("jupyterapp.shell.currentWidget.context?.path === 'copy.ipynb'")
     lab.page.evaluate("window.original = panel; (panel = jupyterapp.shell.currentWidget).revealed")
