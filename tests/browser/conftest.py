@@ -10,6 +10,7 @@ import sys
 import textwrap
 import time
 import uuid
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,12 @@ nbformat = pytest.importorskip("nbformat")
 
 PATIENCE_MS = 150_000
 playwright.expect.set_options(timeout=PATIENCE_MS)
+# Colab's old versions bring extensions that do these on any page that has their outputs.
+OLD_FAULTS = {
+    ("ipywidgets", "7."): "Module @jupyter-widgets/base, version ^1.2.0 is not registered",
+    ("plotly", "5."): "/dist/maplibre-gl.css",
+}
+EXCUSED = [text for (name, major), text in OLD_FAULTS.items() if version(name).startswith(major)]
 
 
 def pytest_collection_modifyitems(items):
@@ -51,19 +58,23 @@ def watched_page(browser, **options):
     page = context.new_page()
     page.problems = []
 
+    def note(problem):
+        if not any(text in problem for text in EXCUSED):
+            page.problems.append(problem)
+
     def log(message):
         if message.type == "error":
-            page.problems.append(f"{message.text} at {message.location['url']}")
+            note(f"{message.text} at {message.location['url']}")
 
     def crash(error):
         text = error.stack or str(error)
         # ipywidgets' own extension throws, sooner or later, on a notebook that has no kernel.
         if not (lacks_property(text, "kernel") and "jupyterlab-manager" in text):
-            page.problems.append(text)
+            note(text)
 
     def request(request):
         if not request.url.startswith(("http://127.0.0.1:", "blob:", "data:", "file:")):
-            page.problems.append(f"asked for {request.url}")
+            note(f"asked for {request.url}")
 
     page.on("console", log)
     page.on("pageerror", crash)
