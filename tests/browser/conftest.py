@@ -210,8 +210,6 @@ class Lab:
 
     def select(self, index):
         self.page.evaluate("jupyterapp.shell.activateById(panel.id)")
-        # A frame later the notebook gives the focus back to the cell that had it.
-        self.page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
         self.page.evaluate("index => { panel.content.activeCellIndex = index }", index)
 
     def run(self, *indexes):

@@ -289,6 +289,21 @@ def test_a_duplicated_cell_has_its_own_links_and_tab(lab):
     close_other_tabs(lab)
 
 
+def test_a_jump_that_ends_late_leaves_the_cell_that_was_chosen_since(lab):
+    index = lab.execute(BREAKS.format(name="slowly"))
+    other = lab.add("chosen = 1")
+    place = lab.inspector(index).locator(".finding .place")
+    lab.page.evaluate("""() => {
+        const ended = new Promise((done) => (window.endScroll = done))
+        panel.content.scrollToItem = () => ended
+    }""")
+    place.click()
+    lab.page.evaluate("delete panel.content.scrollToItem")
+    lab.select(other)
+    lab.page.evaluate("endScroll(); new Promise((done) => setTimeout(done, 200))")
+    assert lab.page.evaluate("panel.content.activeCellIndex") == other
+
+
 def test_the_side_panel_and_the_commands_follow_what_is_in_front(lab):
     index = lab.execute(BREAKS.format(name="fronted"))
     lab.command("jitlab:open-inspector")

@@ -71,10 +71,12 @@ export class WatchedNotebook {
     notebook.deselectAll();
     notebook.activeCellIndex = notebook.widgets.indexOf(cell);
     cell.inputHidden = false;
-    await notebook.scrollToCell(cell);
+    // `scrollToCell` would take the focus whenever it ends. A later scroll rejects this one.
+    await Promise.allSettled([notebook.scrollToItem(notebook.activeCellIndex)]);
     await cell.ready;
     const { editor } = cell;
-    if (!editor) return;
+    // A scroll may end long after, if the notebook was hidden, and the user may have moved on.
+    if (!editor || notebook.activeCell !== cell) return;
     const index = Math.min(line, editor.lineCount) - 1;
     const position = { line: index, column: Math.max(0, editor.getLine(index)?.search(/\S/) ?? 0) };
     notebook.mode = "edit";
