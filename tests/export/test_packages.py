@@ -193,6 +193,17 @@ def test_bench_says_that_the_model_has_changed_since(build):
     assert "It does not give the results of its source" in repr(result) and result.sizes
 
 
+def test_stop_between_sizes_keeps_the_times_so_far(build):
+    def source(x, mask, scale):
+        if len(x) == 16:
+            raise KeyboardInterrupt
+        return build.model(x, mask, scale)
+
+    with pytest.raises(KeyboardInterrupt) as stop:
+        jitlab.bench(build.path, build.args, build.kwargs, against=source, budget_s=0.05)
+    assert stop.value.result.interrupted and stop.value.result.baseline.median_s
+
+
 def test_a_file_from_elsewhere_has_the_inputs_of_its_program(build, elsewhere):
     change = jitlab.diff(build.program, build.path)
     assert {(each.before, each.after) for each in change.guards} == {("any size", "up to 4096")}

@@ -89,7 +89,10 @@ def bench(
         timing = BenchRun(subject, backends, backward, budget_s, progress)
         result = timing.run(args, kwargs)  # type: ignore[arg-type]
         if isinstance(subject, ShippedSubject) and result and not result.interrupted:
-            _time_other_sizes(subject, result, (args, kwargs), budget_s, progress)
+            try:
+                _time_other_sizes(subject, result, (args, kwargs), budget_s, progress)
+            except KeyboardInterrupt:
+                result.interrupted = True
         return _conclude(subject, result)
 
 
