@@ -124,3 +124,20 @@ def test_the_command_writes_a_patch_that_applies_and_changes_no_file(tmp_path):
     run("git", "apply", "jitlab-run.patch")
     assert run(sys.executable, "-m", "jitlab", "run", "train.py").stdout == first.stdout
     assert jitlab.load(tmp_path / "jitlab-run.json").breaks == []
+
+
+def test_a_change_that_only_moves_a_break_is_no_repair():
+    def experts(x):
+        hit = (x.sum(0) > 0).nonzero()
+        for index in hit:
+            x = x + index
+        return x
+
+    def layers(x):
+        for _ in range(2):
+            x = experts(x.sin())
+        return x
+
+    repair = jitlab.fix(jitlab.jit(layers, backend="eager"), (torch.ones(2, 3),))
+    assert repair.patch is None and "Repaired" not in repr(repair)
+    assert "It only moves the break." in [each.reason for each in repair.attempts]

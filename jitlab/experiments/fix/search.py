@@ -23,6 +23,8 @@ from jitlab.experiments.fix.runs import ProblemKey, Run, Runner
 _DEEPEST = 4
 """The most changes in a row that may each leave a problem which the one before had hidden."""
 _MOST_RUNS = 40
+_LEAST_GAIN = 1.05
+"""With no fewer breaks, a change must trace this many times the operations to count."""
 _OF_A_PROGRAM = ("fixed-size", "size-assumed", "training-mode")
 """These cannot show until an export has succeeded."""
 
@@ -91,8 +93,17 @@ class _Search:
             tried.add(key)
             if better := self._solve(self.best, key, self.best, depth=1):
                 self.best = better
+        self._drop_moved_breaks()
         for key in self.best.problems:
             self._offer(self.best, key)
+
+    def _drop_moved_breaks(self) -> None:
+        """Getting past one break is no repair if the next, which it hid, stops as much."""
+        kept = [each for each in self.attempts if each.outcome == "kept"]
+        if all(each.code == "graph-break" for each in kept) and _is_as_split(self.best, self.first):
+            self.best = self.first
+            for each in kept:
+                each.outcome, each.reason = "failed", "It only moves the break."
 
     def _candidates(self, run: Run, key: ProblemKey) -> Iterator[Candidate]:
         for found in candidates_for(Problem(run.problems[key], run, self._runner)):
@@ -213,6 +224,11 @@ def _split_on_purpose(run: Run) -> int:
     """How many graphs come after a break that the code asks for."""
     sites = {found.site for found in run.report.breaks if found.cause.kind == "asked-for"}
     return sum(graph.follows in sites for graph in run.report.graphs)
+
+
+def _is_as_split(new: Run, old: Run) -> bool:
+    now, before = new.tally(), old.tally()
+    return now.breaks >= before.breaks and now.operations <= _LEAST_GAIN * before.operations + 1
 
 
 def _lost(new: Run, sound: Run) -> str:
