@@ -193,6 +193,16 @@ def test_bench_says_that_the_model_has_changed_since(build):
     assert "It does not give the results of its source" in repr(result) and result.sizes
 
 
+def test_bench_runs_no_package_past_a_branch_where_its_source_raises(build):
+    def source(x, mask, scale):
+        assert x.shape[1] % 2 == 0
+        return build.model(x, mask, scale) + 1
+
+    result = jitlab.bench(build.path, build.args, build.kwargs, against=source, budget_s=0.05)
+    [skipped] = (each for each in result.caveats if "`batch=3, x.shape[1]=1`" in each)
+    assert "raises in eager mode" in skipped and "when repeated" not in skipped
+
+
 def test_stop_between_sizes_keeps_the_times_so_far(build):
     def source(x, mask, scale):
         if len(x) == 16:

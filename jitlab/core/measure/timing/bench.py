@@ -113,7 +113,7 @@ def _time_other_sizes(
         try:
             call = plan.call_at(values)
             # One that differs from the start may be meant to, as a quantised model does.
-            if (wrong := difference_at(subject, plan, values, call)) and not unlike:
+            if not unlike and (wrong := difference_at(subject, plan, values, call)):
                 result.caveats.append(f"It was not timed at `{sizes}`, where it is wrong. {wrong}")
                 continue
             latest = timing.run(*call)
