@@ -18,11 +18,11 @@ import torch.nn.functional as F
 from torch.utils.benchmark import Timer
 
 import jitlab
-from jitlab.core.measure.call import Trial
-from jitlab.core.measure.subject import Subject
 from jitlab.core.measure.timing.bench import BUDGET_S
 from jitlab.core.measure.timing.rounds import VariantTimer, block_length, run_rounds
 from jitlab.core.measure.timing.timed_call import TimedCall
+from jitlab.core.trials.subject import Subject
+from jitlab.core.trials.trial import Trial
 
 Workloads = dict[str, tuple[Callable[..., Any], tuple[torch.Tensor, ...]]]
 

@@ -19,7 +19,7 @@ _PUBLIC = {
     "report": "core.api",
     "record": "core.api",
     "why": "core.targets.why",
-    "check": "core.measure.correctness.check",
+    "check": "core.measure.check",
     "bench": "core.measure.timing.bench",
     "profile": "core.measure.timing.profile",
     "fix": "experiments.fix.search",

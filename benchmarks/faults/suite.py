@@ -10,11 +10,11 @@ import torch
 
 import jitlab
 from benchmarks.faults.training import Training
-from jitlab.core.measure.call import Trial
-from jitlab.core.measure.correctness.check import Examination
 from jitlab.core.measure.correctness.compare_runs import RunComparer
-from jitlab.core.measure.subject import Subject
+from jitlab.core.measure.correctness.examination import Examination
 from jitlab.core.report import Check
+from jitlab.core.trials.subject import Subject
+from jitlab.core.trials.trial import Trial
 
 BEYOND_ROUNDING = 10
 """A fault exceeds rounding if it moves a value by this many times its healthy error."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from jitlab.core.measure.subject import Options, diverted
 from jitlab.core.observers import OBSERVERS
 from jitlab.core.report import Location
 from jitlab.core.targets import call_wrappers, eviction
 from jitlab.core.targets.target import Target, find
 from jitlab.core.torch_api import compiled_calls
+from jitlab.core.trials.subject import Options, diverted
 
 _ENTRY = "_compiled_call_impl"
 

@@ -6,9 +6,9 @@ import shlex
 from dataclasses import replace
 from typing import Any
 
-from jitlab.core.measure.subject import Options
 from jitlab.core.source.edits import Splice, Text
 from jitlab.core.torch_api.options import for_torch, settings_of
+from jitlab.core.trials.subject import Options
 
 _TABLES = {"options": "-o", "settings": "--set"}
 _JIT_LINE = re.compile(r"^[ \t]*%%jit\b.*", re.MULTILINE)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 
-from jitlab.core.measure.state.snapshot import Snapshot
 from jitlab.core.source import cells, locations
 from jitlab.core.targets.target import find
 from jitlab.core.torch_api import compiled_calls, entrances
+from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.magics._statements import as_call
 from jitlab.magics.calls import ParsedCall, parse_call
 

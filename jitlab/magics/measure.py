@@ -70,7 +70,7 @@ class MeasureMagics(Magics):
             %jit_check --no-backward F.cross_entropy(model(x), y)
             result = %jit_check --against reference step(x)
         """
-        from jitlab.core.measure.correctness.check import check
+        from jitlab.core.measure.check import check
 
         request = _Request(self.shell, self.jit_check, line, cell, local_ns)
         backward = request.options.backward
@@ -343,7 +343,7 @@ class _Request:
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[OnProgress]:
-        from jitlab.core.measure.describe_call import typed_as
+        from jitlab.core.trials.describe_call import typed_as
         from jitlab.widgets.progress import Progress
 
         with typed_as(self.code.strip()), Progress() as progress:

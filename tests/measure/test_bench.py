@@ -15,12 +15,12 @@ from torch import nn
 
 import jitlab
 from jitlab.core.errors import JitlabError, UsageError
-from jitlab.core.measure.call import IrreversibleWarning
 from jitlab.core.measure.timing import stats
 from jitlab.core.measure.timing.machine import Waiting
 from jitlab.core.measure.timing.why_slow import page_faults
 from jitlab.core.report.measurements import Timing
 from jitlab.core.targets.target import find
+from jitlab.core.trials.trial import IrreversibleWarning
 
 jit = functools.partial(jitlab.jit, backend="aot_eager")
 bench = functools.partial(jitlab.bench, budget_s=0.1)

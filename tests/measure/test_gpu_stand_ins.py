@@ -12,7 +12,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 import jitlab
 from jitlab.core.measure.correctness import compare_runs
 from jitlab.core.measure.correctness.float64_reference import Float64Reference
-from jitlab.core.measure.timing.machine import Clock, device_among
+from jitlab.core.trials.clock import Clock, device_among
 
 
 def test_attention_with_no_float64_form_is_not_blamed_for_rounding(monkeypatch):

@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 import jitlab
-from jitlab.core.measure.call import IrreversibleWarning, silence
-from jitlab.core.measure.state.snapshot import Snapshot
+from jitlab.core.trials.state.snapshot import Snapshot
+from jitlab.core.trials.trial import IrreversibleWarning, silence
 
 KINDS = {}
 

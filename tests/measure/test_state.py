@@ -19,9 +19,9 @@ from torch import nn
 
 import jitlab
 from jitlab.core.errors import JitlabError, UsageError
-from jitlab.core.measure.call import IrreversibleWarning
-from jitlab.core.measure.state.arguments import Arguments
-from jitlab.core.measure.state.snapshot import Snapshot
+from jitlab.core.trials.state.arguments import Arguments
+from jitlab.core.trials.state.snapshot import Snapshot
+from jitlab.core.trials.trial import IrreversibleWarning
 
 TOOLS = {
     "check": jitlab.check,

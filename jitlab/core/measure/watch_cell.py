@@ -14,13 +14,12 @@ from typing import Any
 import torch
 
 from jitlab.core.errors import JitlabError, first_line
-from jitlab.core.measure.call import Trial, autocast_now, silence, under_way
 from jitlab.core.measure.correctness import unused_outputs
-from jitlab.core.measure.correctness.check import ONE_NODE, Examination, cut_gradient
 from jitlab.core.measure.correctness.compare_runs import RunComparer
+from jitlab.core.measure.correctness.examination import ONE_NODE, Examination, cut_gradient
 from jitlab.core.measure.correctness.fingerprint import fingerprint
 from jitlab.core.measure.correctness.run_once import awaits_gradient, differentiable
-from jitlab.core.measure.subject import Subject
+from jitlab.core.measure.diagnosis.bisect_stage import culprit_of
 from jitlab.core.measure.timing.bench import BUDGET_S, BenchRun, Interrupted
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report import Location
@@ -28,6 +27,8 @@ from jitlab.core.report.measurements import Bench, Call, Check, Comparison, Culp
 from jitlab.core.source import locations
 from jitlab.core.targets.target import Target
 from jitlab.core.torch_api import compiled_calls
+from jitlab.core.trials.subject import Subject
+from jitlab.core.trials.trial import Trial, autocast_now, silence, under_way
 
 
 @contextlib.contextmanager
@@ -142,7 +143,7 @@ class _TargetWatch:
                 if earlier.fingerprint != result.fingerprint:
                     earlier.fingerprint = ""
             else:
-                examination.trace(result)
+                result.culprit = culprit_of(examination)
                 self._checks[key] = result
             culprit = self._checks[key].culprit
             if culprit and culprit.cause and culprit.cause.kind == "backward-autocast":

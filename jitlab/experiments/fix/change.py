@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from jitlab.core.measure.subject import Options
 from jitlab.core.report import Report
 from jitlab.core.source.edits import Splice, Text
+from jitlab.core.trials.subject import Options
 from jitlab.experiments.spelling import merged
 
 

@@ -11,12 +11,12 @@ from jitlab.core.capture.journal import Journal
 from jitlab.core.capture.listener import listener
 from jitlab.core.capture.parse.constraint_errors import suggested_fixes
 from jitlab.core.errors import UsageError
-from jitlab.core.measure.call import Trial, silence
 from jitlab.core.measure.correctness.run_once import Observation
-from jitlab.core.measure.subject import Variant, variable_name
 from jitlab.core.observers import OBSERVERS
 from jitlab.core.targets.target import Target
 from jitlab.core.torch_api.exporting import ExportCall
+from jitlab.core.trials.subject import Variant, variable_name
+from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.fix import live_code
 from jitlab.experiments.fix.change import Candidate, Change
 from jitlab.experiments.fix.programs import CallProgram, Observe, Outcome

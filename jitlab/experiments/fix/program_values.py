@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from jitlab.core.measure.correctness.run_once import cotangent
-from jitlab.core.measure.state.pieces import is_dense
 from jitlab.core.targets.call_wrappers import untraced
+from jitlab.core.trials.state.pieces import is_dense
 
 _MOST_CALLS = 64
 """Of each target. Later ones show in the variables and in the last call's gradients."""

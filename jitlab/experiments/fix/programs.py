@@ -15,14 +15,14 @@ from typing import Any
 import torch
 
 from jitlab.core.capture.journal import report_of
-from jitlab.core.measure.call import Trial, silence
 from jitlab.core.measure.correctness.run_once import Observation
-from jitlab.core.measure.subject import Options, Subject, Variant
 from jitlab.core.report import Location, Report
 from jitlab.core.source.edits import Text
 from jitlab.core.targets.explain_exceptions import explain_late
 from jitlab.core.targets.target import Target, find
 from jitlab.core.torch_api import compiled_calls
+from jitlab.core.trials.subject import Options, Subject, Variant
+from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.fix import live_code
 from jitlab.experiments.fix.change import Change
 from jitlab.experiments.fix.program_values import CallLog, values_in

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from jitlab.core.errors import first_line
 from jitlab.core.findings.breaks import is_deliberate
 from jitlab.core.findings.compile_warnings import numpy_draw
-from jitlab.core.measure.call import Trial, silence
 from jitlab.core.measure.correctness.compare_runs import RunComparer
 from jitlab.core.measure.correctness.run_once import GENERATORS, Observation
 from jitlab.core.report import Finding, Report
 from jitlab.core.report.experiments import Tally
 from jitlab.core.report.report import families
 from jitlab.core.torch_api.settings import patched
+from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.fix.change import Change
 from jitlab.experiments.fix.programs import CallProgram, Outcome, Program
 

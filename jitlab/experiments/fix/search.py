@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from jitlab.core.measure.call import Trial
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report import Finding
 from jitlab.core.report.experiments import Attempt, Repair
 from jitlab.core.torch_api.exporting import requested_export
+from jitlab.core.trials.trial import Trial
 from jitlab.experiments.fix import rendering
 from jitlab.experiments.fix.candidates import candidates_for
 from jitlab.experiments.fix.change import Candidate, Change, Declined

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from jitlab.core.findings._error_advice import word
-from jitlab.core.measure.call import Trial
 from jitlab.core.measure.diagnosis.narrow import faulty_operator, part_at_fault
 from jitlab.core.report.measurements import Check
 from jitlab.core.report.reduction import Reduction
 from jitlab.core.torch_api.compiler_parts import CompilerPart
+from jitlab.core.trials.trial import Trial
 from jitlab.experiments.reduce import graph_cases, haste
 from jitlab.experiments.reduce.case import Case
 from jitlab.experiments.reduce.original import Original

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
-from jitlab.core.measure.call import autocast_now
-from jitlab.core.measure.subject import Options
 from jitlab.core.source.locations import Frame
+from jitlab.core.trials.subject import Options
+from jitlab.core.trials.trial import autocast_now
 from jitlab.experiments.reduce.definitions import Definition
 from jitlab.experiments.reduce.operands import Operand
 from jitlab.experiments.reduce.setup import Setup

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from jitlab.core.measure.call import Trial
-from jitlab.core.measure.subject import Options, Variant
 from jitlab.core.replay import graph_spec
 from jitlab.core.replay.sample_inputs import made_up
 from jitlab.core.source.locations import frames_in
 from jitlab.core.torch_api import extensions, tensor_internals
+from jitlab.core.trials.subject import Options, Variant
+from jitlab.core.trials.trial import Trial
 from jitlab.experiments.reduce import operands
 from jitlab.experiments.reduce.carry import Carrier
 from jitlab.experiments.reduce.case import Call, Code, Modes

@@ -3,9 +3,9 @@
 A difference counts without them only if it is gross. The script that is offered has had them all.
 """
 
-from jitlab.core.measure.call import Trial
 from jitlab.core.measure.correctness.compare_runs import RunComparer
 from jitlab.core.report.measurements import Comparison
+from jitlab.core.trials.trial import Trial
 
 LARGE = 200_000
 """Elements, in all the inputs together."""

@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from jitlab.core.measure.call import Trial
-from jitlab.core.measure.correctness.check import Examination
 from jitlab.core.measure.correctness.compare_runs import RunComparer
+from jitlab.core.measure.correctness.examination import Examination
 from jitlab.core.measure.correctness.run_once import Observation
-from jitlab.core.measure.subject import Options, Variant
 from jitlab.core.replay import forked
 from jitlab.core.replay.isolated import Died, Parent, Step
 from jitlab.core.report.measurements import Check
 from jitlab.core.torch_api import compiler_parts
+from jitlab.core.trials.subject import Options, Variant
+from jitlab.core.trials.trial import Trial
 from jitlab.experiments.reduce import haste, symptoms
 from jitlab.experiments.reduce.symptoms import Difference, Symptom
 from jitlab.experiments.reduce.trials import Parts

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from jitlab.core.measure.call import Trial, silence
-from jitlab.core.measure.subject import Subject
 from jitlab.core.measure.timing.bench import require_budget
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.replay.isolated import require_timeout
@@ -18,6 +16,8 @@ from jitlab.core.report.measurements import Check
 from jitlab.core.report.reduction import KeptLine, Reduction
 from jitlab.core.source.locations import culprit_of, locate, text_at
 from jitlab.core.torch_api.options import backend_name
+from jitlab.core.trials.subject import Subject
+from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.reduce import blame, issue_text
 from jitlab.experiments.reduce.case import Case
 from jitlab.experiments.reduce.first_case import FirstCase

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from jitlab.core.measure.subject import Options
 from jitlab.core.torch_api import dynamo, extensions
 from jitlab.core.torch_api.options import settings_of
+from jitlab.core.trials.subject import Options
 from jitlab.experiments.reduce.carry import Carrier
 from jitlab.experiments.reduce.definitions import Unwritable
 from jitlab.experiments.reduce.users_code import holds_users_code

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitlab.core.measure.call import Trial
-from jitlab.core.measure.subject import Variant
 from jitlab.core.source.locations import Frame, is_library
 from jitlab.core.targets.target import Target
+from jitlab.core.trials.subject import Variant
+from jitlab.core.trials.trial import Trial
 from jitlab.experiments.reduce import operands
 from jitlab.experiments.reduce.carry import RESERVED, Carrier
 from jitlab.experiments.reduce.case import Call, Code, Modes, Written

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from jitlab.core.errors import first_line
-from jitlab.core.measure.call import Trial
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
-from jitlab.core.measure.subject import Subject
 from jitlab.core.replay.isolated import Died, Parent, Step
 from jitlab.core.replay.worker import Worker
 from jitlab.core.torch_api import compiler_parts, extensions
 from jitlab.core.torch_api.compiler_parts import CompilerPart, PartUse
+from jitlab.core.trials.subject import Subject
+from jitlab.core.trials.trial import Trial
 from jitlab.experiments.reduce import haste, symptoms
 from jitlab.experiments.reduce.case import Case
 from jitlab.experiments.reduce.script import ASSERTIONS, Result, Script, write

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from jitlab.core.measure.subject import Options
 from jitlab.core.report import Graph
 from jitlab.core.torch_api.options import backend_name, inductor_modes
 from jitlab.core.torch_api.settings import full_names
+from jitlab.core.trials.subject import Options
 from jitlab.experiments.spelling import flags_of, merged
 
 _FEWEST_BLOCKS = 3

@@ -4,9 +4,9 @@ import ast
 import re
 from collections.abc import Sequence
 
-from jitlab.core.measure.subject import Options
 from jitlab.core.report.experiments import TuningRow
 from jitlab.core.source.edits import indented
+from jitlab.core.trials.subject import Options
 from jitlab.experiments.spelling import flags_of, plain_torch
 
 _NOTICEABLE = 1.05

@@ -12,10 +12,8 @@ import msgspec
 import torch
 
 from jitlab.core.errors import UsageError, first_line, unknown
-from jitlab.core.measure.call import Trial, silence
-from jitlab.core.measure.correctness.check import Examination
 from jitlab.core.measure.correctness.compare_runs import RunComparer
-from jitlab.core.measure.subject import Options, Subject, Variant, variable_name
+from jitlab.core.measure.correctness.examination import Examination
 from jitlab.core.measure.timing.bench import require_budget
 from jitlab.core.measure.timing.rounds import VariantTimer, block_length, run_rounds
 from jitlab.core.measure.timing.timed_call import TimedCall
@@ -24,6 +22,8 @@ from jitlab.core.report.experiments import Tuning, TuningRow
 from jitlab.core.report.measurements import Timing
 from jitlab.core.targets.call_wrappers import is_stock
 from jitlab.core.torch_api.options import check_options
+from jitlab.core.trials.subject import Options, Subject, Variant, variable_name
+from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.private_targets import PrivateTargets
 from jitlab.experiments.spelling import code_of, flags_of
 from jitlab.experiments.tune import choice

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jitlab.core.errors import UsageError, first_line
-from jitlab.core.measure.call import Trial, silence
 from jitlab.core.measure.correctness.run_once import observe
 from jitlab.core.measure.intercept_kernels import intercepted
-from jitlab.core.measure.subject import Subject, Variant
 from jitlab.core.report import Kernel
+from jitlab.core.trials.subject import Subject, Variant
+from jitlab.core.trials.trial import Trial, silence
 from jitlab.kernels.workbench.guarded_buffers import GuardedArguments, Recorder
 from jitlab.kernels.workbench.slots import LiveSlot, Slot
 

@@ -17,10 +17,11 @@ import torch
 from jitlab.core.errors import JitlabError, first_line
 from jitlab.core.measure.correctness.tolerance import distance
 from jitlab.core.measure.timing import stats
-from jitlab.core.measure.timing.machine import Clock, Crowding, device_among
+from jitlab.core.measure.timing.machine import Crowding
 from jitlab.core.replay.isolated import Parent, Step
 from jitlab.core.report import Kernel
 from jitlab.core.report.kernels import EditResult, Outcome
+from jitlab.core.trials.clock import Clock, device_among
 from jitlab.kernels.preview.gpus import GPUS
 from jitlab.kernels.preview.programs import PortableProgram
 from jitlab.kernels.workbench import input_sets

@@ -12,7 +12,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jitlab.core.errors import JitlabError, first_line
-from jitlab.core.measure.call import Trial
 from jitlab.core.measure.correctness.compare_values import (
     allow_for_rounding,
     comparable,
@@ -24,9 +23,10 @@ from jitlab.core.measure.correctness.optimizers import Optimizers
 from jitlab.core.measure.correctness.rounding_error import RoundingError, Standing, Stepped
 from jitlab.core.measure.correctness.run_once import GENERATORS, Key, Observation, Outline, observe
 from jitlab.core.measure.correctness.tolerance import distance, magnitude, ordinary_size
-from jitlab.core.measure.subject import Variant
 from jitlab.core.report.measurements import Comparison
 from jitlab.core.torch_api import devices
+from jitlab.core.trials.subject import Variant
+from jitlab.core.trials.trial import Trial
 
 _SEEDS = (1, 2, 3)
 _FEWEST_STUCK = 8

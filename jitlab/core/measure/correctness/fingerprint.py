@@ -4,9 +4,9 @@ import hashlib
 
 import torch
 
-from jitlab.core.measure.call import Trial
 from jitlab.core.measure.correctness.run_once import aliasing, flatten
-from jitlab.core.measure.state import pieces
+from jitlab.core.trials.state import pieces
+from jitlab.core.trials.trial import Trial
 
 
 def fingerprint(trial: Trial) -> str:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitlab.core.measure.state.pieces import is_dense
 from jitlab.core.source.locations import current_stack, is_plumbing
 from jitlab.core.torch_api import tensor_internals
 from jitlab.core.torch_api.tensor_internals import tree_leaves, tree_map_only
+from jitlab.core.trials.state.pieces import is_dense
 
 _WIDE = {torch.complex32: torch.complex128, torch.complex64: torch.complex128}
 _WIDEST = (torch.float64, torch.complex128)

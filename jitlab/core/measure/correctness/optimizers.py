@@ -11,10 +11,10 @@ from torch.optim.optimizer import (
 )
 
 from jitlab.core.measure.correctness.tolerance import largest, magnitude
-from jitlab.core.measure.state import object_members
-from jitlab.core.measure.state.pieces import is_dense
-from jitlab.core.measure.state.snapshot import Snapshot
 from jitlab.core.torch_api import tensor_internals
+from jitlab.core.trials.state import object_members
+from jitlab.core.trials.state.pieces import is_dense
+from jitlab.core.trials.state.snapshot import Snapshot
 
 _FLOAT32_GAP = 4e-8
 """How far float32 may be from a number just below 1, such as `beta**step`."""

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitlab.core.measure.call import Trial
 from jitlab.core.measure.correctness.float64_reference import Float64Reference
 from jitlab.core.measure.correctness.unused_outputs import Sources, sources_of
-from jitlab.core.measure.state import object_members, pieces
-from jitlab.core.measure.state.reach import autograd_nodes
-from jitlab.core.measure.state.snapshot import Snapshot
-from jitlab.core.measure.subject import Variant
 from jitlab.core.report.measurements import Aspect
 from jitlab.core.torch_api import tensor_internals
+from jitlab.core.trials.state import object_members, pieces
+from jitlab.core.trials.state.reach import autograd_nodes
+from jitlab.core.trials.state.snapshot import Snapshot
+from jitlab.core.trials.subject import Variant
+from jitlab.core.trials.trial import Trial
 
 Key = tuple[Aspect, str]
 Named = tuple[str, torch.Tensor]

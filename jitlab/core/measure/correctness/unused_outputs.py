@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from jitlab.core.findings._words import quoted
-from jitlab.core.measure.state.reach import autograd_nodes
 from jitlab.core.report import Cause
 from jitlab.core.report.measurements import Comparison, Culprit
 from jitlab.core.torch_api import compiled_calls
+from jitlab.core.trials.state.reach import autograd_nodes
 
 _MOST_OUTPUTS = 32
 

@@ -10,16 +10,16 @@ import torch
 from jitlab.core.capture.assemble.failures import place_failure, reword
 from jitlab.core.capture.live.scene import scene_of
 from jitlab.core.errors import JitlabError, first_line
-from jitlab.core.measure.call import Trial, silence, under_way
 from jitlab.core.measure.diagnosis.experiments import Experiments, OutOfTime
 from jitlab.core.measure.diagnosis.narrow import narrow
-from jitlab.core.measure.subject import Options, Subject, Variant
 from jitlab.core.report import Experiment, Failure
 from jitlab.core.report.causes import BreakKind
 from jitlab.core.source.locations import frames_of, locate
 from jitlab.core.targets.target import Target
 from jitlab.core.torch_api import hook_calls
 from jitlab.core.torch_api.options import backend_name
+from jitlab.core.trials.subject import Options, Subject, Variant
+from jitlab.core.trials.trial import Trial, silence, under_way
 
 MOST_BYTES = 2 << 30
 """Of tensors in reach. The copy that undoes an experiment must not be what exhausts the memory."""

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jitlab.core.measure.call import Trial
-from jitlab.core.measure.subject import Options
 from jitlab.core.report import Experiment
+from jitlab.core.trials.subject import Options
+from jitlab.core.trials.trial import Trial
 
 BUDGET_S = 60.0
 

@@ -8,11 +8,11 @@ from jitlab.core.capture.journal import Journal
 from jitlab.core.capture.listener import listener
 from jitlab.core.errors import JitlabError, first_line
 from jitlab.core.findings._export_causes import OF_A_SIZE, OF_THE_CALL
-from jitlab.core.measure.call import Trial, silence, under_way
 from jitlab.core.measure.diagnosis.crash import MOST_BYTES
-from jitlab.core.measure.subject import Subject
 from jitlab.core.observers import OBSERVERS
 from jitlab.core.torch_api import exporting
+from jitlab.core.trials.subject import Subject
+from jitlab.core.trials.trial import Trial, silence, under_way
 
 
 def draft_export(compiled: CompileLog) -> None:

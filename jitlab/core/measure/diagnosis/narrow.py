@@ -11,7 +11,6 @@ import torch
 from jitlab.core.capture.live.frame_names import show
 from jitlab.core.errors import first_line
 from jitlab.core.findings._words import sentence
-from jitlab.core.measure.call import Trial
 from jitlab.core.measure.diagnosis.experiments import Experiments, OutOfTime
 from jitlab.core.report import Cause, Experiment, Location
 from jitlab.core.report.causes import ErrorKind
@@ -27,6 +26,7 @@ from jitlab.core.torch_api import compiler_parts, dynamo
 from jitlab.core.torch_api.compiler_parts import CompilerPart, CustomCall, PartUse
 from jitlab.core.torch_api.options import backend_name
 from jitlab.core.torch_api.settings import FAST_PATH, default_of, patched, spelt
+from jitlab.core.trials.trial import Trial
 
 _KINDS = {"lowerings": "lowering", "decomposition": "decomposition"}
 

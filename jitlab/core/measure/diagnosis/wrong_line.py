@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitlab.core.measure.call import Trial
-from jitlab.core.measure.state.pieces import is_dense
 from jitlab.core.report import Graph, Location, Node
 from jitlab.core.source import syntax
 from jitlab.core.source.locations import Frame, current_stack, frames_in, is_library, locate, place
 from jitlab.core.torch_api import compiled_calls, compiler_parts
 from jitlab.core.torch_api.tensor_internals import tree_leaves
+from jitlab.core.trials.state.pieces import is_dense
+from jitlab.core.trials.trial import Trial
 
 _READS = re.compile(r"\b(getenv|environ)$")
 

@@ -3,9 +3,9 @@
 import collections
 from collections.abc import Iterable
 
-from jitlab.core.measure.subject import Variant
 from jitlab.core.measure.timing.timed_call import TimedCall
 from jitlab.core.torch_api import allocator
+from jitlab.core.trials.subject import Variant
 
 
 def levels(events: Iterable[allocator.Event]) -> dict[int, int]:

@@ -11,11 +11,11 @@ from jitlab.core.measure.memory.lifetimes import Lifetimes
 from jitlab.core.measure.memory.makers import GraphMakers, SourceMakers
 from jitlab.core.measure.memory.tracer import TooMuchPython, Tracer, views_in
 from jitlab.core.measure.memory.traces import place_points, trace_of
-from jitlab.core.measure.subject import Variant
 from jitlab.core.measure.timing.timed_call import TimedCall, no_collections
 from jitlab.core.report.memory import Memory, MemoryTrace
 from jitlab.core.torch_api import allocator
 from jitlab.core.torch_api.graph_runs import GraphRecorder, GraphRun
+from jitlab.core.trials.subject import Variant
 
 
 class NotRecorded(JitlabError):

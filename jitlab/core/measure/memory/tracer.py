@@ -16,10 +16,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from jitlab.core.measure.state.reach import autograd_nodes
 from jitlab.core.source import locations
 from jitlab.core.torch_api import allocator, dynamo, tensor_internals
 from jitlab.core.torch_api.frames import first_argument
+from jitlab.core.trials.state.reach import autograd_nodes
 
 _BACKWARDS = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
 _COMPUTES = ("CALL", "BINARY_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE")

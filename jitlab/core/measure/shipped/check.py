@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from jitlab.core.errors import first_line
 from jitlab.core.findings._words import quoted
-from jitlab.core.measure.call import Trial, silence
-from jitlab.core.measure.correctness.check import Examination
 from jitlab.core.measure.correctness.compare_runs import RunComparer
+from jitlab.core.measure.correctness.examination import Examination
 from jitlab.core.measure.correctness.fingerprint import fingerprint
 from jitlab.core.measure.shipped.other_sizes import SizePlan, Values, label
 from jitlab.core.measure.shipped.subject import ShippedSubject
 from jitlab.core.progress import OnProgress
 from jitlab.core.report.measurements import Check, Culprit, SizeCheck
+from jitlab.core.trials.trial import Trial, silence
 
 
 def check_shipped(

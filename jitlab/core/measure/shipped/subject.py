@@ -14,9 +14,9 @@ from jitlab.core.capture.parse import aoti_output
 from jitlab.core.errors import UsageError, first_line
 from jitlab.core.measure.shipped.contract import require_fit
 from jitlab.core.measure.shipped.other_sizes import SizePlan
-from jitlab.core.measure.subject import Options, Part, Subject, Variant, variable_name
 from jitlab.core.report.disk import FileError
 from jitlab.core.torch_api import pt2
+from jitlab.core.trials.subject import Options, Part, Subject, Variant, variable_name
 
 
 class Shipped:

@@ -9,12 +9,9 @@ from typing import Any
 import torch
 
 from jitlab.core.errors import JitlabError, UsageError, unknown
-from jitlab.core.measure.call import Trial, silence
 from jitlab.core.measure.shipped.check import difference_at
 from jitlab.core.measure.shipped.other_sizes import label
 from jitlab.core.measure.shipped.subject import ShippedSubject, subject_for
-from jitlab.core.measure.state.snapshot import Snapshot
-from jitlab.core.measure.subject import Subject, Variant
 from jitlab.core.measure.timing import stats
 from jitlab.core.measure.timing.machine import Crowding
 from jitlab.core.measure.timing.rounds import (
@@ -30,6 +27,9 @@ from jitlab.core.measure.timing.why_slow import reasons
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report.measurements import Bench, SizeTiming, SweepPoint, Timing
 from jitlab.core.torch_api.options import backend_name, inductor_modes
+from jitlab.core.trials.state.snapshot import Snapshot
+from jitlab.core.trials.subject import Subject, Variant
+from jitlab.core.trials.trial import Trial, silence
 
 BUDGET_S = 2.0
 Backend = str | Callable[..., Any]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 
 from jitlab.core.measure.intercept_kernels import intercepted
-from jitlab.core.measure.subject import Variant
 from jitlab.core.measure.timing import stats
 from jitlab.core.measure.timing.rounds import VariantTimer
 from jitlab.core.measure.timing.timed_call import TimedCall, streak
@@ -20,6 +19,7 @@ from jitlab.core.report.measurements import ProfileRow, Span
 from jitlab.core.targets.target import LiveProgram
 from jitlab.core.torch_api import compiled_calls, profiler
 from jitlab.core.torch_api.tensor_internals import tree_leaves
+from jitlab.core.trials.subject import Variant
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_RECOMPILES = 3, 1000, 10
 _MOST_AHEAD_S = 0.05

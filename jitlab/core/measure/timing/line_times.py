@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from jitlab.core.measure.state.reach import autograd_nodes
 from jitlab.core.measure.timing import stats
 from jitlab.core.measure.timing.timed_call import TimedCall, streak
 from jitlab.core.report.measurements import LineTime, ProfileRow
@@ -20,6 +19,7 @@ from jitlab.core.source import locations
 from jitlab.core.torch_api import tensor_internals
 from jitlab.core.torch_api.frames import first_argument
 from jitlab.core.torch_api.tensor_internals import tree_leaves
+from jitlab.core.trials.state.reach import autograd_nodes
 
 _BACKWARDS = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
 _TRACER = locations.Frame(__file__, 0, "")

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from jitlab.core.measure.call import Trial, silence
 from jitlab.core.measure.memory.record import NotRecorded, record_memory
-from jitlab.core.measure.subject import Subject
 from jitlab.core.measure.timing.bench import require_budget
 from jitlab.core.measure.timing.breakdown import Breakdown, break_down
 from jitlab.core.measure.timing.line_times import EagerTimes
@@ -19,6 +17,8 @@ from jitlab.core.measure.timing.split import split_call
 from jitlab.core.measure.timing.timed_call import TimedCall
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report.measurements import Profile
+from jitlab.core.trials.subject import Subject
+from jitlab.core.trials.trial import Trial, silence
 
 BUDGET_S = 1.0
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 from jitlab.core.errors import first_line
 from jitlab.core.measure.memory.levels import peak_nbytes
-from jitlab.core.measure.subject import Variant
 from jitlab.core.measure.timing import stats
 from jitlab.core.measure.timing.machine import Crowding, Waiting, page_fault_s
 from jitlab.core.measure.timing.timed_call import Block, TimedCall
 from jitlab.core.report.measurements import Timing
 from jitlab.core.torch_api import compiled_calls
 from jitlab.core.torch_api.graph_runs import GraphRecorder
+from jitlab.core.trials.subject import Variant
 
 _ROUNDS = 50
 _WARM_UPS = 4

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from jitlab.core.errors import JitlabError
-from jitlab.core.measure.call import Trial
 from jitlab.core.measure.correctness.run_once import cotangent, differentiable
-from jitlab.core.measure.state import pieces
-from jitlab.core.measure.subject import Subject, Variant
 from jitlab.core.measure.timing.machine import own_waiting, page_faults
 from jitlab.core.torch_api import compiled_calls, profiler
+from jitlab.core.trials.state import pieces
+from jitlab.core.trials.subject import Subject, Variant
+from jitlab.core.trials.trial import Trial
 
 T = TypeVar("T")
 _STREAK = 3

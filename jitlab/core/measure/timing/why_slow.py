@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from jitlab.core.findings.breaks import is_deliberate
-from jitlab.core.measure.state import pieces
 from jitlab.core.measure.timing.breakdown import Breakdown, break_down
 from jitlab.core.measure.timing.line_times import EagerTimes, lines_of
 from jitlab.core.measure.timing.rounds import VariantTimer
 from jitlab.core.report.measurements import LineTime, Reason, Timing
+from jitlab.core.trials.state import pieces
 
 _CALL_COST_S = 1e-4
 """About the most that entering one compiled frame costs."""

@@ -3,9 +3,9 @@
 import ast
 from collections.abc import Iterator
 
-from jitlab.core.measure.call import silence
 from jitlab.core.measure.diagnosis.narrow import faulty_operator
 from jitlab.core.source.edits import Splice, Text
+from jitlab.core.trials.trial import silence
 from jitlab.experiments.fix.change import Candidate, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names

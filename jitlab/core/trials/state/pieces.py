@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitlab.core.measure.state import object_members
 from jitlab.core.torch_api import tensor_internals
+from jitlab.core.trials.state import object_members
 
 MISSING: Any = object()
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitlab.core.measure.state.pieces import Restorable, RngState, Variable
-from jitlab.core.measure.state.reach import Reach
 from jitlab.core.torch_api import devices
+from jitlab.core.trials.state.pieces import Restorable, RngState, Variable
+from jitlab.core.trials.state.reach import Reach
 
 
 class Snapshot:

@@ -13,10 +13,10 @@ import torch
 
 from jitlab.core.measure.correctness.tolerance import BUFFER, distance
 from jitlab.core.measure.intercept_kernels import intercepted
-from jitlab.core.measure.state.pieces import is_dense
 from jitlab.core.report import Kernel
 from jitlab.core.targets.target import LiveProgram
 from jitlab.core.torch_api.tensor_internals import tree_leaves
+from jitlab.core.trials.state.pieces import is_dense
 
 _AVERAGES = ("aten.mean.", "aten.var.", "aten.var_mean.")
 

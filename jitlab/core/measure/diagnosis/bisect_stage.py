@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from jitlab.core.findings._error_advice import word
 from jitlab.core.findings._words import quoted
 from jitlab.core.measure.correctness import unused_outputs
-from jitlab.core.measure.correctness.bisect_kernel import KernelBisector
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
+from jitlab.core.measure.correctness.examination import Examination
 from jitlab.core.measure.correctness.run_once import Key, Observation
+from jitlab.core.measure.diagnosis.bisect_kernel import KernelBisector
 from jitlab.core.measure.diagnosis.experiments import Experiments
 from jitlab.core.measure.diagnosis.narrow import narrow
 from jitlab.core.measure.diagnosis.wrong_line import (
@@ -21,12 +22,12 @@ from jitlab.core.measure.diagnosis.wrong_line import (
     inlined_custom_function,
     unguarded_read,
 )
-from jitlab.core.measure.subject import Part, Variant
 from jitlab.core.report import Cause, Graph, Location
 from jitlab.core.report.measurements import Culprit
 from jitlab.core.source import syntax
 from jitlab.core.source.locations import locate
 from jitlab.core.torch_api import compiled_calls
+from jitlab.core.trials.subject import Part, Variant
 
 _REPORT = "Report it to PyTorch with a small example"
 _DYNAMO = Culprit(
@@ -72,14 +73,12 @@ _STALE = Culprit(
 )
 
 
-def bisect_stage(
-    comparer: RunComparer,
-    variant: Variant,
-    options: dict[str, Any],
-    seen: Observation,
-    wrong: set[Key],
-) -> Culprit:
-    """`variant`, which was compiled with `options`, gave `seen`, of which `wrong` differs."""
+def culprit_of(examination: Examination) -> Culprit | None:
+    """The stage that is to blame, if the examined run differs from eager."""
+    comparer, variant, options = examination.comparer, examination.variant, examination.options
+    seen, wrong = examination.seen, examination.wrong
+    if not wrong:
+        return None
     subject = comparer.trial.subject
     failures = (each for report in variant.reports() for each in report.failures)
     for failure in (each for each in failures if each.cause.kind == "missed-handler"):

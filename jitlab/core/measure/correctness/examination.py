@@ -1,24 +1,14 @@
-"""`jitlab.check`: does the compiled call do what the eager one does?"""
+"""One compiled run of a call, held against eager, and the verdict that follows."""
 
-import contextlib
 import gc
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
-from jitlab.core.capture.export_reports import is_shipped
 from jitlab.core.errors import first_line
-from jitlab.core.measure.call import Trial, silence
-from jitlab.core.measure.correctness import against as other_callable
-from jitlab.core.measure.correctness.bisect_stage import bisect_stage
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
 from jitlab.core.measure.correctness.compare_values import excuse
-from jitlab.core.measure.correctness.fingerprint import fingerprint
 from jitlab.core.measure.correctness.run_once import GENERATORS, Key, awaits_gradient
-from jitlab.core.measure.shipped.subject import Shipped, ShippedSubject
-from jitlab.core.measure.subject import Options, Subject, Variant
-from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report.measurements import (
     NOTHING_COMPILED,
     Check,
@@ -27,6 +17,8 @@ from jitlab.core.report.measurements import (
     Culprit,
 )
 from jitlab.core.torch_api import compiled_calls
+from jitlab.core.trials.subject import Options, Variant
+from jitlab.core.trials.trial import silence
 
 _UNREMARKABLE = 1e-5
 """A difference that `torch.testing.assert_close` passes in any case."""
@@ -42,68 +34,6 @@ ONE_NODE = Culprit(
 )
 
 
-def check(
-    fn: Any,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    backward: bool | None = None,
-    against: Callable[..., Any] | None = None,
-    progress: OnProgress = no_progress,
-) -> Check:
-    """Compare `fn(*args, **kwargs)` compiled with the same call in eager mode.
-
-    Outputs, gradients, changes to inputs, buffers and Python state, and aliasing are all compared,
-    and afterwards everything is as it was. The compiled code that the call reaches runs as it
-    stands; a callable that reaches none is compiled with Inductor in private. `against` is another
-    callable to compare with, in the place of `fn`'s eager form.
-
-    `fn` may also be an `ExportedProgram`, a package from AOTInductor, or the path of either, with
-    its source as `against`. Then they are also compared at other sizes within the declared ranges.
-
-    Gradients are compared whenever there are any;
-    `backward=True` insists on some, and `backward=False` leaves them out. The `outcome` is
-    "match", "mismatch", or "inconclusive" if a fault could not have shown.
-
-    Example::
-
-        result = jitlab.check(model, (x,))
-        assert result.ok, result
-    """
-    if is_shipped(fn):
-        from jitlab.core.measure.shipped.check import check_shipped
-
-        with contextlib.closing(ShippedSubject(Shipped(fn), against, bool(backward))) as shipped:
-            return check_shipped(shipped, args, kwargs, progress)
-    notes: list[str] = []
-    with contextlib.closing(Subject(fn, against)) as subject, Trial(subject, args, kwargs) as trial:
-        progress("Running eager", None)
-        with silence():
-            comparer = RunComparer(trial, backward is not False)
-            own = other_callable.run_own_eager_form(comparer)
-        no_more = comparer.eager.backward_error or not comparer.eager.differentiable
-        if backward and no_more and trial.runs_backward:
-            backward, notes = None, [trial.own_backward_note()]
-        if error := comparer.eager.error or (backward and comparer.eager.backward_error):
-            raise trial.raised(error, subject.against) from error
-        if backward and not comparer.eager.differentiable:
-            raise trial.nothing_to_differentiate()
-        progress("Running compiled", None)
-        examination = Examination(comparer, subject.compiled())
-        if examination.differs:
-            progress("Looking into a difference", None)
-        with silence():
-            result = examination.conclude()
-            if own is None or other_callable.compiler_may_be_at_fault(comparer, own, result):
-                examination.trace(result)
-            other_callable.qualify(comparer, result)
-        result.notes += notes
-        examination.look_for_awaited_gradients(result)
-        result.fingerprint = fingerprint(trial)
-    subject.attach(result)
-    return result
-
-
 class Examination:
     """One compiled run of the call, and what follows from it. `options` are the variant's."""
 
@@ -114,9 +44,9 @@ class Examination:
         options: Options | None = None,
         after_run: Callable[[], object] = lambda: None,
     ) -> None:
-        self._comparer, self._variant = comparer, variant
+        self.comparer, self.variant = comparer, variant
         self._subject = comparer.trial.subject
-        self._options = self._subject.options if options is None else options
+        self.options = self._subject.options if options is None else options
         graphs = compiled_calls.graphs_made()
         with compiled_calls.cache_lookups() as hits:
             self.seen = comparer.observe(variant)
@@ -132,7 +62,7 @@ class Examination:
         return bool(differing(self._verdicts))
 
     def conclude(self) -> Check:
-        comparer, eager, seen = self._comparer, self._comparer.eager, self.seen
+        comparer, eager, seen = self.comparer, self.comparer.eager, self.seen
         cut = [] if seen.error else [name for name in eager.feeders if name not in seen.feeders]
         if self.differs and comparer.random and not (seen.error or seen.backward_error):
             self._allow_for_chance()
@@ -173,10 +103,10 @@ class Examination:
         if not self._ran_compiled:
             return [NOTHING_COMPILED]
         excused = {k: v for k, v in self._verdicts.items() if v.agreement == "not-comparable"}
-        lost = [key for key in excused if key in self._comparer.lost]
+        lost = [key for key in excused if key in self.comparer.lost]
         # Adam makes a whole step of a gradient that rounding decides, in eager too. Where that
         # drowns only a few tensors, the others still show whether the step is right.
-        optimizers = self._comparer.optimizers
+        optimizers = self.comparer.optimizers
         stepped = optimizers.step_precision
         if sum(name in stepped for _, name in lost) <= _FEW * len(stepped):
             lost = [key for key in lost if not optimizers.holds(key[1])]
@@ -184,7 +114,7 @@ class Examination:
             return [_with_the_rest([excused[key] for key in lost])]
         values = {key for key in self._verdicts if key[0] != "aliasing"}
         results = {key for key in values if self._is_numeric_output(key)} or values
-        returned = self._comparer.eager.values.get(("output", "result"))
+        returned = self.comparer.eager.values.get(("output", "result"))
         if not results or (len(values) == 1 and isinstance(returned, str) and returned == "None"):
             return ["The call returns nothing and changes nothing that can be compared."]
         if results <= excused.keys():
@@ -192,33 +122,30 @@ class Examination:
         return []
 
     def _is_numeric_output(self, key: Key) -> bool:
-        return key[0] == "output" and isinstance(self._comparer.eager.values.get(key), torch.Tensor)
+        return key[0] == "output" and isinstance(self.comparer.eager.values.get(key), torch.Tensor)
 
     def look_for_awaited_gradients(self, result: Check) -> None:
         """Make `result` a mismatch if the program asks for the gradient of a cut output."""
-        if not result.cut_outputs or not self._comparer.backward:
+        if not result.cut_outputs or not self.comparer.backward:
             return
         # An earlier call's output that is still alive shows what the program does with it.
         tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
         awaited = {(type(t.grad_fn), t.output_nr) for t in tensors if awaits_gradient(t)}
         for name in result.cut_outputs:
-            if name in self._comparer.eager.awaited or self.seen.sources.get(name) in awaited:
+            if name in self.comparer.eager.awaited or self.seen.sources.get(name) in awaited:
                 result.comparisons.append(cut_gradient(name))
                 result.ok, result.outcome = False, "mismatch"
                 result.culprit = result.culprit or ONE_NODE
 
-    def trace(self, result: Check) -> None:
-        """Name the stage that is to blame for `result`, if it is a mismatch."""
-        if wrong := differing(self._verdicts):
-            result.culprit = bisect_stage(
-                self._comparer, self._variant, self._options, self.seen, wrong
-            )
+    @property
+    def wrong(self) -> set[Key]:
+        return differing(self._verdicts)
 
     def _allow_for_chance(self) -> None:
-        comparer, subject = self._comparer, self._subject
+        comparer, subject = self.comparer, self._subject
         streams = {("state", stream.name) for stream in comparer.trial.state.own_streams}
         keys = differing(self._verdicts) - streams
-        in_eager, compiled = comparer.depending_on_chance(self._variant, self.seen)
+        in_eager, compiled = comparer.depending_on_chance(self.variant, self.seen)
         # If the seed changes nothing, the call sets its own, and any value may be a random one.
         if in_eager | compiled:
             # What follows the seed in eager alone is frozen, and so is wrong. Inductor does drop a
@@ -228,7 +155,7 @@ class Examination:
         if not keys:
             return
         # Inductor has a generator of its own, so equal end states would prove nothing of it.
-        variant, seen, options = self._variant, self.seen, self._options
+        variant, seen, options = self.variant, self.seen, self.options
         if options.get("backend", "inductor") == "inductor":
             settings = {**(options.get("options") or {}), "fallback_random": True}
             options = {k: v for k, v in options.items() if k != "mode"} | {
@@ -247,7 +174,7 @@ class Examination:
                 del self._verdicts[key]  # On eager's stream there is nothing to tell apart.
             else:
                 excuse(self._verdicts[key], "compiled code draws other random numbers than eager")
-        if variant is not self._variant and any(
+        if variant is not self.variant and any(
             self._verdicts.get(key) is others.get(key) for key in keys
         ):
             self._notes.append(
@@ -256,7 +183,7 @@ class Examination:
                 "in a second compile with `fallback_random=True`."
             )
         if keys & differing(self._verdicts):
-            self._variant, self.seen, self._options = variant, seen, options
+            self.variant, self.seen, self.options = variant, seen, options
 
 
 def cut_gradient(name: str) -> Comparison:

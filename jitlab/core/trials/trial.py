@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from jitlab.core.errors import JitlabError, UsageError, first_line
-from jitlab.core.measure.describe_call import describe_call
-from jitlab.core.measure.state.arguments import Arguments
-from jitlab.core.measure.state.pieces import Variable
-from jitlab.core.measure.state.reach import autograd_nodes
-from jitlab.core.measure.state.snapshot import Snapshot
-from jitlab.core.measure.subject import Subject, Variant
-from jitlab.core.measure.timing.machine import Clock, device_among
 from jitlab.core.report.measurements import Call
 from jitlab.core.source import locations
 from jitlab.core.torch_api import compiled_calls, cuda_graphs, dynamo
+from jitlab.core.trials.clock import Clock, device_among
+from jitlab.core.trials.describe_call import describe_call
+from jitlab.core.trials.state.arguments import Arguments
+from jitlab.core.trials.state.pieces import Variable
+from jitlab.core.trials.state.reach import autograd_nodes
+from jitlab.core.trials.state.snapshot import Snapshot
+from jitlab.core.trials.subject import Subject, Variant
 
 under_way = contextvars.ContextVar("under_way", default=False)
 """Whether the code that is running is a measurement's, and so is not itself to be measured."""

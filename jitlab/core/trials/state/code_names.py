@@ -8,8 +8,8 @@ import sys
 import types
 from typing import NamedTuple
 
-from jitlab.core.measure.state import object_members
 from jitlab.core.source.locations import is_library
+from jitlab.core.trials.state import object_members
 
 _WRITERS = {"write_text", "write_bytes", "to_csv", "savefig", "savez", "savetxt", "save_pretrained"}
 _WRITING_MODE = re.compile(r"[wax][bt+]*|r[bt]?\+[bt]?")

@@ -25,11 +25,11 @@ import numpy as np
 import torch
 
 from jitlab.core.errors import UsageError
-from jitlab.core.measure.state import object_members, pieces
-from jitlab.core.measure.state.code_names import CodeNames, is_users, is_users_unimported, names_in
-from jitlab.core.measure.state.pieces import Restorable, Variable
 from jitlab.core.targets.target import find
 from jitlab.core.torch_api import tensor_internals
+from jitlab.core.trials.state import object_members, pieces
+from jitlab.core.trials.state.code_names import CodeNames, is_users, is_users_unimported, names_in
+from jitlab.core.trials.state.pieces import Restorable, Variable
 
 _MOST_OBJECTS = 200_000
 _LARGEST_MAPPED_BYTES = 1 << 28

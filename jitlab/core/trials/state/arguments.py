@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from jitlab.core.errors import UsageError
-from jitlab.core.measure.state import object_members
-from jitlab.core.measure.state.pieces import is_dense
 from jitlab.core.source.locations import is_library
 from jitlab.core.torch_api import tensor_internals
+from jitlab.core.trials.state import object_members
+from jitlab.core.trials.state.pieces import is_dense
 
 
 class Arguments:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from jitlab.core.measure.state import object_members
-from jitlab.core.measure.state.arguments import Arguments
-from jitlab.core.measure.subject import Subject
 from jitlab.core.report.measurements import Call
+from jitlab.core.trials.state import object_members
+from jitlab.core.trials.state.arguments import Arguments
+from jitlab.core.trials.subject import Subject
 
 _MOST_SIZES = 6
 _typed = contextvars.ContextVar("typed", default="")

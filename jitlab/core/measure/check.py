@@ -1,0 +1,80 @@
+"""`jitlab.check`: does the compiled call do what the eager one does?"""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jitlab.core.capture.export_reports import is_shipped
+from jitlab.core.measure.correctness import against as other_callable
+from jitlab.core.measure.correctness.compare_runs import RunComparer
+from jitlab.core.measure.correctness.examination import Examination
+from jitlab.core.measure.correctness.fingerprint import fingerprint
+from jitlab.core.measure.diagnosis.bisect_stage import culprit_of
+from jitlab.core.measure.shipped.check import check_shipped
+from jitlab.core.measure.shipped.subject import Shipped, ShippedSubject
+from jitlab.core.progress import OnProgress, no_progress
+from jitlab.core.report.measurements import (
+    Check,
+)
+from jitlab.core.trials.subject import Subject
+from jitlab.core.trials.trial import Trial, silence
+
+
+def check(
+    fn: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: bool | None = None,
+    against: Callable[..., Any] | None = None,
+    progress: OnProgress = no_progress,
+) -> Check:
+    """Compare `fn(*args, **kwargs)` compiled with the same call in eager mode.
+
+    Outputs, gradients, changes to inputs, buffers and Python state, and aliasing are all compared,
+    and afterwards everything is as it was. The compiled code that the call reaches runs as it
+    stands; a callable that reaches none is compiled with Inductor in private. `against` is another
+    callable to compare with, in the place of `fn`'s eager form.
+
+    `fn` may also be an `ExportedProgram`, a package from AOTInductor, or the path of either, with
+    its source as `against`. Then they are also compared at other sizes within the declared ranges.
+
+    Gradients are compared whenever there are any;
+    `backward=True` insists on some, and `backward=False` leaves them out. The `outcome` is
+    "match", "mismatch", or "inconclusive" if a fault could not have shown.
+
+    Example::
+
+        result = jitlab.check(model, (x,))
+        assert result.ok, result
+    """
+    if is_shipped(fn):
+        with contextlib.closing(ShippedSubject(Shipped(fn), against, bool(backward))) as shipped:
+            return check_shipped(shipped, args, kwargs, progress)
+    notes: list[str] = []
+    with contextlib.closing(Subject(fn, against)) as subject, Trial(subject, args, kwargs) as trial:
+        progress("Running eager", None)
+        with silence():
+            comparer = RunComparer(trial, backward is not False)
+            own = other_callable.run_own_eager_form(comparer)
+        no_more = comparer.eager.backward_error or not comparer.eager.differentiable
+        if backward and no_more and trial.runs_backward:
+            backward, notes = None, [trial.own_backward_note()]
+        if error := comparer.eager.error or (backward and comparer.eager.backward_error):
+            raise trial.raised(error, subject.against) from error
+        if backward and not comparer.eager.differentiable:
+            raise trial.nothing_to_differentiate()
+        progress("Running compiled", None)
+        examination = Examination(comparer, subject.compiled())
+        if examination.differs:
+            progress("Looking into a difference", None)
+        with silence():
+            result = examination.conclude()
+            if own is None or other_callable.compiler_may_be_at_fault(comparer, own, result):
+                result.culprit = culprit_of(examination)
+            other_callable.qualify(comparer, result)
+        result.notes += notes
+        examination.look_for_awaited_gradients(result)
+        result.fingerprint = fingerprint(trial)
+    subject.attach(result)
+    return result

@@ -1,0 +1,1 @@
+"""Runs a call again in private: its effects are stopped, and its state is put back."""
