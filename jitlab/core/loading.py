@@ -22,6 +22,7 @@ from jitlab.core.report.files import NotAReport, parse
 from jitlab.core.report.growing_file import parts_with_tail
 from jitlab.core.report.logs_and_ranks import Divergence, Rank
 from jitlab.core.report.ranks import compiles_of, first_divergence
+from jitlab.core.report.redaction import without_elements
 from jitlab.core.report.report import families
 
 _HEAD = 64_000
@@ -50,7 +51,11 @@ def load(path: str | os.PathLike[str]) -> Report:
 
 def diff(a: object, b: object) -> Diff:
     """What changed from `a` to `b`. Each is a path for `load`, or whatever `report` takes."""
-    return compare(_report_of(a), _report_of(b))
+    reports = [_report_of(a), _report_of(b)]
+    if any(each.environment.has_hidden_numbers for each in reports):
+        # A number that only one side has hidden is no difference.
+        reports = [without_elements(each) for each in reports]
+    return compare(*reports)
 
 
 def _report_of(subject: object) -> Report:

@@ -17,6 +17,7 @@ from jitlab.core.errors import UsageError
 from jitlab.core.feed import Feed, feed_of
 from jitlab.core.report import Evidence, Report
 from jitlab.core.report.disk import is_pt2
+from jitlab.core.report.redaction import without_elements
 from jitlab.widgets import snapshot
 
 _WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
@@ -58,12 +59,14 @@ class Inspector(anywidget.AnyWidget):
     def __init__(self, report: Report, opening: Evidence | None = None) -> None:
         self._opening = opening
         self._forms: dict[str, Any] = {}
+        self._whole = ""
+        """The packed report with the numbers that its stored form hides, if that hides any."""
         self._feed: Callable[[], Feed | None] = lambda: None
         self._esm = snapshot.script("widget.js")
         # A layout is a widget too, and one of its own would outlive `close`.
         super().__init__(bundle=_bundle(), layout=_bundle().layout)
         self._show(report)
-        self.on_msg(self._measure)
+        self.on_msg(self._answer)
         if feed := feed_of(report):
             self._follow(feed)
 
@@ -85,15 +88,29 @@ class Inspector(anywidget.AnyWidget):
         unsubscribe = feed.subscribe(update)
 
     def _show(self, report: Report) -> None:
-        packed = snapshot.pack(report)
-        self._forms = snapshot.output(report, packed, self.model_id, self._opening)
+        stored = without_elements(report)
+        packed = snapshot.pack(stored)
+        self._forms = snapshot.output(stored, packed, self.model_id, self._opening)
         # Only an update need carry the static forms. Saved widget state would store them twice.
         sent = self._forms.keys() if self.output else [snapshot.MIME_TYPE]
         with self.hold_sync():
             self.output = {form: self._forms[form] for form in sent}
             self.overflow = packed if len(packed) > snapshot.STORED_LIMIT else ""
+        self._whole = "" if stored is report else snapshot.pack(report)
+        self._send_whole()
 
-    def _measure(self, _widget: object, request: dict[str, str], _buffers: object) -> None:
+    def _send_whole(self) -> None:
+        """A notebook may store any trait, but it stores no message."""
+        if self._whole:
+            self.send({"whole": self._whole})
+
+    def _answer(self, _widget: object, request: dict[str, str], _buffers: object) -> None:
+        if "measure" in request:
+            self._measure(request)
+        else:
+            self._send_whole()
+
+    def _measure(self, request: dict[str, str]) -> None:
         """Measure the Timing tab's call, or try fixes, and reply with the error if there is one."""
         error = ""
         try:
@@ -113,7 +130,7 @@ class Inspector(anywidget.AnyWidget):
 
     def close(self) -> None:
         super().close()
-        self._forms, self.output, self.overflow = {}, {}, ""
+        self._forms, self._whole, self.output, self.overflow = {}, "", {}, ""
 
     def __repr__(self) -> str:
         return str(self._forms.get("text/plain", "A closed inspector"))

@@ -27,4 +27,6 @@ def facts(report: Report) -> list[str]:
     parts += [count(number, noun) for noun, number in counted.items() if number]
     if total := sum(graph.compile_s for graph in report.graphs):
         parts.append(f"compiled in {seconds(total)}")
+    if report.environment.has_hidden_numbers:
+        parts.append("tensor values hidden")
     return parts

@@ -1,5 +1,7 @@
 """The inspector where the extension is absent, and in Notebook 7."""
 
+import json
+
 from playwright.sync_api import expect
 
 from .conftest import lacks_property
@@ -13,11 +15,26 @@ CELL = """
 
     f(x);
 """
+ITEM = """
+    %%jit --backend eager
+    def scale(x, n):
+        return x * n.item()
+
+    for more in range(2):
+        scale(x, torch.tensor(5 * 19753 + more))
+"""
+
+
+def assert_shows_a_value_that_it_does_not_store(lab, index):
+    lab.run(index)
+    expect(lab.inspector(index).get_by_text("from 98765 to 98766").first).to_be_attached()
+    stored = json.dumps(lab.save().cells[index], ensure_ascii=False)
+    assert "from … to …" in stored and "98765" not in stored
 
 
 def test_the_widget_works_with_the_extension_disabled(start_lab):
     lab = start_lab(disabled=["jitlab"])
-    lab.open(lab.write(SET_UP, CELL, "f(x.double());", "jitlab.inspect(f)"))
+    lab.open(lab.write(SET_UP, CELL, "f(x.double());", "jitlab.inspect(f)", ITEM))
     lab.run(0, 1)
     inspector = lab.inspector(1)
     line = inspector.get_by_role("option", name="x.sin()")
@@ -41,11 +58,12 @@ def test_the_widget_works_with_the_extension_disabled(start_lab):
     lab.run(3)
     expect(lab.inspector(3).locator(".facts")).to_contain_text("recompile")
     assert lab.page.evaluate("Object.keys(jitlabViews).length") == 1
+    assert_shows_a_value_that_it_does_not_store(lab, 4)
 
 
 def test_notebook_7(start_lab):
     notebook = start_lab("notebook")
-    notebook.open(notebook.write(SET_UP, CELL))
+    notebook.open(notebook.write(SET_UP, CELL, ITEM))
     notebook.run(0, 1)
     expect(notebook.cell(1).locator(".jitlab-view .box[aria-label=sin]")).to_be_visible()
     expect(notebook.cell(1).locator(".jitlab-marker")).to_contain_text("h.sum() > 100")
@@ -53,6 +71,7 @@ def test_notebook_7(start_lab):
     expect(notebook.page.locator("#jp-right-stack jitlab-inspector h2")).to_have_text("f")
     expect(notebook.page.locator("#jitlab-panel")).to_contain_text("graph-break")
 
+    assert_shows_a_value_that_it_does_not_store(notebook, 2)
     notebook.execute("jitlab.report(f).save('run.json')")
     notebook.save()
     notebook.page.goto(f"{notebook.server.url}edit/run.json")

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from jitlab.core import display
 from jitlab.core.report.base import to_json
 from jitlab.core.report.disk import FileError, write_whole
+from jitlab.core.report.redaction import without_elements
 from jitlab.core.report.report import Report
 
 FORMAT = "jitlab-report"
@@ -20,6 +22,9 @@ MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {
     1: lambda report: None,  # Version 2 only adds a value to an enumeration.
 }
 """For each older version, a function that edits a report's JSON into the next version's."""
+
+_parsed: weakref.WeakValueDictionary[int, Report] = weakref.WeakValueDictionary()
+"""The reports that were read from saved files, by `id`. Saving one again loses nothing of it."""
 
 
 class NotAReport(FileError):
@@ -33,6 +38,8 @@ class _Header(msgspec.Struct):
 
 def save(report: Report, path: str | os.PathLike[str]) -> None:
     file = Path(path).expanduser()
+    if _parsed.get(id(report)) is not report:
+        report = without_elements(report)
     if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         report = of_this_rank(report)
         file /= f"rank_{report.environment.rank or 0}.json"
@@ -74,9 +81,11 @@ def parse(text: str, path: Path) -> Report:
             f"{VERSION}. Upgrade jitlab to open it."
         )
     try:
-        return msgspec.json.decode(_migrated(text, header.version, path), type=Report)
+        report = msgspec.json.decode(_migrated(text, header.version, path), type=Report)
     except msgspec.DecodeError as error:
         raise FileError(f"{path} is a damaged report: {error}.") from None
+    _parsed[id(report)] = report
+    return report
 
 
 def _migrated(text: str, version: int, path: Path) -> str | bytes:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from jitlab.core.report.base import to_json
 from jitlab.core.report.disk import FileError, reading
+from jitlab.core.report.redaction import without_elements
 from jitlab.core.report.report import Report
 
 _SHORT = 16
@@ -42,7 +43,7 @@ class GrowingFile:
             self._next_whole = self._count + (self._count // 4 if is_long else 1)
         else:
             whole_at, self._next_whole = self._next_whole, 0  # A failed write leaves a hole.
-            self._write_tail(to_json(latest()) + b"\n", "ab")
+            self._write_tail(to_json(without_elements(latest())) + b"\n", "ab")
             self._next_whole = whole_at
 
     def finish(self, report: Report) -> None:

@@ -89,6 +89,8 @@ class Environment(Data):
     """torch's compiler settings that were not at their defaults."""
     rank: int | None = None
     world_size: int | None = None
+    has_hidden_numbers: bool = False
+    """The report was stored, and `…` stands for each number that may have been in a tensor."""
 
 
 class Report(Shown, weakref=True):

@@ -94,7 +94,16 @@ class Original:
             if any(map(haste.is_gross, check.differences)):
                 break
         marks = _differences(comparer, seen, check)
-        return Symptom("mismatch", marks, check.differences[0].text, in_backward=backward)
+        return Symptom("mismatch", marks, _without_values(check), in_backward=backward)
+
+
+def _without_values(check: Check) -> str:
+    """What differs first. A reduction is made to be passed on, so it quotes no element."""
+    first, *others = check.differences
+    more = f", and so do {len(others):,} more" if others[1:] else ", and so does 1 more"
+    if first.max_error is None and first.aspect not in ("output", "state"):
+        return first.text
+    return f"`{first.subject}` differs from eager{more if others else ''}."
 
 
 def _differences(comparer: RunComparer, seen: Observation, check: Check) -> frozenset[Difference]:

@@ -61,7 +61,11 @@ export class InspectorWidget extends Widget implements IRenderMime.IRenderer {
       if (!stored) return;
       const traits = notebook.link.widgets.value.get(stored.widget);
       view.store.live.value = traits?.live ?? false;
-      view.showSnapshot(traits?.output?.[MIME_TYPE] ?? stored, traits?.overflow ?? "");
+      view.showSnapshot(
+        traits?.output?.[MIME_TYPE] ?? stored,
+        traits?.overflow ?? "",
+        traits?.whole,
+      );
     });
     this.disposed.connect(() => {
       stop();

@@ -9,19 +9,25 @@ import type { ISessionContext } from "@jupyterlab/apputils";
 import { type Kernel, KernelMessage } from "@jupyterlab/services";
 import type { JSONObject } from "@lumino/coreutils";
 import { signal } from "@preact/signals";
-import type { MeasureReply, MeasureRequest, Traits } from "../report/output";
+import {
+  ASK_FOR_WHOLE,
+  type MeasureReply,
+  type MeasureRequest,
+  type Traits,
+  type Whole,
+} from "../report/output";
 
 const INSPECTOR = "jitlab.widgets.inspector.Inspector";
 
 interface WidgetMessage {
   method?: string;
   state?: Partial<Traits> & { _anywidget_id?: string };
-  content?: MeasureReply;
+  content?: MeasureReply | Whole;
 }
 
 export class KernelLink {
   /** The traits of each inspector that lives in the kernel, by widget id. */
-  readonly widgets = signal<ReadonlyMap<string, Partial<Traits>>>(new Map());
+  readonly widgets = signal<ReadonlyMap<string, Partial<Traits & Whole>>>(new Map());
   private readonly waiting = new Map<string, (reply: MeasureReply) => void>();
 
   constructor(
@@ -43,6 +49,7 @@ export class KernelLink {
     if (content.status !== "ok") return;
     for (const id of ids.filter((each) => each in content.comms)) {
       send(kernel, id, { method: "request_state" });
+      send(kernel, id, { method: "custom", content: ASK_FOR_WHOLE });
     }
   }
 
@@ -61,9 +68,12 @@ export class KernelLink {
     if (header.msg_type === "comm_close") {
       this.forget(id);
     } else if (data?.state) {
-      this.widgets.value = new Map(this.widgets.value).set(id, { ...known, ...data.state });
+      const whole = data.state.output ? "" : known?.whole;
+      this.widgets.value = new Map(this.widgets.value).set(id, { ...known, ...data.state, whole });
       if (data.state.output) this.onOutput(id, data.state.output);
-    } else if (data?.content) {
+    } else if (data?.content && "whole" in data.content) {
+      this.widgets.value = new Map(this.widgets.value).set(id, { ...known, ...data.content });
+    } else if (data?.content && "error" in data.content) {
       this.waiting.get(id)?.(data.content);
     }
   }

@@ -2,7 +2,14 @@
 
 import type { Render } from "@anywidget/types";
 import { gunzip } from "../report/gzip";
-import { type MeasureReply, type MeasureRequest, MIME_TYPE, type Traits } from "../report/output";
+import {
+  ASK_FOR_WHOLE,
+  type MeasureReply,
+  type MeasureRequest,
+  MIME_TYPE,
+  type Traits,
+  type Whole,
+} from "../report/output";
 
 type ViewModule = typeof import("../view");
 
@@ -22,7 +29,7 @@ const render: Render<Traits> = async ({ model, el, host }) => {
   const { View } = await page.jitlabViews[id];
 
   let answer = (_: MeasureReply) => {};
-  model.on("msg:custom", (reply) => answer(reply));
+  let whole = "";
   const measure = (request: MeasureRequest) =>
     new Promise<MeasureReply>((resolve) => {
       answer = resolve;
@@ -32,8 +39,17 @@ const render: Render<Traits> = async ({ model, el, host }) => {
   const view = new View(el, { measure });
   const show = () => {
     view.store.live.value = model.get("live");
-    return view.showSnapshot(model.get("output")[MIME_TYPE], model.get("overflow"));
+    return view.showSnapshot(model.get("output")[MIME_TYPE], model.get("overflow"), whole);
   };
+  model.on("change:output", () => {
+    whole = "";
+  });
+  model.on("msg:custom", (message: MeasureReply | Whole) => {
+    if (!("whole" in message)) return answer(message);
+    whole = message.whole;
+    show();
+  });
+  model.send(ASK_FOR_WHOLE);
   for (const trait of ["output", "overflow", "live"]) model.on(`change:${trait}`, show);
   await show();
   return () => view.dispose();

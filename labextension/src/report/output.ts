@@ -12,6 +12,13 @@ export interface Traits {
   live: boolean;
 }
 
+/** The packed report with the numbers that `output` hides. As a message, it is never stored. */
+export interface Whole {
+  whole: string;
+}
+
+export const ASK_FOR_WHOLE = { show: "whole" };
+
 export interface MeasureRequest {
   measure: "bench" | "profile" | "check" | "tune" | "fix";
   call: string;

@@ -40,15 +40,18 @@ export class View {
     this.stopFollowingTheme = followTheme(element, this.store.dark);
   }
 
-  /** Show a notebook output's snapshot. `overflow` is the report, if that was too large for it. */
-  async showSnapshot(json: unknown, overflow: string) {
+  /**
+   * Show a notebook output's snapshot. `overflow` is the report, if that was too large for it.
+   * `whole` is the report with the numbers that the snapshot hides, while its kernel lives.
+   */
+  async showSnapshot(json: unknown, overflow: string, whole = "") {
     const { packed, title, facts, findings, targets, note, opening } = readSnapshot(json);
     const showSummary = (why: string) => {
       this.wanted = null;
       this.show(bareContent({ findings, targets }, title, facts), why);
     };
     if (!packed && !overflow) return showSummary(note);
-    await this.showPacked(packed || overflow, opening).catch((error) =>
+    await this.showPacked(whole || packed || overflow, opening).catch((error) =>
       showSummary(whyUnread(error)),
     );
   }

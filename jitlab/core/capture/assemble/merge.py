@@ -49,6 +49,7 @@ def merge(parts: Sequence[Report], live: bool = True) -> Report:
         report.modules |= part.modules
         report.environment.config |= part.environment.config
         report.environment.versions |= part.environment.versions
+        report.environment.has_hidden_numbers |= part.environment.has_hidden_numbers
         if part.environment.rank is not None:
             report.environment.rank = part.environment.rank
 

@@ -1,12 +1,16 @@
 """Tells whether two checks were of the same call."""
 
 import hashlib
+import os
 
 import torch
 
 from jitlab.core.measure.correctness.run_once import aliasing, flatten
 from jitlab.core.trials.state import pieces
 from jitlab.core.trials.trial import Trial
+
+_SALT = os.urandom(16)
+"""Without it, whoever has a saved report could find a small input by trying every value."""
 
 
 def fingerprint(trial: Trial) -> str:
@@ -17,6 +21,7 @@ def fingerprint(trial: Trial) -> str:
     objects = [value for _, value in trial.state.objects.values()]
     modes = [each.training for each in objects if isinstance(each, torch.nn.Module)]
     digest = hashlib.sha256(repr((set(modes), torch.is_grad_enabled(), trial.autocast)).encode())
+    digest.update(_SALT)
     # Two cells that start alike have one name.
     digest.update(getattr(trial.subject.fn, "__qualname__", "").encode())
     parts = [part for name, value in trial.arguments.named for part in flatten(name, value, {})]
