@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import textwrap
 
 import torch
@@ -29,13 +30,24 @@ def plain(code):
     return names, printed.getvalue()
 
 
-def assert_repairs(shell, body, repair):
+def with_offer(body, repair):
+    """The cell with all that was kept, and all that is offered."""
+    lines = (repair.cell or f"%%jit --quiet --backend aot_eager \n{dedented(body)}").split("\n")
+    for offer in repair.of("offered"):
+        for hunk in reversed(offer.patch.split("\n@@ -")[1:]):
+            head, *rows = hunk.removesuffix("\n").split("\n")
+            start = int(re.match(r"\d+", head)[0]) - 1
+            old, new = ([row[1:] for row in rows if row[0] != mark] for mark in "+-")
+            lines[start : start + len(old)] = new
+    return "\n".join(lines)
+
+
+def assert_repairs(shell, body, cell):
     """The repaired cell has no warning, and the original's `out` and printed text."""
-    assert repair.cell, repair
-    assert "--fix" not in repair.cell and repair.cell.startswith("%%jit")
+    assert "--fix" not in cell and cell.startswith("%%jit")
     names, printed = plain(body)
     torch.manual_seed(0)
-    ran = shell.run(repair.cell, may_fail=False)
+    ran = shell.run(cell, may_fail=False)
     assert [f for f in jitlab.report().findings if f.severity != "info"] == []
     torch.testing.assert_close(shell["out"], names["out"], equal_nan=True)
     assert ran.stdout == printed

@@ -15,10 +15,10 @@ CLIP = """
             super().__init__()
             self.norm = nn.BatchNorm1d(2)
         def forward(self, x):
-            x = self.norm(x)
-            if x.abs().max() > 1:
-                x = x / x.abs().max()
-            return x + 1
+            h = self.norm(x)
+            if h.abs().max() > 1:
+                h = h * 2
+            return h + 1
     net, x = Clip(), torch.randn(4, 2)
 """
 
@@ -30,7 +30,7 @@ def test_a_call_is_repaired_in_the_cell_that_defines_it_and_nothing_changes(shel
     mean, chance = net.norm.running_mean.clone(), torch.get_rng_state()
     shell.run("repair = %jit_fix net(x)", may_fail=False)
     repair, report = shell["repair"], jitlab.report(net)
-    assert "+        x = torch.cond(" in repair.patch and repair.cell.startswith("class Clip")
+    assert "+        h = torch.where(" in repair.patch and repair.cell.startswith("class Clip")
     assert (repair.before.breaks, repair.after.breaks, repair.after.graphs) == (1, 0, 1)
     assert repair.of("kept")[0].location.line == 7
     assert shell["Clip"].forward.__code__ is code and torch.equal(net.norm.running_mean, mean)

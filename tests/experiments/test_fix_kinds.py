@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.experiments.judge import assert_repairs, repaired
+from tests.experiments.judge import assert_repairs, repaired, with_offer
 
 KINDS = {
     "where": ("torch.where(", """
@@ -160,15 +160,22 @@ KINDS = {
 }  # fmt: skip
 
 
+ONLY_OFFERED = ("early return", "elif", "a constant", "shortcut", "while")
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_repaired(shell, kind):
     has, body = KINDS[kind]
     repair = repaired(shell, body)
-    assert_repairs(shell, body, repair)
-    assert has in repair.cell and repair.after.problems == []
+    if kind in ONLY_OFFERED:
+        assert repair.cell is None and repair.of("offered"), repair
+    else:
+        assert repair.cell and repair.after.problems == [] and not repair.of("offered"), repair
+    cell = with_offer(body, repair)
+    assert_repairs(shell, body, cell)
+    assert has in cell
     assert all(
-        f"#{comment}" in repair.cell
-        for comment in (part.split("\n")[0] for part in body.split("#")[1:])
+        f"#{comment}" in cell for comment in (part.split("\n")[0] for part in body.split("#")[1:])
     )
 
 
@@ -196,14 +203,14 @@ UNSAFE = {
             return x.sin()
         f(torch.ones(2), torch.tensor([0]))
     """),
-    "dropout on the side not taken": ("offered", "random numbers", """
+    "dropout on the side not taken": ("offered", "Both sides", """
         def f(x):
             if x.sum() > 0:
                 x = nn.functional.dropout(x) * 2
             return x.sin()
         f(-torch.ones(2))
     """),
-    "a layer on one side": ("offered", "zeros and not None", """
+    "a layer on one side": ("offered", "Both sides", """
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
@@ -213,7 +220,7 @@ UNSAFE = {
         net = Net()
         net(torch.ones(2))
     """),
-    "a layer on one side in inference": ("offered", "training", """
+    "a layer on one side in inference": ("offered", "Both sides", """
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
@@ -224,7 +231,7 @@ UNSAFE = {
         with torch.no_grad():
             net(torch.ones(3, 2))
     """),
-    "a float that may change": ("offered", "open float", """
+    "a float that may change": ("offered", "Both sides", """
         def f(x, limit=1.0):
             norm = x.norm()
             if norm > limit:
@@ -239,7 +246,7 @@ UNSAFE = {
             return h.relu_().sin()
         f(torch.ones(2))
     """),
-    "dropout behind an elif": ("offered", "random numbers", """
+    "dropout behind an elif": ("offered", "Both sides", """
         def f(x):
             if x.sum() > 9:
                 x = x.sin()
@@ -247,6 +254,15 @@ UNSAFE = {
                 x = nn.functional.dropout(x) * 2
             return x.cos()
         f(torch.full((2,), 9.0))
+    """),
+    "an append before a write": ("offered", "used changed", """
+        minima, act = [], nn.ReLU(inplace=True)
+        def f(x):
+            h = x * 2
+            minima.append(h.min())
+            return act(h)
+        for i in range(4):
+            f(torch.ones(3) + i)
     """),
     "a check": ("offered", "RuntimeError", """
         def f(x):
@@ -273,7 +289,7 @@ UNSAFE = {
 )
 def test_where_is_not_used_if_it_could_promote_or_broadcast(shell, line):
     body = f"def f(x, score):\n    {line}\n    return x + 1\nf(torch.ones(2), torch.tensor(2.0))"
-    assert "torch.cond(" in repaired(shell, body).cell
+    assert "torch.cond(" in with_offer(body, repaired(shell, body))
 
 
 @pytest.mark.parametrize("kind", UNSAFE)

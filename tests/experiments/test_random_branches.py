@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from tests.experiments.judge import plain, repaired
+import jitlab
+from tests.experiments.judge import plain, repaired, with_offer
 
 # Many of these are infinite, NaN or out of range on the side of zero that the test excludes.
 GUARDED = [
@@ -45,8 +46,8 @@ def judge(shell, seed):
     source = function(seed)
     call = "f(*(torch.tensor(v, requires_grad=True) for v in ([1.0, 2.0], [3.0, 4.0], 2.0, 2.0)))"
     repair = repaired(shell, source + call)
-    assert repair.cell and repair.after.breaks == 0, repair
-    shell.run(repair.cell, may_fail=False)
+    shell.run(with_offer(source + call, repair), may_fail=False)
+    assert jitlab.report().breaks == [], repair
     original = plain(source)[0]["f"]
     for s, t in itertools.product([-1.0, 0.0, 2.0], repeat=2):
         expected = values_and_gradients(original, s, t)

@@ -19,6 +19,8 @@ class Change:
     """For objects that exist already, the code of the value that the edits would give them."""
     names: list[str] = field(default_factory=list)
     """Other targets, in the place of the cell's own."""
+    alters: bool = False
+    """The program is meant to give other results, so they are not held against the original's."""
 
     def then(self, more: "Change") -> "Change":
         return Change(
@@ -26,6 +28,7 @@ class Change:
             merged(self.options, more.options),
             self.assignments | more.assignments,
             more.names or self.names,
+            self.alters or more.alters,
         )
 
 
@@ -35,11 +38,9 @@ class Candidate:
     """The change, as a command: "Use `torch.cond`"."""
     change: Change
     alters: str = ""
-    """How the program would then behave otherwise. Such a candidate is only ever offered."""
+    """How the program then behaves otherwise, even in the given calls. It is only ever offered."""
     alters_if: Callable[[Report], str] = lambda report: ""
-    """The same, where that shows only in what the changed program compiles."""
-    caveat: str = ""
-    """What its user should know if it is kept."""
+    """How a later call could tell, given what the changed program compiles. It is then offered."""
 
 
 class Declined(Exception):

@@ -73,6 +73,8 @@ class Runner:
             fault = self._difference(seen, outcome, bool(change.texts)) or self._printed_difference(
                 printed.getvalue()
             )
+        if change.alters and not (seen.error or seen.backward_error):
+            fault = ""
         problems = _problems(outcome.report)
         if fault and not seen.error and numpy_draw(outcome.report):
             fault = "Compiled, `np.random` draws other numbers, so its results cannot be compared."

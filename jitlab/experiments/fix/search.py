@@ -3,9 +3,11 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import replace as replace_fields
+from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report import Finding
@@ -71,122 +73,112 @@ def repair(program: Program, progress: OnProgress, unasked: bool = False) -> Rep
             search.go_on()
         except KeyboardInterrupt:
             notes.append("Interrupted: this is what had been found so far.")
-        if search.runs >= _MOST_RUNS:
+        if len(search.runs) > _MOST_RUNS:
             notes.append(f"The search stopped after {_MOST_RUNS} runs. Apply this, and try again.")
-        result = rendering.repair_of(program, search.first, search.best)
-    result.attempts, result.notes = search.attempts, notes + result.notes
+        result = rendering.repair_of(program, search.first, search.kept.run)
+    result.attempts, result.notes = search.attempts(), notes + result.notes
     result.target, result.made_at = subject.name, time.time()
     return result
 
 
+class _Plan(NamedTuple):
+    """Changes that build on each other, and the run that has them all."""
+
+    run: Run
+    steps: tuple[Attempt, ...] = ()
+
+
 class _Search:
+    """Finds two plans: the best that changes nothing, and on top of it, one that may."""
+
     def __init__(self, runner: Runner, progress: OnProgress) -> None:
         self._runner, self._progress = runner, progress
-        self.attempts: list[Attempt] = []
-        self.runs = 0
+        self._rejected: list[Attempt] = []
         progress("Running compiled", None)
-        self.first = self.best = runner.run(Change())
+        self.first = runner.run(Change())
+        self.runs = [self.first]
+        self.kept, self._offered = _Plan(self.first), _Plan(self.first)
 
     def go_on(self) -> None:
-        tried: set[ProblemKey] = set()
-        while key := next((each for each in self.best.problems if each not in tried), None):
+        self.kept = self._improve(self.first, may_alter=False)
+        self._offered = self._improve(self.kept.run, may_alter=True)
+
+    def attempts(self) -> list[Attempt]:
+        planned = [*self.kept.steps, *self._offered.steps]
+        taken = {(each.change, each.location) for each in planned}
+        rest = [each for each in self._rejected if (each.change, each.location) not in taken]
+        return [*self.kept.steps, *self._offer(), *rest]
+
+    def _offer(self) -> Iterator[Attempt]:
+        """The second plan as one attempt, since each of its changes may need the others."""
+        run, steps = self._offered
+        if steps:
+            first, *more = dict.fromkeys(each.change for each in steps)
+            change = ", and ".join([first, *(each[0].lower() + each[1:] for each in more)])
+            reasons = dict.fromkeys(each.reason for each in steps if each.outcome == "offered")
+            patch = rendering.patch_between(self._runner.program, self.kept.run.change, run.change)
+            reason = " ".join(reasons) or "It helps only together with a change that was dropped."
+            yield Attempt(change, "offered", reason, steps[0].code, steps[0].location, patch)
+
+    def _improve(self, start: Run, may_alter: bool) -> _Plan:
+        plan, tried = _Plan(start), set[ProblemKey]()
+        while key := next((each for each in plan.run.problems if each not in tried), None):
             tried.add(key)
-            if better := self._solve(self.best, key, self.best, depth=1):
-                self.best = better
-        self._drop_moved_breaks()
-        for key in self.best.problems:
-            self._offer(self.best, key)
+            if better := self._solve(plan, key, plan.run, 1, may_alter):
+                plan = better
+        # Getting past one break is no repair if the next, which it hid, stops as much.
+        if all(each.code == "graph-break" for each in plan.steps) and _is_as_split(plan.run, start):
+            for each in plan.steps:
+                self._reject(replace(each, outcome="failed", reason="It only moves the break."))
+            return _Plan(start)
+        return plan
 
-    def _drop_moved_breaks(self) -> None:
-        """Getting past one break is no repair if the next, which it hid, stops as much."""
-        kept = [each for each in self.attempts if each.outcome == "kept"]
-        if all(each.code == "graph-break" for each in kept) and _is_as_split(self.best, self.first):
-            self.best = self.first
-            for each in kept:
-                each.outcome, each.reason = "failed", "It only moves the break."
-
-    def _candidates(self, run: Run, key: ProblemKey) -> Iterator[Candidate]:
-        for found in candidates_for(Problem(run.problems[key], run, self._runner)):
-            if isinstance(found, Declined):
-                self._note(found.what, "declined", found.reason, run, key)
-            elif self.runs < _MOST_RUNS and run.change.then(found.change) != run.change:
-                yield found
-
-    def _try(self, candidate: Candidate, run: Run) -> Run:
-        self._progress(f"Trying: {candidate.what.replace('`', '')}", None)
-        self.runs += 1
-        return self._runner.run(run.change.then(candidate.change))
-
-    def _solve(self, run: Run, key: ProblemKey, sound: Run, depth: int) -> Run | None:
-        """A run without this problem of `run`'s, that is no worse than `sound` in any way."""
-        for candidate in (each for each in self._candidates(run, key) if not each.alters):
-            new = self._try(candidate, run)
+    def _solve(
+        self, plan: _Plan, key: ProblemKey, sound: Run, depth: int, may_alter: bool
+    ) -> _Plan | None:
+        """`plan`, with changes that remove this problem and leave it no worse than `sound`."""
+        run, finding = plan.run, plan.run.problems[key]
+        place = rendering.original_place(finding.location, run.change)
+        for candidate in candidates_for(Problem(finding, run, self._runner)):
+            step = Attempt(candidate.what, "kept", "", finding.code, place)
+            if isinstance(candidate, Declined):
+                self._reject(replace(step, outcome="declined", reason=candidate.reason))
+                continue
+            if (candidate.alters and not may_alter) or not (new := self._try(candidate, run)):
+                continue
             reason, uncovered = _objection(new, key, sound)
-            if not reason and (alters := candidate.alters_if(new.report) or _lost(new, sound)):
-                self._note(candidate.what, "offered", alters, run, key, new)
-                continue
-            if alters := candidate.alters_if(new.report):
-                self._note(candidate.what, "failed", alters, run, key)
-                continue
-            attempt = self._note(candidate.what, "failed", reason, run, key)
-            better = None if reason else new
+            further = _Plan(new, (*plan.steps, step))
+            better = None if reason else further
             if uncovered and depth < _DEEPEST:
-                noted = len(self.attempts)
-                better = self._solve(new, uncovered, sound, depth + 1)
-                # Only now has all of its code been traced.
-                if better and (alters := candidate.alters_if(better.report)):
-                    del self.attempts[noted:]
-                    attempt.outcome, attempt.reason = "offered", alters
-                    attempt.patch = self._patch(run, better)
-                    continue
-                has_offer = any(each.outcome == "offered" for each in self.attempts)
-                if not (better or has_offer) and new.problems[uncovered].code == "compile-error":
-                    self._offer(new, uncovered)
-            if better:
-                attempt.outcome, attempt.reason = "kept", candidate.caveat
+                better = self._solve(further, uncovered, sound, depth + 1, may_alter)
+            if better is None:
+                self._reject(replace(step, outcome="failed", reason=reason))
+                continue
+            # Only now has all of its code been traced.
+            final = better.run
+            step.reason = (
+                candidate.alters or candidate.alters_if(final.report) or _lost(final, sound)
+            )
+            step.outcome = "offered" if step.reason else "kept"
+            if may_alter or not step.reason:
                 return better
         return None
 
-    def _offer(self, run: Run, key: ProblemKey) -> None:
-        """Try the changes that alter behaviour, each by itself on top of `run`."""
-        for candidate in (each for each in self._candidates(run, key) if each.alters):
-            new = self._try(candidate, run)
-            errors = [k for k, f in new.problems.items() if f.code == "compile-error" and k != key]
-            if errors and key not in new.problems:
-                # What cures an error that this one had hidden is part of the offer.
-                noted = len(self.attempts)
-                if better := self._solve(new, errors[0], self.best, depth=2):
-                    del self.attempts[noted:]
-                    new, errors = better, []
-            if errors:
-                reason = f"It fails: {new.problems[errors[0]].message}"
-                self._note(candidate.what, "failed", reason, run, key)
-            elif key in new.problems:
-                self._note(candidate.what, "failed", "The finding stays.", run, key)
-            else:
-                self._note(candidate.what, "offered", candidate.alters, run, key, new)
+    def _try(self, candidate: Candidate, run: Run) -> Run | None:
+        """The run with one more change. It is None if that adds nothing, or no runs are left."""
+        change = run.change.then(replace_fields(candidate.change, alters=bool(candidate.alters)))
+        if known := next((each for each in self.runs if each.change == change), None):
+            return None if known is run else known
+        if len(self.runs) > _MOST_RUNS:
+            return None
+        self._progress(f"Trying: {candidate.what.replace('`', '')}", None)
+        self.runs.append(self._runner.run(change))
+        return self.runs[-1]
 
-    def _patch(self, old: Run, new: Run) -> str:
-        return rendering.patch_between(self._runner.program, old.change, new.change)
-
-    def _note(
-        self,
-        what: str,
-        outcome: Any,
-        reason: str,
-        run: Run,
-        key: ProblemKey,
-        new: Run | None = None,
-    ) -> Attempt:
-        finding = run.problems[key]
-        place = rendering.original_place(finding.location, run.change)
-        attempt = Attempt(what, outcome, reason, finding.code, place)
-        if new:
-            attempt.patch = self._patch(self.best, new)
-        offers = (each for each in self.attempts if each.outcome == outcome == "offered")
-        if attempt not in self.attempts and all(each.patch != attempt.patch for each in offers):
-            self.attempts.append(attempt)
-        return attempt
+    def _reject(self, attempt: Attempt) -> None:
+        same = (attempt.change, attempt.location, attempt.code)
+        self._rejected = [e for e in self._rejected if (e.change, e.location, e.code) != same]
+        self._rejected.append(attempt)
 
 
 def _objection(new: Run, key: ProblemKey, sound: Run) -> tuple[str, ProblemKey | None]:

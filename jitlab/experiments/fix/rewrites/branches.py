@@ -18,11 +18,10 @@ from jitlab.experiments.fix.change import Candidate, Declined, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
 from jitlab.experiments.fix.rewrites.conditions import (
-    TRACED_BODIES,
     is_scalar,
     predicate,
     tests_at,
-    unsafe_body,
+    traced_bodies_differ,
 )
 
 _WHERE, _COND = "Use `torch.where`", "Use `torch.cond`"
@@ -154,14 +153,15 @@ def where(problem: Problem) -> Iterator[Candidate]:
                 for value in values
             ]
             splice = branch.becomes("torch.where", [branch.test, *sides])
-            copies = any(isinstance(value, ast.Name) for value in values)
-            caveat = "It returns a copy where the original returned its input." if copies else ""
-            yield Candidate(
-                _WHERE, edit(branch.text, [splice]), alters_if=_of_numbers, caveat=caveat
-            )
+            given = names.parameters(branch.spot.scope)
+            copied = [v.id for v in values if isinstance(v, ast.Name) and v.id in given]
+            alters = functools.partial(_where_differs, copied)
+            yield Candidate(_WHERE, edit(branch.text, [splice]), alters_if=alters)
 
 
-def _of_numbers(report: Report) -> str:
+def _where_differs(copied: list[str], report: Report) -> str:
+    if copied and not any(graph.export for graph in report.graphs):
+        return f"It gives a copy of `{copied[0]}` where the original gave that tensor itself."
     stages = (graph.stages["dynamo"] for graph in report.graphs if "dynamo" in graph.stages)
     chosen = (node for stage in stages for node in stage.nodes if node.target.endswith("where"))
     if any(node.shape == () and len(node.inputs) == 1 for node in chosen):
@@ -218,8 +218,7 @@ def cond(problem: Problem) -> Iterator[Candidate]:
             )
         else:
             splice = _with_functions(branch)
-        alters = functools.partial(_alters, branch)
-        yield Candidate(_COND, edit(text, [splice]), alters_if=alters, caveat=TRACED_BODIES)
+        yield Candidate(_COND, edit(text, [splice]), alters_if=traced_bodies_differ)
 
 
 def _own(value: ast.expr, text: Text) -> str:
@@ -287,31 +286,4 @@ def cond_over_the_rest(problem: Problem) -> Iterator[Candidate]:
         new += f"{indented(names.out_of_place(rest, text))}\n\n"
         new += f"return torch.cond({branch.test}, {', '.join(calls)})"
         splice = text.instead_of_block([statement, *rest], new)
-        unsafe = functools.partial(unsafe_body, used=names.words(*values, *rest))
-        yield Candidate(_COND, edit(text, [splice]), alters_if=unsafe, caveat=TRACED_BODIES)
-
-
-def _alters(branch: _Branch, report: Report) -> str:
-    """A side that is not taken gives its parameters zeros, where they had no gradient at all."""
-    used = [_paths(n for each in side for n in ast.walk(each)) for side in branch.sides]
-    inside = {id(n) for each in (*branch.replaced, branch.spot.node) for n in ast.walk(each)}
-    outside = _paths(n for n in ast.walk(branch.spot.scope) if id(n) not in inside)
-    trained = (graph for graph in report.graphs if not graph.export)
-    traced = (graph.stages["dynamo"] for graph in trained if "dynamo" in graph.stages)
-    labels = [
-        f".{n.label}."
-        for stage in traced
-        for n in stage.nodes
-        if n.op == "placeholder" and "." in n.label
-    ]
-    for path in sorted((used[0] ^ used[1]) - outside):
-        if path != "self" and any(f".{path.removeprefix('self.')}." in label for label in labels):
-            return (
-                f"In a training step that skips `{path}`, its gradient is zeros and not None, so "
-                "weight decay and momentum move it."
-            )
-    return unsafe_body(report, names.words(*branch.sides[0], *branch.sides[1]))
-
-
-def _paths(nodes: Iterator[ast.AST]) -> set[str]:
-    return {ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
+        yield Candidate(_COND, edit(text, [splice]), alters_if=traced_bodies_differ)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from jitlab.core.report import Report
 from jitlab.core.source.edits import Text
@@ -11,12 +11,7 @@ from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
 
 _PREDICATES = re.compile(r"any|all|is(nan|inf|finite|close)|logical_\w+|[gl][te]|eq|ne")
-_RANDOM = re.compile(r"\b(rand\w*|\w*dropout\w*|bernoulli|normal|multinomial|uniform_?)\(")
 _REDUCTIONS = ("sum", "mean", "max", "min", "amax", "amin", "any", "all", "norm", "std", "var")
-TRACED_BODIES = (
-    "It returns a copy where the original returned its input, and raises if its sides come to "
-    "differ in dtype or layout, as under autocast."
-)
 
 
 def tests_at(problem: Problem) -> Iterator[tuple[Text, Spot]]:
@@ -95,21 +90,11 @@ def is_scalar(node: ast.expr, scope: ast.AST) -> bool:
     return False
 
 
-def unsafe_body(report: Report, used: Collection[str]) -> str:
-    """Why a `cond` or `while_loop`, whose source has the `used` names, may fail another call."""
-    graphs = [graph for graph in report.graphs if "dynamo" in graph.stages]
-    stages = (graph.stages["dynamo"] for graph in graphs)
-    bodies = (
-        b for s in stages for name, b in s.subgraphs.items() if re.search("cond|body_fn", name)
+def traced_bodies_differ(report: Report) -> str:
+    """How a later call can tell `torch.cond` or `torch.while_loop` from the Python that it was."""
+    if any(graph.export for graph in report.graphs):
+        return ""  # An exported program has no backward, and is never traced again.
+    return (
+        "Both sides are traced for every call, so a call that the test guarded may raise, and the "
+        "side that is not taken gives gradients of zero, which can become NaN."
     )
-    calls = " ".join(f"{node.target}(" for body in bodies for node in body.all_nodes())
-    if _RANDOM.search(calls):
-        return "Its body draws random numbers, and backward would draw others."
-    if "batch_norm" in calls or "instance_norm" in calls:
-        return "It raises in training, where the norm in its body updates its statistics."
-    for guard in (each for graph in graphs for each in graph.guards):
-        name = re.sub(r".*\.", "", guard.source)
-        is_float = re.search(r"== -?(\d+\.\d*|\d+e-?\d+)", guard.code)
-        if is_float and (name in used or "__defaults__" in guard.source):
-            return f"It raises once `{guard.source}` changes, as its body can take no open float."
-    return ""

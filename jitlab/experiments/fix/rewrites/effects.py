@@ -51,7 +51,7 @@ def moved_to_the_end(problem: Problem) -> Iterator[Candidate]:
     body = indented("\n".join(lines))
     definition = f"@torch.compiler.disable\ndef {call}:\n{body}\n"
     splices += [_ending(tail[-1], call, text), text.before(text.outermost(spot.scope), definition)]
-    yield Candidate(_WHAT, edit(text, splices))
+    yield Candidate(_WHAT, edit(text, splices), alters_if=_overwritten_before_use)
 
 
 def _is_effect(node: ast.AST) -> bool:
@@ -108,6 +108,19 @@ def _ending(last: ast.stmt, call: str, text: Text) -> Splice:
     return text.instead_of_block([last], f"{computed}\n{call}\nreturn {result}")
 
 
+def _overwritten_before_use(report: Report) -> str:
+    """Why a move behind the graph is unsafe, if the graph writes to any tensor."""
+    for stage in (graph.stages["dynamo"] for graph in report.graphs if "dynamo" in graph.stages):
+        for node in (each for each in stage.nodes if _is_write(each, stage)):
+            return f"A tensor that {node.location} changes in place may then be used changed."
+    return ""
+
+
+def _is_write(node: Node, stage: Stage) -> bool:
+    is_in_place = _WRITES.search(node.target) or "inplace = True" in _code_of(node, stage)
+    return node.op.startswith("call") and bool(is_in_place)
+
+
 def overwritten_before_printing(report: Report) -> str:
     """Why printing after the graph is unsafe, if the graph writes to what may have been printed."""
     lines = [line for source in report.sources.values() for line in source.lines.values()]
@@ -117,7 +130,7 @@ def overwritten_before_printing(report: Report) -> str:
     for stage in (graph.stages["dynamo"] for graph in report.graphs if "dynamo" in graph.stages):
         held = {n.name for n in stage.nodes if n.op == "placeholder" and "." in n.label}
         for node in stage.nodes:
-            is_write = _WRITES.search(node.target) or "inplace = True" in _code_of(node, stage)
+            is_write = _is_write(node, stage)
             if is_write and (not held.issuperset(node.inputs[:1]) or "self." in "".join(shown)):
                 return f"A tensor that {node.location} changes in place may be printed changed."
     return ""

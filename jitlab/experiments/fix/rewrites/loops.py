@@ -1,7 +1,6 @@
 """A loop that ends on a tensor's value, as `torch.while_loop`, which takes the same steps."""
 
 import ast
-import functools
 from collections.abc import Iterator
 
 from jitlab.core.source.edits import Text, indented
@@ -10,10 +9,9 @@ from jitlab.experiments.fix.change import Candidate, Declined, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
 from jitlab.experiments.fix.rewrites.conditions import (
-    TRACED_BODIES,
     predicate,
     tests_at,
-    unsafe_body,
+    traced_bodies_differ,
 )
 
 _WHAT = "Use `torch.while_loop`"
@@ -33,15 +31,11 @@ def while_loop(problem: Problem) -> Iterator[Candidate]:
             raise Declined(_WHAT, f"Its body would run only as a part of a graph, and {obstacle}")
         new = _rewritten(text, spot, loop, body, exit_)
         splices = [text.instead_of_block([loop], new)]
-        unsafe = functools.partial(unsafe_body, used=names.words(loop))
-        yield Candidate(_WHAT, edit(text, splices), alters_if=unsafe, caveat=TRACED_BODIES)
+        yield Candidate(_WHAT, edit(text, splices), alters_if=traced_bodies_differ)
         # Its backward reads the number of steps from a tensor.
         change = edit(text, splices, options={"settings": {"capture_scalar_outputs": True}})
         yield Candidate(
-            f"{_WHAT}, with `capture_scalar_outputs`",
-            change,
-            alters_if=unsafe,
-            caveat=TRACED_BODIES,
+            f"{_WHAT}, with `capture_scalar_outputs`", change, alters_if=traced_bodies_differ
         )
 
 

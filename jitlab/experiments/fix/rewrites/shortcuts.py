@@ -9,6 +9,10 @@ from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
 from jitlab.experiments.fix.rewrites.conditions import predicate, tests_at
 
+_ALWAYS = (
+    "The write then happens in every call, and raises for a tensor that autograd needs unchanged "
+    "or whose dtype cannot hold the value."
+)
 _ON_EMPTY = (
     "The code after it then runs on empty tensors too. An operation such as `max` raises on those, "
     "and its parameters get zeros for a gradient, not None."
@@ -25,7 +29,7 @@ def dropped(problem: Problem) -> Iterator[Candidate]:
         mask = _mask_of(node.test, text, wants_none=skips)
         work = names.siblings(spot)[1] if skips else node.body
         if mask and work and all(_is_idle_without(mask, each, text) for each in work):
-            yield Candidate("Drop the shortcut", edit(text, [splice]))
+            yield Candidate("Drop the shortcut", edit(text, [splice]), alters_if=lambda _: _ALWAYS)
         elif work and (
             problem.cause.kind == "empty-shortcut" or (mask and f"[{mask}]" in text.block(work))
         ):
