@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class JitlabError(Exception):
@@ -14,6 +15,17 @@ class JitlabError(Exception):
 
 class UsageError(JitlabError, ValueError):
     """An argument, option or name that makes no sense."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Stop has ended a measurement or a search. `result` is what it had found, or None."""
+
+    def __init__(self, what: str, result: Any) -> None:
+        super().__init__(f"{what} was stopped, and everything is as it was before.")
+        self.result = result
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"KeyboardInterrupt: {self}"]
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:

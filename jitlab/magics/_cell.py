@@ -178,7 +178,7 @@ class CellRun:
                     from jitlab.core.measure.watch_cell import watching
 
                     check, bench = bool(self.arguments.check), bool(self.arguments.bench)
-                    watch = watching(check, bench, cell.progress.show)
+                    watch = watching(check, bench, self.arguments.allow_effects, cell.progress.show)
                     self.selection.on_target.append(stack.enter_context(watch))
                 self.selection.start()
                 yield

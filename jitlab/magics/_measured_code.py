@@ -12,6 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from jitlab.core.source import cells, locations
 from jitlab.core.targets.target import find
 from jitlab.core.torch_api import compiled_calls, entrances
+from jitlab.core.trials.state.reach import Reach
 from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.magics._statements import as_call
 from jitlab.magics.calls import ParsedCall, parse_call
@@ -36,7 +37,7 @@ def read_line(
     if not any(isinstance(n, ast.Call) for n in ast.walk(expression) if n is not expression):
         return parse_call(shell, text, names)
     # A helper among the arguments may hide compiled code, and only running it shows that.
-    before, reached = Snapshot([("", whole[0]), ("", whole[1])]), []
+    before, reached = Snapshot(Reach([("", whole[0]), ("", whole[1])])), []
     with compiled_calls.all_eager(), entrances.watched(lambda *_: reached.append(True)):
         call = parse_call(shell, text, names)
     if not reached:

@@ -42,6 +42,7 @@ _parser.add_argument("--mode")
 _parser.add_argument("--dynamic", action=argparse.BooleanOptionalAction)
 _parser.add_argument("-o", dest="options", type=_setting, action="append")
 _parser.add_argument("--set", dest="settings", type=_setting, action="append")
+_parser.add_argument("--allow-effects", action="store_true")
 for _flag in ("fullgraph", "compiled-autograd", "guard-hooks", "check", "bench", "fix", "quiet"):
     _parser.add_argument(f"--{_flag}", action="store_true", default=None)
 
@@ -89,6 +90,7 @@ class JitMagics(Magics):
             --check               compare every call in the cell with eager
             --bench               time each target beside eager
             --fix                 try fixes in private, and show those that work
+            --allow-effects       let those three repeat a call's writes and other effects
             --quiet               display nothing; jitlab.report() has the findings
 
         Example::

@@ -38,6 +38,11 @@ Names = Mapping[str, Any] | None
 _CODE = argument("code", nargs="*", help="A call such as `f(x, dim=1)`, or any other statement.")
 _BACKWARD = argument("--backward", action="store_true", help="Run backward after each call too.")
 _AGAINST = argument("--against", metavar="CALLABLE", help="Compare with this, and not with eager.")
+_EFFECTS = argument(
+    "--allow-effects",
+    action="store_true",
+    help="Repeat the code's writes and other effects in every run, as timeit would.",
+)
 _RETURN = argument("-o", dest="returns", action="store_true", help="Return the result.")
 _OPTION = re.compile(r"(--\w[\w-]*|-o(?!\S))(=?)")
 _VALUE = re.compile(r"""\s*("[^"]*"|'[^']*'|\S+)""")
@@ -54,6 +59,7 @@ class MeasureMagics(Magics):
         help="Insist on gradients, or leave them out. By default, they are compared if any exist.",
     )
     @_AGAINST
+    @_EFFECTS
     @_RETURN
     @_CODE
     @line_cell_magic
@@ -76,7 +82,11 @@ class MeasureMagics(Magics):
         backward = request.options.backward
         with request.measuring() as progress:
             result = check(
-                *request.call(), backward=backward, against=request.against(), progress=progress
+                *request.call(),
+                backward=backward,
+                against=request.against(),
+                allow_effects=request.options.allow_effects,
+                progress=progress,
             )
         return request.answer(result)
 
@@ -93,6 +103,7 @@ class MeasureMagics(Magics):
     @argument("--sweep", metavar="NAME=SIZES", help="Time the call with NAME at each of SIZES.")
     @argument("--budget", type=float, metavar="SECONDS", help="Time to spend timing. Default: 2.")
     @_AGAINST
+    @_EFFECTS
     @_RETURN
     @_CODE
     @line_cell_magic
@@ -131,6 +142,7 @@ class MeasureMagics(Magics):
                         names or None,
                         request.against(),
                         budget_s,
+                        options.allow_effects,
                         progress,
                     )
                 else:
@@ -140,6 +152,7 @@ class MeasureMagics(Magics):
                         names or None,
                         against=request.against(),
                         budget_s=budget_s,
+                        allow_effects=options.allow_effects,
                         progress=progress,
                     )
         except Interrupted as interrupt:
@@ -152,6 +165,7 @@ class MeasureMagics(Magics):
     @_BACKWARD
     @argument("--budget", type=float, metavar="SECONDS", help="Time to spend timing. Default: 1.")
     @argument("--trace", metavar="FILE", help="Also write a Chrome trace, which Perfetto opens.")
+    @_EFFECTS
     @_RETURN
     @_CODE
     @line_cell_magic
@@ -179,13 +193,18 @@ class MeasureMagics(Magics):
         budget_s = BUDGET_S if options.budget is None else options.budget
         with request.measuring() as progress:
             result = profile(
-                *request.call(), options.backward, budget_s=budget_s, progress=progress
+                *request.call(),
+                options.backward,
+                budget_s=budget_s,
+                allow_effects=options.allow_effects,
+                progress=progress,
             )
         if trace:
             result.save_trace(trace)
         return request.answer(result)
 
     @magic_arguments()
+    @_EFFECTS
     @_RETURN
     @_CODE
     @line_magic
@@ -203,7 +222,9 @@ class MeasureMagics(Magics):
 
         request = _Request(self.shell, self.jit_fix, line, None, local_ns)
         with request.measuring() as progress:
-            result = fix(*request.call(), progress=progress)
+            result = fix(
+                *request.call(), allow_effects=request.options.allow_effects, progress=progress
+            )
         return request.answer(result)
 
     @magic_arguments()
@@ -221,6 +242,7 @@ class MeasureMagics(Magics):
     @argument(
         "--pin", default="", metavar="'FLAGS'", help="Options of %%jit that every candidate has."
     )
+    @_EFFECTS
     @_RETURN
     @_CODE
     @line_magic
@@ -253,6 +275,7 @@ class MeasureMagics(Magics):
                 BUDGET_S if options.budget is None else options.budget,
                 candidates=added,
                 pin=pinned,
+                allow_effects=options.allow_effects,
                 progress=progress,
             )
         return request.answer(result)

@@ -29,10 +29,16 @@ def stop_at_inductor(text, fraction):
         raise KeyboardInterrupt
 
 
+def stopped_tuning(*args, **kwargs):
+    with pytest.raises(KeyboardInterrupt) as stop:
+        jitlab.tune(*args, **kwargs)
+    return stop.value.result
+
+
 def test_a_wrong_or_crashing_candidate_is_a_row_and_never_the_best(tmp_path):
     net, x = jitlab.jit(nn.Linear(4, 4), backend="eager"), torch.ones(2, 4)
     added = [{"backend": each} for each in (wrong, raising, crashing)]
-    tuning = jitlab.tune(net, (x,), candidates=added, progress=stop_at_inductor)
+    tuning = stopped_tuning(net, (x,), candidates=added, progress=stop_at_inductor)
     assert [row.outcome for row in tuning.rows] == ["match", "mismatch", "error", "error"]
     assert "no such lowering" in tuning.rows[2].error and "SIGKILL" in tuning.rows[3].error
     assert tuning.best is tuning.rows[0] and not any(row.is_trade_off for row in tuning.rows[1:])
@@ -103,7 +109,7 @@ def test_the_row_for_freezing_does_freeze():
 
     net, x = nn.Linear(4, 4), torch.ones(2, 4)
     with torch.no_grad():
-        row = jitlab.tune(net, (x,), progress=stop_after_freezing).rows[1]
+        row = stopped_tuning(net, (x,), progress=stop_after_freezing).rows[1]
         assert row.outcome == "match" and "ignore later updates" in row.gives_up
         jitlab.jit(net, **row.options)(x)
     [graph] = jitlab.report(net).graphs

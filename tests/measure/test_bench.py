@@ -20,7 +20,6 @@ from jitlab.core.measure.timing.machine import Waiting
 from jitlab.core.measure.timing.why_slow import page_faults
 from jitlab.core.report.measurements import Timing
 from jitlab.core.targets.target import find
-from jitlab.core.trials.trial import IrreversibleWarning
 
 jit = functools.partial(jitlab.jit, backend="aot_eager")
 bench = functools.partial(jitlab.bench, budget_s=0.1)
@@ -183,8 +182,9 @@ def test_recompiles_and_the_fallback_after_them_are_never_averaged_in():
         time.sleep(0.05)
         return graph
 
-    with pytest.warns(IrreversibleWarning, match="ticks"):
-        result = bench(jitlab.jit(f, backend=slow_compiler), (torch.ones(2),), budget_s=0.5)
+    target = jitlab.jit(f, backend=slow_compiler)
+    result = bench(target, (torch.ones(2),), budget_s=0.5, allow_effects=True)
+    assert "`ticks` (count) is not put back" in result.caveats[0]
     (timing,) = result.timings.values()
     assert timing.recompiles and {"recompile", "fallback"} <= causes(timing)
     assert len(timing.samples_s) < len(result.baseline.samples_s)

@@ -1,24 +1,24 @@
-"""Whatever a call reaches is put back, or is named before anything runs."""
+"""Whatever a call reaches is put back, or else its use is stopped, as `test_effects.py` shows."""
 
 import array
 import contextvars
-import ctypes
 import functools
+import io
 import os
 import sys
 import threading
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from torch import nn
 
 import jitlab
-from jitlab.core.trials.state.snapshot import Snapshot
-from jitlab.core.trials.trial import IrreversibleWarning, silence
+from jitlab.core.trials.trial import silence
+from tests.measure.snapshots import snapshot_of
 
 KINDS = {}
 
@@ -142,10 +142,50 @@ def settings(_):
     return change, read
 
 
+@kind
+def a_new_class(_):
+    net = nn.Linear(2, 2)
+    return lambda: nn.utils.parametrizations.weight_norm(net), lambda: list(net.state_dict())
+
+
+@kind
+def a_class_that_is_taken_away(_):
+    net = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+
+    def read():
+        return type(net), net.weight.tolist()
+
+    return lambda: nn.utils.parametrize.remove_parametrizations(net, "weight"), read
+
+
+@kind
+def data_frames_and_buffers_in_memory(_):
+    table, text = pandas.DataFrame({"loss": [1.0]}), io.StringIO()
+
+    def change():
+        table.loc[len(table)] = 2.0
+        text.write("ran")
+
+    return change, lambda: (table["loss"].tolist(), text.getvalue())
+
+
+@kind
+def the_place_in_a_file_that_is_read(folder):
+    (folder / "data").write_bytes(b"abc")
+    file = (folder / "data").open("rb")
+    return lambda: file.read(1), file.tell
+
+
+@kind
+def what_a_torchscript_module_holds(_):
+    net = nn.Sequential(torch.jit.script(nn.BatchNorm1d(1)))
+    return lambda: net(torch.randn(2, 1)), lambda: net[0].running_mean.item()
+
+
 @pytest.mark.parametrize("build", KINDS.values(), ids=KINDS)
 def test_each_kind_of_state_is_seen_and_put_back(build, tmp_path):
     change, read = build(tmp_path)
-    before, state = read(), Snapshot([("change", change)])
+    before, state = read(), snapshot_of([("change", change)])
     try:
         change()
         assert read() != before and state.changes()
@@ -170,21 +210,6 @@ def test_code_from_any_prompt_is_the_users_own(file):
     assert jitlab.report(target).graphs[0].location.file == file
 
 
-def test_what_is_not_understood_is_named_before_it_runs(tmp_path):
-    done, count, path = threading.Event(), ctypes.c_int(), tmp_path / "log"
-
-    def f():
-        done.set()
-        count.value += 1
-        path.write_text("ran")
-
-    caveats = Snapshot([("f", f)]).caveats
-    assert sorted(caveat.split("`")[1] for caveat in caveats) == ["count", "done", "f"]
-    with warnings.catch_warnings(action="error"), pytest.raises(IrreversibleWarning):
-        jitlab.check(f)
-    assert not (done.is_set() or count.value or path.exists())
-
-
 def test_ordinary_training_objects_get_no_caveat():
     net = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 4), nn.LSTM(4, 4))
     nn.utils.parametrizations.spectral_norm(net[0].linear1)
@@ -192,7 +217,7 @@ def test_ordinary_training_objects_get_no_caveat():
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(2)))
     kit = [net, optimizer, scheduler, loader, torch.amp.GradScaler("cpu"), nn.functional.relu]
-    assert Snapshot([("kit", kit)]).caveats == []
+    assert snapshot_of([("kit", kit)]).caveats == []
 
 
 def test_checks_on_two_threads_take_turns():

@@ -7,7 +7,6 @@ import functools
 import gc
 import random
 import threading
-import warnings
 import weakref
 
 import numpy as np
@@ -20,8 +19,7 @@ from torch import nn
 import jitlab
 from jitlab.core.errors import JitlabError, UsageError
 from jitlab.core.trials.state.arguments import Arguments
-from jitlab.core.trials.state.snapshot import Snapshot
-from jitlab.core.trials.trial import IrreversibleWarning
+from tests.measure.snapshots import snapshot_of
 
 TOOLS = {
     "check": jitlab.check,
@@ -109,7 +107,7 @@ def test_every_kind_of_generator_and_array_is_put_back():
         shared = torch.rand(1).item(), random.random(), np.random.rand()
         return array[0], shared, torch.rand(1, generator=own[0]), [g.random() for g in own[1:]]
 
-    state = Snapshot([("draw", draw)])
+    state = snapshot_of([("draw", draw)])
     first = draw()
     state.restore()
     assert draw() == first
@@ -134,7 +132,7 @@ def test_a_backward_that_the_user_has_yet_to_run_still_works(tool):
 
 def test_layout_hooks_and_history_are_put_back():
     x, out, w = torch.arange(6.0).view(2, 3).clone(), torch.zeros(3), torch.ones(3).requires_grad_()
-    state = Snapshot([("x", x), ("out", out), ("w", w)])
+    state = snapshot_of([("x", x), ("out", out), ("w", w)])
     x.t_().unsqueeze_(0)
     out += w
     w.register_hook(lambda gradient: gradient * 5)
@@ -150,7 +148,7 @@ def test_unusual_tensors_are_put_back():
     with torch.inference_mode():
         frozen = torch.ones(2)
     sparse, wide, nan = torch.eye(2).to_sparse(), torch.ones(1).expand(9), torch.tensor(torch.nan)
-    state = Snapshot(
+    state = snapshot_of(
         [("all", [frozen, sparse, wide, nan, torch.empty(0), torch.ones(1).to("meta")])]
     )
     assert state.changes() == []
@@ -215,16 +213,6 @@ def test_nothing_to_differentiate(tool):
         tool(nn.Linear(2, 2), (torch.ones(2),), backward=True)
 
 
-def test_what_cannot_be_undone_is_said_before_running():
-    batches = (torch.ones(2) for _ in range(9))
-    with (
-        warnings.catch_warnings(action="error"),
-        pytest.raises(IrreversibleWarning, match="batches"),
-    ):
-        jitlab.check(jit(lambda: next(batches)))
-    assert len(list(batches)) == 9
-
-
 @every_tool
 def test_nothing_is_kept_alive_or_left_compiled(tool):
     model, x = jit(nn.Linear(2, 2)), torch.ones(2)
@@ -247,5 +235,5 @@ def test_a_private_compile_leaves_the_targets_history_of_sizes():
 
 
 def test_things_are_named_as_the_user_writes_them():
-    state = Snapshot([("net", nn.Sequential(nn.BatchNorm1d(1)))])
+    state = snapshot_of([("net", nn.Sequential(nn.BatchNorm1d(1)))])
     assert "net[0].weight" in dict(state.tensors) and "net[0].running_mean" in state.buffers

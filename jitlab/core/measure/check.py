@@ -27,6 +27,7 @@ def check(
     *,
     backward: bool | None = None,
     against: Callable[..., Any] | None = None,
+    allow_effects: bool = False,
     progress: OnProgress = no_progress,
 ) -> Check:
     """Compare `fn(*args, **kwargs)` compiled with the same call in eager mode.
@@ -49,10 +50,15 @@ def check(
         assert result.ok, result
     """
     if is_shipped(fn):
-        with contextlib.closing(ShippedSubject(Shipped(fn), against, bool(backward))) as shipped:
+        with contextlib.closing(
+            ShippedSubject(Shipped(fn), against, bool(backward), allow_effects)
+        ) as shipped:
             return check_shipped(shipped, args, kwargs, progress)
     notes: list[str] = []
-    with contextlib.closing(Subject(fn, against)) as subject, Trial(subject, args, kwargs) as trial:
+    with (
+        contextlib.closing(Subject(fn, against, allow_effects)) as subject,
+        Trial(subject, args, kwargs) as trial,
+    ):
         progress("Running eager", None)
         with silence():
             comparer = RunComparer(trial, backward is not False)

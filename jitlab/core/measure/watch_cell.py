@@ -33,14 +33,14 @@ from jitlab.core.trials.trial import Trial, autocast_now, silence, under_way
 
 @contextlib.contextmanager
 def watching(
-    check: bool, bench: bool, progress: OnProgress = no_progress
+    check: bool, bench: bool, allow_effects: bool, progress: OnProgress = no_progress
 ) -> Iterator[Callable[[Target], None]]:
     """Yields the function that puts a target under watch until the block ends."""
     watches: dict[int, _TargetWatch] = {}
 
     def watch(target: Target) -> None:
         if (check or bench) and id(target) not in watches:
-            watches[id(target)] = _TargetWatch(target, check, bench)
+            watches[id(target)] = _TargetWatch(target, check, bench, allow_effects)
             target.around = watches[id(target)].around
 
     try:
@@ -64,7 +64,8 @@ class _LastCall:
 
 
 class _TargetWatch:
-    def __init__(self, target: Target, check: bool, bench: bool) -> None:
+    def __init__(self, target: Target, check: bool, bench: bool, allow_effects: bool) -> None:
+        self._allow_effects = allow_effects
         self._target, self._checking, self._benching = target, check, bench
         self._subject: Subject | None = None
         self._checks: dict[object, Check] = {}
@@ -118,14 +119,17 @@ class _TargetWatch:
     def _check(self, args: Any, kwargs: Any, location: Location | None) -> list[str]:
         """Check a call that is about to be made. Returns its cut outputs."""
         self._eager_error, self._assumed = "", None
-        subject = self._subject = self._subject or Subject(self._target.callable)
-        with contextlib.ExitStack() as stack:
-            try:
-                trial = stack.enter_context(Trial(subject, args, kwargs, unasked=True))
-            except JitlabError as error:
-                self._checks[location, "unchecked"] = self._result(location, caveats=[str(error)])
-                return []
-            stack.enter_context(silence())
+        self._subject = self._subject or Subject(self._target.callable, None, self._allow_effects)
+        try:
+            return self._check_in_trial(self._subject, args, kwargs, location)
+        except JitlabError as error:
+            self._checks[location, "unchecked"] = self._result(location, caveats=[str(error)])
+            return []
+
+    def _check_in_trial(
+        self, subject: Subject, args: Any, kwargs: Any, location: Location | None
+    ) -> list[str]:
+        with Trial(subject, args, kwargs, waits=False) as trial, silence():
             trial.backward_in_autocast = self._backward_in_autocast
             comparer = RunComparer(trial, backward=True)
             if comparer.eager.error:
@@ -210,13 +214,13 @@ class _TargetWatch:
         if last is None:
             return
         with contextlib.ExitStack() as stack:
-            subject = stack.enter_context(contextlib.closing(Subject(last.fn)))
+            subject = stack.enter_context(
+                contextlib.closing(Subject(last.fn, None, self._allow_effects))
+            )
             stack.enter_context(last.grad_mode())
             for device, dtype in last.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
             try:
-                with Trial(subject, last.args, last.kwargs, unasked=True):
-                    pass  # It has raised if timing the call could leave a trace.
                 timing = BenchRun(subject, None, bool(last.went_backward), BUDGET_S, progress)
                 result = timing.run(last.args, last.kwargs)
             except JitlabError as error:

@@ -1,6 +1,7 @@
 """The frames from which torch registers and calls hooks, and the autograd nodes that hold them."""
 
 import functools
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -111,6 +112,16 @@ def is_observed_by_autograd() -> bool:
     from torch._C._autograd import _top_saved_tensors_default_hooks
 
     return is_in_backward() or _top_saved_tensors_default_hooks(True) is not None
+
+
+def is_on_an_autograd_thread() -> bool:
+    """Whether this thread is one of those on which autograd runs a GPU's backward."""
+    return is_in_backward() and isinstance(threading.current_thread(), threading._DummyThread)
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -96,7 +96,12 @@ class Subject:
     is_shipped = False
     """It is an exported program or a package."""
 
-    def __init__(self, fn: Callable[..., Any], against: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        against: Callable[..., Any] | None = None,
+        allow_effects: bool = False,
+    ) -> None:
         if is_shipped(fn) and not self.is_shipped:
             raise UsageError(
                 "Of the measurements, only `check` and `bench` take a package or a program."
@@ -108,6 +113,8 @@ class Subject:
                     "Give the callable and its arguments apart, as in `(f, (x,))`."
                 )
         self.fn, self.name = fn, _name_of(fn)
+        self.allow_effects = allow_effects
+        """Its trials repeat the call's writes and other effects, and do not stop them."""
         self.against = None if against is None else Subject(against)
         if self.against:
             self.against.name = variable_name(against) or self.against.name

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import math
 import sys
 import threading
 import traceback
@@ -18,10 +17,16 @@ from jitlab.core.source import locations
 from jitlab.core.torch_api import compiled_calls, cuda_graphs, dynamo
 from jitlab.core.trials.clock import Clock, device_among
 from jitlab.core.trials.describe_call import describe_call
+from jitlab.core.trials.effects.guard import EffectError, Guard, Stopped
+from jitlab.core.trials.effects.outputs import outputs_dropped
+from jitlab.core.trials.effects.system_calls import imported_writers, system_calls_stopped
+from jitlab.core.trials.effects.tripwires import use_of, wired
 from jitlab.core.trials.state.arguments import Arguments
+from jitlab.core.trials.state.other_threads import shared_with_threads
 from jitlab.core.trials.state.pieces import Variable
-from jitlab.core.trials.state.reach import autograd_nodes
+from jitlab.core.trials.state.reach import Reach, autograd_nodes
 from jitlab.core.trials.state.snapshot import Snapshot
+from jitlab.core.trials.stop_button import StopButton
 from jitlab.core.trials.subject import Subject, Variant
 
 under_way = contextvars.ContextVar("under_way", default=False)
@@ -36,15 +41,12 @@ _UNREPLAYED = (
 )
 
 
-class IrreversibleWarning(UserWarning):
-    """A measurement is about to run code whose effects it may not be able to undo."""
-
-
 class Trial:
     """A context in which the call may be run. When it ends, all that the runs changed is undone.
 
-    A trial is `unasked` if nobody asked for this very call to be repeated. Then entering it raises
-    a `JitlabError` if it might leave a trace, or would have to wait for another thread's.
+    What could not be undone is stopped before it happens, and the trial then ends in an
+    `EffectError`. The subject's `allow_effects` lets it happen. Unless it `waits`, a trial raises a
+    `JitlabError` in the place of waiting for another thread's.
     """
 
     def __init__(
@@ -52,10 +54,11 @@ class Trial:
         subject: Subject,
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None,
-        unasked: bool = False,
-        most_bytes: float = math.inf,
+        waits: bool = True,
     ) -> None:
-        self.subject, self._unasked, self._most_bytes = subject, unasked, most_bytes
+        self.subject, self._waits = subject, waits
+        self.stop_button, self._guard = StopButton(), Guard()
+        self._left_alone: set[tuple[int, str]] = set()
         self.location = locations.locate(locations.current_stack())
         named = subject.against if subject.is_shipped and subject.against else subject
         self.arguments = Arguments(named.fn, args, kwargs)
@@ -68,8 +71,15 @@ class Trial:
         self.backward_in_autocast = False
         """Whether a check's backward stays in the caller's autocast, against torch's advice."""
 
-    def _look_around(self) -> None:
-        self.state = self.snapshot()
+    def _look_around(self, undo: contextlib.ExitStack) -> None:
+        found = self._reach(self._subjects())
+        shared = self._leave_to_other_threads(found)
+        if not self.subject.allow_effects:
+            found.opaque |= imported_writers(found.objects)
+            undo.enter_context(wired(found))
+            found = self._without_opaque(found)
+        self.state = Snapshot(found, self._left_alone)
+        self.state.caveats += shared
         self.device = device_among(tensor.device for _, tensor in self.state.tensors)
         self.clock = Clock(self.device)
         self.inputs = [
@@ -82,22 +92,43 @@ class Trial:
         self.shared_names = self._shared_names() if self.subject.against else set()
         """The names of the state that the subject and what it is held against both reach."""
 
+    def _leave_to_other_threads(self, found: Reach) -> list[str]:
+        """Refuse state that another thread may change, or with `allow_effects`, leave it alone."""
+        shared = list(shared_with_threads(found))
+        self._left_alone = {piece for _, _, piece in shared}
+        for thread, name, _ in shared:
+            fact = f"`{name}` is also in reach of the running thread `{thread.name}`"
+            if self.subject.allow_effects:
+                return [f"{fact}. Nothing that the two share is put back."]
+            raise JitlabError(
+                f"{fact}, and putting it back could erase what that thread writes. Let the thread "
+                "end first. With `--allow-effects` (`allow_effects=True`), the call is repeated "
+                "and nothing that the two share is put back."
+            )
+        return []
+
+    def _without_opaque(self, found: Reach) -> Reach:
+        """What is in reach with the tripwires in place. A tuple, say, cannot be given one."""
+        found = self._reach(self._subjects()) if found.opaque else found
+        for name, value in found.opaque.values():
+            if found.is_mentioned(name):
+                raise EffectError(f"The call may {use_of(name, value)}.")
+        return found
+
     def snapshot(self) -> Snapshot:
-        return self._snapshot(self._subjects())
+        return Snapshot(self._reach(self._subjects()), self._left_alone)
 
     def _subjects(self) -> list[Subject]:
         return [self.subject, self.subject.against] if self.subject.against else [self.subject]
 
-    def _snapshot(self, subjects: list[Subject]) -> Snapshot:
+    def _reach(self, subjects: list[Subject]) -> Reach:
         callees = [(subject.name, subject.fn) for subject in subjects]
-        return Snapshot(
-            [*self.arguments.named, *self.arguments.leaves.values(), *callees], self._most_bytes
-        )
+        return Reach([*self.arguments.named, *self.arguments.leaves.values(), *callees])
 
     def _shared_names(self) -> set[str]:
         reaches = []
         for subject in self._subjects():
-            own = self._snapshot([subject])
+            own = self._reach([subject])
             found = (self.state.objects[key] for key in own.objects.keys() & self.state.objects)
             # A class or a function goes by the name of the object that it was reached through.
             names = {n for n, it in found if isinstance(it, torch.nn.Module) or not callable(it)}
@@ -112,29 +143,29 @@ class Trial:
         return describe_call(self.subject, self.arguments)
 
     def __enter__(self) -> "Trial":
-        if not _one_trial.acquire(blocking=not self._unasked):
-            raise JitlabError("Another thread was being measured.")
         with contextlib.ExitStack() as undo:
+            self._take_turn()
             undo.callback(_one_trial.release)
+            undo.enter_context(self.stop_button.listening())
             if cuda_graphs.has_live_outputs():
                 self._unreplayed = undo.enter_context(cuda_graphs.bypassed())
-            self._look_around()
-            self._announce_caveats()
+            self._look_around(undo)
             undo.callback(under_way.reset, under_way.set(True))
             undo.callback(self.state.restore)
+            if not self.subject.allow_effects:
+                undo.enter_context(system_calls_stopped())
+                undo.enter_context(outputs_dropped())
+                undo.enter_context(self._guard.covering())
             self._undo = undo.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._undo.close()
+    def _take_turn(self) -> None:
+        if not _one_trial.acquire(blocking=self._waits):
+            raise JitlabError("Another thread was being measured.")
 
-    def _announce_caveats(self) -> None:
-        if self._unasked and self.state.caveats:
-            raise JitlabError(self.state.caveats[0])
-        file, line = (self.location.file, self.location.line) if self.location else ("jitlab", 0)
-        for caveat in self.state.caveats:
-            # Unlike `warn`, this says it every time.
-            warnings.warn_explicit(caveat, IrreversibleWarning, file, line)
+    def __exit__(self, *error: Any) -> None:
+        self.stop_button.hold()
+        self._undo.__exit__(*error)
 
     @contextlib.contextmanager
     def backward_autocast(self) -> Iterator[None]:
@@ -146,6 +177,15 @@ class Trial:
             yield
 
     def run(self, variant: Variant) -> Any:
+        try:
+            return self._run_the_call(variant)
+        finally:
+            # The user's code may have swallowed either.
+            self.stop_button.raise_if_pressed()
+            if self._guard.error:
+                raise Stopped
+
+    def _run_the_call(self, variant: Variant) -> Any:
         args, kwargs = self.arguments.fresh()
         subject = next((each for each in self._subjects() if each.eager is variant), None)
         if subject is None or subject in self._surveyed:

@@ -36,6 +36,7 @@ def fix(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    allow_effects: bool = False,
     progress: OnProgress = no_progress,
 ) -> Repair:
     """Try fixes for the graph breaks, recompiles, errors and wrong results of one call.
@@ -54,6 +55,7 @@ def fix(
         with torch.no_grad():  # An exported program is judged by its results alone.
             return repair(exporting, progress)
     program = CallProgram(fn, args, kwargs)
+    program.subject.allow_effects = allow_effects
     result = repair(program, progress)
     program.subject.attach(result)
     return result
@@ -64,7 +66,7 @@ def repair(program: Program, progress: OnProgress, unasked: bool = False) -> Rep
     subject = program.subject
     with (
         contextlib.closing(subject),
-        Trial(subject, program.args, program.kwargs, unasked) as trial,
+        Trial(subject, program.args, program.kwargs) as trial,
     ):
         progress("Running eager", None)
         search = _Search(Runner(program, trial), progress)

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import torch
 
-from jitlab.core.errors import UsageError, first_line, unknown
+from jitlab.core.errors import Interrupted, UsageError, first_line, unknown
 from jitlab.core.measure.correctness.compare_runs import RunComparer
 from jitlab.core.measure.correctness.examination import Examination
 from jitlab.core.measure.timing.bench import require_budget
@@ -48,6 +48,7 @@ def tune(
     calls: Iterable[Sequence[Any]] = (),
     candidates: Iterable[Options] = (),
     pin: Options | None = None,
+    allow_effects: bool = False,
     progress: OnProgress = no_progress,
 ) -> Tuning:
     """Search the ways to compile `fn(*args, **kwargs)`, and leave everything as it was.
@@ -74,11 +75,14 @@ def tune(
             raise UsageError(
                 f"The candidate `{' '.join(flags_of(options))}` changes what is pinned."
             )
-    subject = single = Subject(fn)
+    subject = single = Subject(fn, allow_effects=allow_effects)
     if more := list(calls):
         if not all(isinstance(each, tuple | list) for each in more):
             raise UsageError("Each of `calls` is a tuple of arguments, such as `(x,)`.")
-        subject, args = Subject(_for_each(fn)), ([*([args] if args else []), *more],)
+        subject, args = (
+            Subject(_for_each(fn), allow_effects=allow_effects),
+            ([*([args] if args else []), *more],),
+        )
         subject.name = single.name
     with contextlib.closing(subject), Trial(subject, args, kwargs) as trial:
         search = _Search(trial, fn, pinned, Tuning(subject.name, goal), budget_s, progress)  # type: ignore[arg-type]
@@ -88,9 +92,12 @@ def tune(
             except KeyboardInterrupt:
                 if not search.result.rows:
                     raise
+                trial.stop_button.acknowledge()
                 search.result.interrupted = True
             result = search.conclusion()
     subject.attach(_as_data(result))
+    if result.interrupted:
+        raise Interrupted("The search", result)
     return result
 
 

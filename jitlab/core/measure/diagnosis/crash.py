@@ -52,9 +52,7 @@ def investigate(target: Target, args: Any, kwargs: Any, failure: Failure) -> boo
     with contextlib.ExitStack() as stack:
         subject = stack.enter_context(contextlib.closing(Subject(target.callable)))
         try:
-            trial = stack.enter_context(
-                Trial(subject, args, kwargs, unasked=True, most_bytes=MOST_BYTES)
-            )
+            trial = stack.enter_context(Trial(subject, args, kwargs, waits=False))
         except JitlabError as refusal:
             failure.summary += (
                 f" It was not tried in eager, as that could have left a trace. {refusal}"

@@ -8,7 +8,6 @@ from jitlab.core.capture.journal import Journal
 from jitlab.core.capture.listener import listener
 from jitlab.core.errors import JitlabError, first_line
 from jitlab.core.findings._export_causes import OF_A_SIZE, OF_THE_CALL
-from jitlab.core.measure.diagnosis.crash import MOST_BYTES
 from jitlab.core.observers import OBSERVERS
 from jitlab.core.torch_api import exporting
 from jitlab.core.trials.subject import Subject
@@ -28,7 +27,7 @@ def draft_export(compiled: CompileLog) -> None:
     compiled.report = None
     with contextlib.closing(Subject(call.module)) as subject, contextlib.ExitStack() as stack:
         try:
-            trial = stack.enter_context(Trial(subject, call.args, call.kwargs, True, MOST_BYTES))
+            trial = stack.enter_context(Trial(subject, call.args, call.kwargs, waits=False))
         except JitlabError as refusal:
             export.undrafted = f"it could have left a trace. {refusal}"
             return

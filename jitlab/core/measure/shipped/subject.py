@@ -88,7 +88,11 @@ class ShippedSubject(Subject):
     is_shipped = True
 
     def __init__(
-        self, shipped: Shipped, against: Callable[..., Any] | None, backward: bool
+        self,
+        shipped: Shipped,
+        against: Callable[..., Any] | None,
+        backward: bool,
+        allow_effects: bool,
     ) -> None:
         if backward:
             raise UsageError(f"`{shipped.name}` is for inference, and has no backward to measure.")
@@ -97,7 +101,7 @@ class ShippedSubject(Subject):
                 f"`{shipped.name}` has no eager form of its own. Name the model that it was "
                 "exported from: `against=model`."
             )
-        super().__init__(shipped.run, against)
+        super().__init__(shipped.run, against, allow_effects)
         self.shipped, self.name = shipped, shipped.name
         self.parts = [Part(self.name, {"backend": shipped.backend})]
         self.is_compiled = True
@@ -117,7 +121,9 @@ class ShippedSubject(Subject):
         raise UsageError(f"`{self.name}` is compiled already, so it takes no `backends`.")
 
 
-def subject_for(fn: Any, against: Callable[..., Any] | None, backward: bool) -> Subject:
+def subject_for(
+    fn: Any, against: Callable[..., Any] | None, backward: bool, allow_effects: bool
+) -> Subject:
     if export_reports.is_shipped(fn):
-        return ShippedSubject(Shipped(fn), against, backward)
-    return Subject(fn, against)
+        return ShippedSubject(Shipped(fn), against, backward, allow_effects)
+    return Subject(fn, against, allow_effects)

@@ -27,6 +27,7 @@ from jitlab.core.measure.timing.why_slow import reasons
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report.measurements import Bench, SizeTiming, SweepPoint, Timing
 from jitlab.core.torch_api.options import backend_name, inductor_modes
+from jitlab.core.trials.state.reach import Reach
 from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.core.trials.subject import Subject, Variant
 from jitlab.core.trials.trial import Trial, silence
@@ -57,6 +58,7 @@ def bench(
     sizes: Iterable[float] | None = None,
     against: Callable[..., Any] | None = None,
     budget_s: float = BUDGET_S,
+    allow_effects: bool = False,
     progress: OnProgress = no_progress,
 ) -> Bench:
     """Time `fn(*args, **kwargs)` in eager mode and compiled, and leave everything as it was.
@@ -83,9 +85,9 @@ def bench(
             made = args(size)
             return fn, made if isinstance(made, tuple | list) else (made,), kwargs
 
-        return sweep(make, sizes, backward, backends, against, budget_s, progress)
+        return sweep(make, sizes, backward, backends, against, budget_s, allow_effects, progress)
     require_budget(budget_s)
-    with contextlib.closing(subject_for(fn, against, backward)) as subject:
+    with contextlib.closing(subject_for(fn, against, backward, allow_effects)) as subject:
         timing = BenchRun(subject, backends, backward, budget_s, progress)
         result = timing.run(args, kwargs)  # type: ignore[arg-type]
         if isinstance(subject, ShippedSubject) and result and not result.interrupted:
@@ -133,6 +135,7 @@ def sweep(
     backends: Backend | Iterable[Backend] | None,
     against: Callable[..., Any] | None,
     budget_s: float,
+    allow_effects: bool,
     progress: OnProgress,
 ) -> Bench:
     """A benchmark at each size. Each is compiled afresh, so the user's caches gain nothing."""
@@ -140,7 +143,7 @@ def sweep(
     ordered = _sizes(sizes)
     points: list[SweepPoint] = []
     result: Bench | None = None
-    generators = Snapshot([])  # `make` may well draw random numbers.
+    generators = Snapshot(Reach([]))  # `make` may well draw random numbers.
     try:
         for index, size in enumerate(ordered):
 
@@ -148,7 +151,7 @@ def sweep(
                 progress(f"Size {ordered[done]:,}: {text}", (done + (part or 0)) / len(ordered))
 
             fn, args, kwargs = make(size)
-            with contextlib.closing(subject_for(fn, against, backward)) as subject:
+            with contextlib.closing(subject_for(fn, against, backward, allow_effects)) as subject:
                 share_s = budget_s / len(ordered)
                 timing = BenchRun(subject, backends, backward, share_s, advance, fresh=True)
                 latest = timing.run(args, kwargs)
@@ -229,6 +232,7 @@ class BenchRun:
                     timing = result.timings[timer.variant.name]
                     self._explain(timer, timing, result.baseline)
             except KeyboardInterrupt:
+                trial.stop_button.acknowledge()
                 if not timers or len(timers[0].blocks) <= stats.FEWEST_ROUNDS:
                     return None
                 result = self._result(trial, timers)

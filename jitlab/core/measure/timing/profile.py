@@ -30,6 +30,7 @@ def profile(
     backward: bool = False,
     *,
     budget_s: float = BUDGET_S,
+    allow_effects: bool = False,
     progress: OnProgress = no_progress,
 ) -> Profile:
     """Time each kernel and library call of `fn(*args, **kwargs)`, and leave everything as it was.
@@ -46,7 +47,7 @@ def profile(
     """
     require_budget(budget_s)
     with (
-        contextlib.closing(Subject(fn)) as subject,
+        contextlib.closing(Subject(fn, allow_effects=allow_effects)) as subject,
         Trial(subject, args, kwargs) as trial,
         trial.blaming("when repeated"),
         silence(),

@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import importlib.util
 import re
 import sys
 import types
@@ -11,8 +10,7 @@ from typing import NamedTuple
 from jitlab.core.source.locations import is_library
 from jitlab.core.trials.state import object_members
 
-_WRITERS = {"write_text", "write_bytes", "to_csv", "savefig", "savez", "savetxt", "save_pretrained"}
-_WRITING_MODE = re.compile(r"[wax][bt+]*|r[bt]?\+[bt]?")
+_REBINDS = re.compile(r"(STORE|DELETE)_(GLOBAL|DEREF|NAME)")
 
 
 class CodeNames(NamedTuple):
@@ -21,16 +19,11 @@ class CodeNames(NamedTuple):
     globals: list[str]
     stored: set[str]
     """The attributes that it assigns or deletes."""
+    rebound: set[str]
+    """The globals and the variables of closures that it assigns or deletes."""
     imports: list[tuple[str, int]]
     """Each module that it imports, with the number of leading dots."""
     strings: set[str]
-
-    @property
-    def writes_files(self) -> bool:
-        words = self.words - self.strings
-        opens = "open" in words and any(map(_WRITING_MODE.fullmatch, self.strings))
-        saves = "save" in words and bool({"torch", "np", "numpy"} & words)
-        return opens or saves or bool(_WRITERS & words)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -38,9 +31,11 @@ def names_in(code: types.CodeType) -> CodeNames:
     """The names in `code` and in the functions within it."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     strings = {each for each in code.co_consts if isinstance(each, str)}
-    found = CodeNames({*code.co_names, *strings}, [], set(), [], strings)
+    found = CodeNames({*code.co_names, *strings}, [], set(), set(), [], strings)
     for index, step in enumerate(steps):
-        if step.opname.endswith("_GLOBAL"):
+        if _REBINDS.fullmatch(step.opname):
+            found.rebound.add(step.argval)
+        if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME":
             found.globals.append(step.argval)
         elif step.opname in ("STORE_ATTR", "DELETE_ATTR"):
             found.stored.add(step.argval)
@@ -56,6 +51,7 @@ def names_in(code: types.CodeType) -> CodeNames:
         found.words.update(inner.words)
         found.globals.extend(inner.globals)
         found.stored.update(inner.stored)
+        found.rebound.update(inner.rebound)
         found.imports.extend(inner.imports)
         found.strings.update(inner.strings)
     return found
@@ -75,12 +71,3 @@ def is_users(value: types.FunctionType | types.ModuleType | type) -> bool:
     # A notebook's module has no file. Nor has one that an installed package makes in C.
     package = sys.modules.get(name.partition(".")[0])
     return package is None or package is module or is_users(package)
-
-
-def is_users_unimported(name: str) -> bool:
-    """Whether importing `name` would run a file of the user's own. It imports nothing."""
-    package = name.partition(".")[0]
-    if package in sys.modules:
-        return is_users(sys.modules[package])
-    spec = importlib.util.find_spec(package)
-    return bool(spec and spec.has_location and spec.origin and not is_library(spec.origin))

@@ -6,6 +6,7 @@ import pathlib
 import re
 import sys
 import types
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,8 @@ import torch
 from jitlab.core.torch_api import tensor_internals
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
-SEQUENCES = (list, tuple, collections.deque, set, frozenset)
+SEQUENCES = (list, tuple, collections.deque, set, frozenset, weakref.WeakSet)
+MAPPINGS = (dict, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 
 # Objects of these packages are machinery, not data. Rolling one back would break it.
 _MACHINERY = (
@@ -22,12 +24,12 @@ _MACHINERY = (
     | {"IPython", "ipykernel", "ipywidgets", "traitlets", "comm", "zmq", "anywidget"}
     | {"jitlab", "_pytest", "pytest", "hypothesis", "tqdm", "rich", "matplotlib", "plotly"}
     | {"pandas", "triton", "wandb", "tensorboard"}
-) - {"collections", "types", "argparse"}
+) - {"collections", "types", "argparse", "configparser", "json", "tarfile", "textwrap", "zipfile"}
 _HOOK_TABLE = re.compile(r"(^|\.)_\w+_hooks(_with_kwargs|_always_called)?$")
 _TORCH_MACHINERY = ("torch._", "torch.distributed", "torch.utils.tensorboard", "torch.fx.graph.")
 
 # No call changes these packages' objects in a way that its next run or its user would notice.
-# `logging` is the exception that the docs name: nearly every module holds a logger.
+# A trial drops the records of `logging`.
 _INERT = (
     {"builtins", "typing", "abc", "re", "logging", "warnings", "contextlib", "functools"}
     | {"operator", "_operator", "_thread", "_collections", "_abc", "dataclasses", "inspect"}
@@ -48,6 +50,15 @@ def is_inert(value: Any) -> bool:
     # By Python's convention, what is hashed by its value cannot change.
     by_value = isinstance(value, Hashable) and has_equality(value)
     return by_value or str(kind.__module__).partition(".")[0] in _INERT
+
+
+def is_plot(value: Any) -> bool:
+    return str(type(value).__module__).startswith(("matplotlib.", "mpl_toolkits."))
+
+
+def is_stand_in(value: Any) -> bool:
+    """Whether a trial has put `value` in the place of something that it must not use."""
+    return hasattr(type(value), "_jitlab_use")
 
 
 def is_machinery(module: str) -> bool:

@@ -3,11 +3,13 @@
 import abc
 import array
 import collections
-import contextvars
+import functools
+import itertools
 import operator
+import pickle
 import types
 import zlib
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSet
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSet, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,15 @@ from jitlab.core.trials.state import object_members
 MISSING: Any = object()
 
 
+Members = list[tuple[Any, Any]]
+
+
 class Restorable(abc.ABC):
     name: str
+    owner: Any = None
+    """The object whose state this is."""
+    key: str = ""
+    """The name of the variable, if this is one."""
 
     @abc.abstractmethod
     def changed(self) -> bool: ...
@@ -33,27 +42,54 @@ class Restorable(abc.ABC):
         """What it holds now, by name. A check compares this, so nothing is restored unseen."""
 
 
-class Variable(Restorable):
-    """A global, a closure's variable, a slot or a class attribute: a name that can be rebound."""
+class Holder(Restorable):
+    """A piece that refers to other objects, each under a key."""
+
+    def __init__(self, name: str, owner: Any) -> None:
+        self.name, self.owner = name, owner
+        self._keys, self._values = self._read()
+
+    @abc.abstractmethod
+    def _read(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Its keys, if it has any, and its values."""
+
+    @abc.abstractmethod
+    def hold(self, members: Members) -> None:
+        """Make it refer to just these."""
+
+    def members(self) -> Members:
+        """What it referred to when it was found."""
+        return list(itertools.zip_longest(self._keys, self._values))
+
+    def changed(self) -> bool:
+        keys, values = self._read()
+        return not (_identical(keys, self._keys) and _identical(values, self._values))
+
+    def restore(self) -> None:
+        self.hold(self.members())
+
+
+class Variable(Holder):
+    """A global, a closure's variable, a slot or a setting: a name that can be rebound."""
 
     def __init__(
         self,
         name: str,
         read: Callable[[], Any],
         write: Callable[[Any], Any],
-        delete: Callable[[], None],
+        delete: Callable[[], None] = lambda: None,
+        owner: Any = None,
+        key: str = "",
     ) -> None:
-        self.name, self.read, self._write, self._delete = name, read, write, delete
-        self.value = read()
+        self.read, self._write, self._delete, self.key = read, write, delete, key
+        super().__init__(name, owner)
+        self.value = self._values[0]
 
     @classmethod
     def item(cls, name: str, namespace: MutableMapping[str, Any], key: str) -> "Variable":
-        return cls(
-            name,
-            lambda: namespace.get(key, MISSING),
-            lambda value: operator.setitem(namespace, key, value),
-            lambda: operator.delitem(namespace, key),
-        )
+        read = functools.partial(namespace.get, key, MISSING)
+        write = functools.partial(operator.setitem, namespace, key)
+        return cls(name, read, write, lambda: operator.delitem(namespace, key), namespace, key)
 
     @classmethod
     def attribute(cls, name: str, owner: Any, key: str) -> "Variable":
@@ -64,22 +100,13 @@ class Variable(Restorable):
                 return MISSING
 
         # A frozen dataclass refuses `setattr`.
-        write = (
-            setattr
-            if isinstance(owner, type | torch.Tensor | types.ModuleType)
-            else object.__setattr__
-        )
-        return cls(name, read, lambda value: write(owner, key, value), lambda: delattr(owner, key))
+        is_special = isinstance(owner, type | torch.Tensor | types.ModuleType)
+        write = functools.partial(setattr if is_special else object.__setattr__, owner, key)
+        variable = name if isinstance(owner, types.CellType) else key
+        return cls(name, read, write, lambda: delattr(owner, key), owner, variable)
 
-    @classmethod
-    def setting(cls, name: str, read: Callable[[], Any], write: Callable[[Any], Any]) -> "Variable":
-        """One that always has a value."""
-        return cls(name, read, write, lambda: None)
-
-    @classmethod
-    def context(cls, name: str, variable: contextvars.ContextVar[Any]) -> "Variable":
-        """`variable` must have a value or a default, since only its setter can unset it."""
-        return cls.setting(name, variable.get, variable.set)
+    def _read(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return (), [self.read()]
 
     def changed(self) -> bool:
         now = self.read()
@@ -88,101 +115,116 @@ class Variable(Restorable):
     def contents(self) -> Iterable[tuple[str, Any]]:
         return [] if (now := self.read()) is MISSING else [(self.name, now)]
 
-    def restore(self) -> None:
-        if self.value is not MISSING:
-            self._write(self.value)
-        elif self.changed():
+    def hold(self, members: Members) -> None:
+        if (value := members[0][1]) is not MISSING:
+            self._write(value)
+        elif self.read() is not MISSING:
             self._delete()
 
 
-class Items(Restorable):
-    """The members of a list, deque or set."""
+class Items(Holder):
+    """The members of a list, a deque, a set or an array of objects."""
 
-    def __init__(self, name: str, container: Any) -> None:
-        self.name, self.container, self._items = name, container, list(container)
+    def _read(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return (), list(self.owner.flat if isinstance(self.owner, np.ndarray) else self.owner)
 
-    def changed(self) -> bool:
-        return not _identical(self.container, self._items)
-
-    def restore(self) -> None:
-        self.container.clear()
-        if isinstance(self.container, MutableSet):
-            self.container |= set(self._items)
+    def hold(self, members: Members) -> None:
+        items = [value for _, value in members]
+        if isinstance(self.owner, np.ndarray):
+            for index, value in zip(np.ndindex(self.owner.shape), items, strict=False):
+                self.owner[index] = value
+        elif isinstance(self.owner, MutableSet):
+            self.owner.clear()
+            self.owner |= set(items)
         else:
-            self.container.extend(self._items)
+            self.owner.clear()
+            self.owner.extend(items)
 
     def contents(self) -> Iterable[tuple[str, Any]]:
-        return object_members.items(self.name, self.container)
+        return object_members.items(self.name, self._read()[1] if self._is_array else self.owner)
+
+    @property
+    def _is_array(self) -> bool:
+        return isinstance(self.owner, np.ndarray)
 
 
-class Entries(Restorable):
+class Entries(Holder):
     """The entries of a dict. With `attributes`, it is an object's `__dict__` or acts as one."""
 
     def __init__(
         self, name: str, container: MutableMapping[Any, Any], attributes: bool = False
     ) -> None:
-        self.name, self.container, self.attributes = name, container, attributes
-        self._keys, self._values = list(container), list(container.values())
+        self.attributes = attributes
+        super().__init__(name, container)
 
-    def changed(self) -> bool:
-        same_keys = _identical(self.container, self._keys)
-        return not (same_keys and _identical([*self.container.values()], self._values))
+    def _read(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return list(self.owner), list(self.owner.values())
 
-    def restore(self) -> None:
-        if not _identical(self.container, self._keys):
-            self.container.clear()
-        for key, value in zip(self._keys, self._values, strict=True):
-            self.container[key] = value
+    def hold(self, members: Members) -> None:
+        if not _identical(self.owner, [key for key, _ in members]):
+            self.owner.clear()
+        for key, value in members:
+            self.owner[key] = value
 
     def contents(self) -> Iterable[tuple[str, Any]]:
-        yield from object_members.entries(self.name, self.container, self.attributes)
-        if not self.attributes and type(self.container) is collections.OrderedDict:
-            names = object_members.entries(self.name, self.container, attributes=False)
+        yield from object_members.entries(self.name, self.owner, self.attributes)
+        if not self.attributes and type(self.owner) is collections.OrderedDict:
+            names = object_members.entries(self.name, self.owner, attributes=False)
             yield (
                 f"the order of {self.name}",
                 ", ".join(n.removeprefix(self.name) for n, _ in names),
             )
 
 
-class Attributes(Restorable):
-    """The attributes of a tensor or a class, but for those that Python and the compiler add."""
+class Attributes(Holder):
+    """The attributes of a tensor, a class or a function, but for Python's and the compiler's."""
 
-    def __init__(self, name: str, owner: torch.Tensor | type) -> None:
-        self.name, self._owner = name, owner
-        self._found = own_attributes(owner)
+    def _read(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        found = own_attributes(self.owner)
+        return list(found), list(found.values())
 
-    def changed(self) -> bool:
-        now = own_attributes(self._owner)
-        return now.keys() != self._found.keys() or any(
-            v is not self._found[k] for k, v in now.items()
-        )
-
-    def restore(self) -> None:
-        now = own_attributes(self._owner)
-        for key in now.keys() - self._found.keys():
-            delattr(self._owner, key)
-        for key, value in self._found.items():
+    def hold(self, members: Members) -> None:
+        now, wanted = own_attributes(self.owner), dict(members)
+        for key in now.keys() - wanted.keys():
+            delattr(self.owner, key)
+        for key, value in members:
             if now.get(key, MISSING) is not value:
-                setattr(self._owner, key, value)
+                setattr(self.owner, key, value)
 
     def contents(self) -> Iterable[tuple[str, Any]]:
-        return object_members.entries(self.name, own_attributes(self._owner), attributes=True)
+        return object_members.entries(self.name, own_attributes(self.owner), attributes=True)
+
+
+class Class(Restorable):
+    """The class of an object, which a parametrization replaces."""
+
+    def __init__(self, name: str, owner: Any) -> None:
+        self.name, self.owner, self._class = name, owner, type(owner)
+
+    def changed(self) -> bool:
+        return type(self.owner) is not self._class
+
+    def restore(self) -> None:
+        object.__setattr__(self.owner, "__class__", self._class)
+
+    def contents(self) -> Iterable[tuple[str, Any]]:
+        return [(f"the class of {self.name}", type(self.owner).__name__)]
 
 
 class TensorHooks(Restorable):
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
-        self.name, self._tensor = name, tensor
+        self.name, self.owner = name, tensor
         self.hooks = self._read()
 
     def _read(self) -> list[dict[int, Any]]:
-        return [dict(getattr(self._tensor, table) or {}) for table in tensor_internals.HOOK_TABLES]
+        return [dict(getattr(self.owner, table) or {}) for table in tensor_internals.HOOK_TABLES]
 
     def changed(self) -> bool:
         return self._read() != self.hooks
 
     def restore(self) -> None:
         for table, hooks in zip(tensor_internals.HOOK_TABLES, self.hooks, strict=True):
-            if (current := getattr(self._tensor, table)) is not None:
+            if (current := getattr(self.owner, table)) is not None:
                 current.clear()
                 current.update(hooks)
 
@@ -197,7 +239,7 @@ class TensorData(Restorable):
     """
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
-        self.name, self.tensor = name, tensor
+        self.name, self.owner, self.tensor = name, tensor, tensor
         self._version = tensor_internals.version(tensor)
         self._autograd = (tensor.requires_grad, tensor.is_leaf)
         self._alias = tensor.data
@@ -254,7 +296,7 @@ class ArrayData(Restorable):
         self.array[...] = self._copy
 
     def contents(self) -> Iterable[tuple[str, Any]]:
-        return [(self.name, self.array.tolist() if self.array.dtype == object else self.array)]
+        return [(self.name, self.array)]
 
 
 class Buffer(Restorable):
@@ -272,6 +314,27 @@ class Buffer(Restorable):
 
     def contents(self) -> Iterable[tuple[str, Any]]:
         return [(self.name, np.array(self._buffer))]
+
+
+class Pickled(Restorable):
+    """An object that shows its state only to pickle, such as a data frame or a `BytesIO`."""
+
+    def __init__(self, name: str, owner: Any) -> None:
+        self.name, self.owner = name, owner
+        self._state = self._read()
+
+    def _read(self) -> bytes:
+        return pickle.dumps(self.owner.__getstate__())
+
+    def changed(self) -> bool:
+        return self._read() != self._state
+
+    def restore(self) -> None:
+        self.owner.__setstate__(pickle.loads(self._state))
+        self._state = self._read()  # Equal objects need not pickle alike.
+
+    def contents(self) -> Iterable[tuple[str, Any]]:
+        return []
 
 
 class EmptyCache(Restorable):
@@ -312,8 +375,8 @@ class RngState(Restorable):
         return [(self.name, f"at state {zlib.crc32(repr(self.position()).encode()):08x}")]
 
 
-def own_attributes(owner: torch.Tensor | type) -> Mapping[str, Any]:
-    """The attributes that code has put on a tensor or a class."""
+def own_attributes(owner: Any) -> Mapping[str, Any]:
+    """The attributes that code has put on a tensor, a class or a function."""
     return {
         key: value
         for key, value in vars(owner).items()
@@ -351,11 +414,11 @@ def _layout(tensor: torch.Tensor) -> object:
 
 
 def _same_text(a: Any, b: Any) -> bool:
-    """Whether both are one string. `os.environ` makes a new object at each read."""
-    return type(a) is type(b) is str and a == b
+    """Whether both are one string or integer. A setting gives a new object at each read."""
+    return type(a) is type(b) and type(a) in (str, int) and a == b
 
 
-def _identical(now: Any, before: list[Any]) -> bool:
+def _identical(now: Any, before: Sequence[Any]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 

@@ -1,7 +1,7 @@
 """Finds the state that a call can reach through its arguments, closures, globals and imports.
 
 Each object is taken apart into pieces that can be restored, or is known to hold no state, or is
-named in a caveat. To restore a new kind of object, add its piece to `_visit`.
+opaque. To restore a new kind of object, add its piece to `_visit`. The walk copies no data.
 """
 
 import array
@@ -11,6 +11,7 @@ import functools
 import gc
 import importlib.util
 import io
+import math
 import os
 import random
 import re
@@ -18,66 +19,76 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator, MappingView, MutableMapping
+from collections.abc import Iterable, Iterator, MappingView
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils import parametrize
 
-from jitlab.core.errors import UsageError
+from jitlab.core.source.locations import is_library
 from jitlab.core.targets.target import find
 from jitlab.core.torch_api import tensor_internals
 from jitlab.core.trials.state import object_members, pieces
-from jitlab.core.trials.state.code_names import CodeNames, is_users, is_users_unimported, names_in
+from jitlab.core.trials.state.children import Named, children
+from jitlab.core.trials.state.code_names import is_users, names_in
 from jitlab.core.trials.state.pieces import Restorable, Variable
 
-_MOST_OBJECTS = 200_000
 _LARGEST_MAPPED_BYTES = 1 << 28
 _CACHED: type = type(functools.cache(id))
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _DECORATORS = (staticmethod, classmethod, property, functools.cached_property)
 _DECORATORS += (functools.partialmethod, functools.singledispatchmethod)  # type: ignore[assignment]
 _UNDERNEATH = ("__func__", "fget", "fset", "func")
-_MAPPINGS = (dict, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _SETTERS = {"set_float32_matmul_precision", "setrecursionlimit", "setswitchinterval"}
 """Settings that are kept only where the code names their setter."""
 _LAST_ATTRIBUTE = re.compile(r"\.(\w+)(\[[^.]*\])*( #\d+)?$")
-
-Named = tuple[str, Any]
 
 
 class Reach:
     """The result of one walk from `roots`. No two things in it share a name."""
 
-    def __init__(self, roots: Iterable[Named], most_bytes: float) -> None:
-        self._bytes_left = most_bytes
+    def __init__(
+        self, roots: Iterable[Named], most_objects: float = math.inf, global_hooks: bool = True
+    ) -> None:
         self.pieces: list[Restorable] = []
+        self.data: list[Named] = []
+        """The tensors, arrays and others whose contents a snapshot must copy."""
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.buffers: set[str] = set()
         self.streams: list[pieces.RngState] = []
         self.objects: dict[int, Named] = {}
         """By `id`. Holding each object keeps its id from being reused."""
-        self.caveats: list[str] = []
+        self.opaque: dict[int, Named] = {}
+        """What may hold state that no piece can put back, by `id`."""
+        self.mapped: list[np.ndarray[Any, Any]] = []
+        """The arrays on files that may not fit in memory."""
+        self.stored: set[str] = set()
+        """The attributes that the user's code assigns."""
+        self.rebound: set[str] = set()
+        """The globals and the variables of closures that it assigns."""
         self._owners: dict[str, int] = {}
         """The `id` of what goes by each name."""
         self._repeats: collections.Counter[str] = collections.Counter()
         self._variables: set[tuple[int, str]] = set()
         self._variable_names: set[str] = set()
         self._words: set[str] = set()
-        self._stored: set[str] = set()
         self._modules: list[tuple[str, types.ModuleType]] = []
-        self._irreversible: list[tuple[str, str]] = []
+        self._unknown: list[Named] = []
+        self._methods: list[Named] = []
         self._gradients: list[Restorable] = []
         self._waiting = collections.deque(roots)
-        self._last: list[Named] = list(tensor_internals.global_hook_tables().items())
+        self._last: list[Named] = (
+            [*tensor_internals.global_hook_tables().items()] if global_hooks else []
+        )
         """These wait until the rest is done, which may find them better names."""
-        self._walk()
+        self._walk(most_objects)
         self.pieces += self._gradients  # A gradient must fit its tensor, so that goes back first.
-        self._add_caveats()
+        self._sort_unknown()
 
-    def _walk(self) -> None:
+    def _walk(self, most_objects: float) -> None:
         # Breadth first, so that each object gets its shortest name.
-        while self._waiting and len(self.objects) < _MOST_OBJECTS:
+        while self._waiting and len(self.objects) < most_objects:
             name, value = self._waiting.popleft()
             if type(value) in weakref.ProxyTypes:
                 value = _referent(value)
@@ -90,23 +101,20 @@ class Reach:
                 self._follow(self._last)
                 self._last = []
 
-    def _add_caveats(self) -> None:
-        if any(id(value) not in self.objects for _, value in self._waiting):
-            self.caveats.append(
-                f"The call reaches more than {_MOST_OBJECTS:,} objects. Changes to those "
-                f"from `{self._waiting[0][0]}` on cannot be undone."
-            )
-        for name, caveat in self._irreversible:
-            # An attribute that the user's code never mentions is its library's own affair.
-            attribute = _LAST_ATTRIBUTE.search(name)
-            if attribute is None or attribute[1] in self._words | {"forward", "__call__"}:
-                self.caveats.append(caveat)
-        if "backward" in self._words:
-            self.caveats += [
-                f"`{name}` has autograd history, which a `backward()` through it frees for good."
-                for name, tensor in self.tensors
-                if tensor.grad_fn is not None and name.isidentifier() and name in self._words
-            ]
+    def is_mentioned(self, name: str) -> bool:
+        """Whether the user's code names this. Any other attribute is its library's own affair."""
+        attribute = _LAST_ATTRIBUTE.search(name)
+        return attribute is None or attribute[1] in self._words | {"forward", "__call__"}
+
+    def _sort_unknown(self) -> None:
+        for name, value in self._unknown:
+            if _shows_state_to_pickle(value):
+                self.data += [(name, value)] if self.is_mentioned(name) else []
+            elif self.is_mentioned(name) or not _is_native(value):
+                self.opaque[id(value)] = (name, value)
+        for name, method in self._methods:
+            if id(method.__self__) in self.opaque:
+                self.opaque[id(method)] = (name, method)
 
     def _follow(self, parts: Iterable[Named]) -> None:
         self._waiting.extend(part for part in parts if type(part[1]) not in object_members.ATOMS)
@@ -130,16 +138,18 @@ class Reach:
             if follow and variable.value is not pieces.MISSING:
                 self._follow([(variable.name, variable.value)])
 
-    def _cannot_restore(self, name: str, value: Any) -> None:
-        effect = "moves it on" if isinstance(value, Iterator | io.IOBase) else "may change it"
-        text = f"`{name}` ({type(value).__name__}) cannot be put back: each extra run that uses it"
-        self._irreversible.append((name, f"{text} {effect}."))
-
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)
+        if object_members.is_stand_in(value):
+            return
         if kind is types.FunctionType:
             self._function(name, value)
+        elif kind is types.FrameType:
+            self._follow(dict(value.f_locals).items() if value.f_code.co_name != "<module>" else ())
+            if not is_library(value.f_code.co_filename):
+                self._code(value.f_code, value.f_globals)
         elif kind in _METHODS:
+            self._methods.append((name, value))
             owner = name.rpartition(".")[0] or "self"
             self._follow([(owner, value.__self__), (name, getattr(value, "__func__", None))])
         elif kind in _DECORATORS:
@@ -162,7 +172,7 @@ class Reach:
         elif isinstance(value, np.ndarray):
             self._array(name, value)
         elif isinstance(value, bytearray | array.array):
-            self.pieces.append(pieces.Buffer(name, value))
+            self.data.append((name, value))
         elif isinstance(value, memoryview):
             self._follow([(f"{name}.obj", value.obj)])
         elif stream := _stream(name, value):
@@ -175,88 +185,88 @@ class Reach:
         elif isinstance(value, types.MappingProxyType | MappingView):
             self._follow((f"{name}.mapping", mapping) for mapping in gc.get_referents(value))
         elif isinstance(value, contextvars.ContextVar) and _has_value(value):
-            self._keep(value, "", Variable.context(f"{name}.get()", value))
+            self._keep(value, "", Variable(f"{name}.get()", value.get, value.set))
         elif value is os.environ:
             return  # `_function` keeps the entries that the code names.
         elif isinstance(value, threading.local):
-            self._dict(name, vars(value), attributes=True)
-            self._follow([(name, type(value))])
-        elif isinstance(value, Iterator | io.IOBase) and not is_users(type(value)):
-            if not any(value is each for each in (sys.stdout, sys.stderr)):
-                self._cannot_restore(name, value)
+            self._attribute_table(name, vars(value))
+            self._follow([*object_members.entries(name, vars(value), True), (name, type(value))])
+        elif isinstance(value, io.IOBase) and not is_users(type(value)):
+            self._file(name, value)
+        elif isinstance(value, Iterator) and not is_users(type(value)):
+            self._unknown.append((name, value))
         else:
             container, record = self._container(name, value), self._record(name, value)
-            if not (container or record or object_members.is_inert(value)):
-                self._cannot_restore(name, value)
+            if container or record:
+                self._follow(() if _has_only_atoms(value) else children(name, value))
+            elif not object_members.is_inert(value):
+                self._unknown.append((name, value))
+
+    def _file(self, name: str, file: io.IOBase) -> None:
+        if any(file is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
+            return
+        try:
+            if file.seekable() and not file.writable():
+                return self.pieces.append(Variable(f"{name}.tell()", file.tell, file.seek))
+        except ValueError:  # It is closed, and so has no state.
+            return None
+        except OSError:  # A text file that is being iterated over does not tell where it is.
+            pass
+        return self._unknown.append((name, file))
 
     def _container(self, name: str, value: Any) -> bool:
-        if isinstance(value, _MAPPINGS):
-            self._dict(name, value, attributes=False)
+        if isinstance(value, object_members.MAPPINGS):
+            self.pieces.append(pieces.Entries(name, value))
             self._last += object_members.items(f"list({name})", list(value))
             if isinstance(value, collections.defaultdict):
                 self._follow([(f"{name}.default_factory", value.default_factory)])
-        elif isinstance(value, (*object_members.SEQUENCES, weakref.WeakSet)):
-            if not isinstance(value, tuple | frozenset):
-                self.pieces.append(pieces.Items(name, value))
-            if not object_members.ATOMS.issuperset(map(type, value)):
-                self._follow(object_members.items(name, value))
-        else:
+        elif not isinstance(value, object_members.SEQUENCES):
             return False
+        elif not isinstance(value, tuple | frozenset):
+            self.pieces.append(pieces.Items(name, value))
         return True
 
     def _record(self, name: str, value: Any) -> bool:
         if not object_members.is_record(value):
             return False
+        tables = [vars(value)] if type(value).__dictoffset__ else []
         if isinstance(value, torch.nn.Module):
             buffers = value.named_buffers(recurse=False)
             self.buffers.update(object_members.label(name, key, True) for key, _ in buffers)
-            for table in (getattr(value, table) for table in tensor_internals.MODULE_MEMBERS):
-                if isinstance(table, dict):
-                    self._dict(name, table, attributes=True)
-                else:  # A TorchScript module's.
-                    self._follow(object_members.entries(name, table, attributes=True))
-        if type(value).__dictoffset__:
-            self._dict(name, vars(value), attributes=True)
+            tables[:0] = (vars(value).get(table) for table in tensor_internals.MODULE_MEMBERS)
+        for table in (each for each in tables if isinstance(each, dict)):
+            self._attribute_table(name, table)
         for slot in object_members.slots(value):
-            self._keep(value, slot, Variable.attribute(f"{name}.{slot}", value, slot))
+            self._keep(value, slot, Variable.attribute(f"{name}.{slot}", value, slot), follow=False)
+        self.pieces.append(pieces.Class(name, value))
         self._follow([(name, type(value))])
         return True
 
-    def _dict(self, name: str, value: MutableMapping[Any, Any], attributes: bool) -> None:
-        self.objects.setdefault(id(value), (name, value))
-        self.pieces.append(pieces.Entries(name, value, attributes))
-        self._follow(object_members.entries(name, value, attributes))
+    def _attribute_table(self, name: str, table: dict[str, Any]) -> None:
+        self.objects.setdefault(id(table), (name, table))
+        self.pieces.append(pieces.Entries(name, table, attributes=True))
 
     def _array(self, name: str, value: np.ndarray[Any, Any]) -> None:
-        if not value.flags.writeable:
-            return
-        if isinstance(value, np.memmap) and value.nbytes > _LARGEST_MAPPED_BYTES:
-            self._cannot_restore(name, value)  # It may be mapped because it does not fit in memory.
-            return
-        self.pieces.append(pieces.ArrayData(name, value))
         if value.dtype == object:
             self._follow(object_members.items(f"{name}.flat", value.flat))
+        if not value.flags.writeable:
+            return
+        if value.dtype == object:
+            self.pieces.append(pieces.Items(f"{name}.flat", value))
+        elif isinstance(value, np.memmap) and value.nbytes > _LARGEST_MAPPED_BYTES:
+            self.mapped.append(value)
+        else:
+            self.data.append((name, value))
 
     def _tensor(self, name: str, tensor: torch.Tensor) -> None:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise UsageError(
-                f"`{name}` is a lazy parameter, and a run would create it for good. "
-                "Call the module once first."
-            )
         self.tensors.append((name, tensor))
         inner = tensor_internals.inner_tensors(tensor)
         self._follow(object_members.entries(name, inner, attributes=True))
         if not (tensor.is_meta or inner):
-            self._bytes_left -= tensor.numel() * tensor.element_size()
-            if self._bytes_left < 0:
-                raise UsageError("The tensors that the call reaches are too large to copy.")
-            try:
-                self.pieces.append(pieces.TensorData(name, tensor))
-            except RuntimeError as error:
-                raise UsageError(f"`{name}` cannot be copied: {error}") from error
+            self.data.append((name, tensor))
         hooks, attributes = pieces.TensorHooks(name, tensor), pieces.Attributes(name, tensor)
-        self.pieces += [hooks, attributes]
-        self._follow([*attributes.contents(), (name, type(tensor))])
+        self.pieces += [hooks, attributes, pieces.Class(name, tensor)]
+        self._follow([*children(name, tensor), (name, type(tensor))])
         self._follow((f"a hook on {name}", h) for table in hooks.hooks for h in table.values())
         if tensor.is_leaf or tensor.retains_grad:
             self._gradients.append(gradient := Variable.attribute(f"{name}.grad", tensor, "grad"))
@@ -290,34 +300,25 @@ class Reach:
         self._follow([(f"{name}.__kwdefaults__", fn.__kwdefaults__)])
         if not is_users(fn):
             return
-        self._dict(self._unique(name, fn), vars(fn), attributes=True)
-        names = names_in(fn.__code__)
+        self.pieces.append(pieces.Attributes(name := self._unique(name, fn), fn))
+        self._follow(object_members.entries(name, vars(fn), attributes=True))
+        self._code(fn.__code__, fn.__globals__)
+
+    def _code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        names = names_in(code)
         self._words |= names.words
-        self._stored |= names.stored
+        self.stored |= names.stored
+        self.rebound |= names.rebound
         for key in names.globals:
-            self._keep(fn.__globals__, key, Variable.item(key, fn.__globals__, key))
+            self._keep(namespace, key, Variable.item(key, namespace, key))
         if "environ" in names.words:
             # Only these entries, since the compiler adds some of its own.
             for key in sorted(filter(str.isidentifier, names.strings)):
                 self._keep(os.environ, key, Variable.item(f"os.environ[{key!r}]", os.environ, key))
-        self._imports(name, fn, names)
-        if names.writes_files:
-            caveat = f"`{name}` writes a file, which cannot be put back: each extra run writes it."
-            self._irreversible.append((name, caveat))
-
-    def _imports(self, name: str, fn: types.FunctionType, names: CodeNames) -> None:
         for module, level in names.imports:
-            if level and not (package := fn.__globals__.get("__package__")):
-                continue  # The import itself will raise.
-            path = importlib.util.resolve_name("." * level + module, package) if level else module
-            if path in sys.modules:
-                self._follow([(path, sys.modules[path])])
-            elif is_users_unimported(path):
-                caveat = (
-                    f"`{name}` imports `{path}`, which is not loaded yet, so what it changes there "
-                    "cannot be put back. Import it first."
-                )
-                self._irreversible.append((name, caveat))
+            if not level or (package := namespace.get("__package__")):
+                path = importlib.util.resolve_name("." * level + module, package if level else None)
+                self._follow([(path, sys.modules.get(path))])
 
     def _follow_words(self) -> None:
         """Follows what the user's code names in modules, and the custom operators that it names."""
@@ -332,30 +333,36 @@ class Reach:
 
     def _own_module(self, name: str, module: types.ModuleType) -> None:
         namespace = vars(module)
-        for word in sorted(self._words & namespace.keys() | self._stored):
+        for word in sorted(self._words & namespace.keys() | self.stored):
             if not word.startswith("__"):
                 self._keep(namespace, word, Variable.item(f"{name}.{word}", namespace, word))
 
     def _library_module(self, name: str, module: types.ModuleType) -> None:
-        """Keeps the settings that the user's code assigns there, or calls a setter of."""
-        namespace = vars(module)
+        """Keeps the objects that the user's code names there, and the settings that it changes."""
+        namespace, package = vars(module), module.__name__.partition(".")[0]
+        has_data = package not in ("torch", "numpy", "jitlab", *sys.stdlib_module_names)
         for word in sorted(self._words):
             # A package may be wrapped, as `torch.backends` is, and keep its modules elsewhere.
             member = namespace.get(word, sys.modules.get(f"{module.__name__}.{word}"))
             if isinstance(member, types.ModuleType) and id(member) not in self.objects:
                 self._follow([(f"{name}.{word}", member)])
+            elif has_data and word in namespace and not word.startswith("__") and _is_data(member):
+                self._keep(namespace, word, Variable.item(f"{name}.{word}", namespace, word))
             elif word in _SETTERS and (getter := namespace.get(word.replace("set", "get", 1))):
-                setting = Variable.setting(f"{name}.{getter.__name__}()", getter, namespace[word])
+                setting = Variable(f"{name}.{getter.__name__}()", getter, namespace[word])
                 self._keep(namespace, word, setting, follow=False)
         # A module of flags, such as `torch.backends.cudnn`, has a class that keeps them.
         known = namespace if type(module) is types.ModuleType else dir(module) + dir(type(module))
-        for word in sorted(self._stored.intersection(known)):
+        for word in sorted(self.stored.intersection(known)):
             if not word.startswith("__") and (id(namespace), word) not in self._variables:
                 variable = Variable.attribute(f"{name}.{word}", module, word)
                 self._keep(namespace, word, variable, follow=False)
 
     def _class(self, kind: type) -> None:
         if not is_users(kind):
+            # torch makes such a class for one module, and changes it with that.
+            if kind.__module__ == parametrize.__name__:
+                self.pieces.append(pieces.Attributes(self._unique(kind.__name__, kind), kind))
             return
         name = self._unique(kind.__name__, kind)
         self.pieces.append(pieces.Attributes(name, kind))
@@ -377,6 +384,30 @@ def autograd_nodes(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
             yield node
+
+
+def _has_only_atoms(value: Any) -> bool:
+    """A long list of numbers is passed over without a name being made for each."""
+    return type(value) in (list, tuple) and object_members.ATOMS.issuperset(map(type, value))
+
+
+def _is_data(member: Any) -> bool:
+    """Whether a module's member is an object, or a method of one, as `wandb.log` is."""
+    if isinstance(member, types.MethodType):
+        return not isinstance(member.__self__, type)
+    return not (callable(member) or isinstance(member, types.ModuleType))
+
+
+def _is_native(value: Any) -> bool:
+    """Whether `value` is of an extension's type, about whose state nothing is known."""
+    is_known = isinstance(value, Iterator | io.IOBase) or hasattr(type(value), "commit")
+    module = str(type(value).__module__)
+    return not (is_known or object_members.is_machinery(module) or object_members.is_plot(value))
+
+
+def _shows_state_to_pickle(value: Any) -> bool:
+    holds_data = type(value).__module__.partition(".")[0] in ("pandas", "_io") or _is_native(value)
+    return holds_data and hasattr(type(value), "__setstate__")
 
 
 def _is_table(mapping: dict[Any, Any], cached: Any) -> bool:

@@ -1,28 +1,35 @@
 """The state that a call can reach, as it was before the call."""
 
-import math
+import array
 import os
 import random
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 
+from jitlab.core.errors import UsageError
 from jitlab.core.torch_api import devices
+from jitlab.core.trials.state import pieces
 from jitlab.core.trials.state.pieces import Restorable, RngState, Variable
 from jitlab.core.trials.state.reach import Reach
 
 
 class Snapshot:
-    """Everything in reach of `roots`, and the settings of the process, as they were at first."""
+    """Everything that was `found`, and the settings of the process, as they were at first."""
 
-    def __init__(self, roots: Iterable[tuple[str, Any]], most_bytes: float = math.inf) -> None:
-        found = Reach(roots, most_bytes)
-        self.pieces: list[Restorable] = [*found.pieces, *_settings()]
+    def __init__(self, found: Reach, left_alone: Collection[tuple[int, str]] = ()) -> None:
+        """`left_alone` has the `id` of an owner and a key, for each piece that stays as it is."""
+        data = (_copy(*each) for each in found.data if (id(each[1]), "") not in left_alone)
+        rest = (each for each in found.pieces if (id(each.owner), each.key) not in left_alone)
+        self.pieces: list[Restorable] = [*data, *rest, *_settings()]
         self.tensors, self.buffers, self.objects = found.tensors, found.buffers, found.objects
-        self.caveats = found.caveats
-        """What is in reach and cannot be put back."""
+        self.caveats = [
+            f"`{name}` ({type(value).__name__}) is not put back, so each run may change it."
+            for name, value in found.opaque.values()
+            if found.is_mentioned(name)
+        ]
         self.shared_streams = [
             *(RngState("torch", each.get_state, each.set_state) for each in devices.generators()),
             RngState("numpy", lambda: np.random.get_state(legacy=False), np.random.set_state),
@@ -50,6 +57,23 @@ class Snapshot:
             raise
 
 
+def _copy(name: str, value: Any) -> Restorable:
+    if isinstance(value, np.ndarray):
+        return pieces.ArrayData(name, value)
+    if isinstance(value, bytearray | array.array):
+        return pieces.Buffer(name, value)
+    if torch.nn.parameter.is_lazy(value):
+        raise UsageError(
+            f"`{name}` is a lazy parameter, and a run would create it for good. "
+            "Call the module once first."
+        )
+    try:
+        piece = pieces.TensorData if isinstance(value, torch.Tensor) else pieces.Pickled
+        return piece(name, value)
+    except Exception as error:
+        raise UsageError(f"`{name}` cannot be copied: {error}") from error
+
+
 def _settings() -> list[Variable]:
     pairs: list[tuple[Any, Any]] = [
         (torch.is_grad_enabled, torch.set_grad_enabled),
@@ -57,5 +81,5 @@ def _settings() -> list[Variable]:
         (torch.get_num_threads, torch.set_num_threads),
         (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     ]
-    found = [Variable.setting(f"torch.{read.__name__}()", read, write) for read, write in pairs]
-    return [*found, Variable.setting("os.getcwd()", os.getcwd, os.chdir)]
+    found = [Variable(f"torch.{read.__name__}()", read, write) for read, write in pairs]
+    return [*found, Variable("os.getcwd()", os.getcwd, os.chdir)]

@@ -1,0 +1,1 @@
+"""Stops what a trial could not undo, before it happens."""
