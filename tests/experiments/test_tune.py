@@ -1,6 +1,7 @@
 """`jitlab.tune`. No test here depends on which row is fastest."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -45,7 +46,9 @@ def test_a_wrong_or_crashing_candidate_is_a_row_and_never_the_best(tmp_path):
     report = jitlab.report(net)
     assert report.graphs == []
     report.save(tmp_path / "run.json")
-    assert repr(jitlab.load(tmp_path / "run.json").tunings[0]) == repr(tuning)
+    # A saved report leaves out the elements that the mismatch quotes.
+    without_elements = re.sub(r"\d\.\d+(?= compiled| in eager)", "…", repr(tuning))
+    assert repr(jitlab.load(tmp_path / "run.json").tunings[0]) == without_elements
 
 
 def test_the_budget_is_kept_and_what_it_left_out_is_named():
@@ -56,7 +59,7 @@ def test_the_budget_is_kept_and_what_it_left_out_is_named():
 
 
 def test_an_interrupt_keeps_the_rows_so_far():
-    tuning = jitlab.tune(
+    tuning = stopped_tuning(
         jitlab.jit(torch.sin, backend="eager"), (torch.ones(2),), progress=stop_at_inductor
     )
     assert tuning.interrupted and [row.name for row in tuning.rows] == ["default"]
