@@ -1,84 +1,24 @@
-"""Each kind of break is told from its operands, and its advice works when it is followed."""
-
-import warnings
+"""A break's diagnosis and advice fit its operands."""
 
 import pytest
 import torch
 
-CELL = """\
-import copy, numpy as np, random, threading, time, warnings
-import torch.nn.functional as F
-{before}
-def f(x):
-    x = x.sin()
-    {line}
-    return x.cos()
-f(torch.rand(2, 4) + 1)
-"""
-
-# The kind, the set-up, the line at fault, a word of the message, and the line as advised.
-EDITS = [
-    ("numpy-scalar", "k = np.prod([1, 2])", "x = F.interpolate(x[None], scale_factor=k)", "`k`",
-     "x = F.interpolate(x[None], scale_factor=2)"),
-    ("sparse", "a = torch.eye(2).to_sparse(); d = a.to_dense()", "x = torch.sparse.mm(a, x)",
-     "`a`", "x = d @ x"),
-    ("clock", "", "start = time.time()", "clock", "pass"),
-    ("seed", "", "torch.manual_seed(0)", "seed", "pass"),
-    ("generator", "g = torch.Generator()", "x = x + torch.rand(4, generator=g)", "Generator",
-     "x = x + torch.rand(4)"),
-    ("deepcopy", "", "x = copy.deepcopy(x)", "deep copy", "x = x.clone()"),
-    ("new-parameter", "", "x = x * nn.Parameter(torch.ones(4))", "nn.Parameter",
-     "x = x * torch.ones(4)"),
-    ("tensor-comparison", "", "same = torch.equal(x, x * 2)", "Python value",
-     "same = (x == x * 2).all()"),
-    ("missing-output-size", "", "x = F.one_hot(x.argmax(1)).float()", "no size is given",
-     "x = F.one_hot(x.argmax(1), num_classes=4).float()"),
-    ("distribution-check", "", "x = torch.distributions.Normal(x, x.exp(), True).rsample()",
-     "validate", "x = torch.distributions.Normal(x, x.exp(), False).rsample()"),
-    ("random-branch", "", "x = x * 2 if torch.rand(()) < 0.5 else x", "random number",
-     "x = torch.where(torch.rand(()) < 0.5, x * 2, x)"),
-    ("random-fill", "", "x = x + torch.empty(4).random_(0, 2)", "in place",
-     "x = x + torch.randint(0, 2, (4,))"),
-    ("definition", "", "class Pair: pass", "defines a class", "pass"),
-]  # fmt: skip
+from tests.findings.break_examples import CELL
 
 
 def warned(report):
     return [f for f in report.findings if f.severity != "info" and f.caused_by is None]
 
 
-@pytest.mark.parametrize(("kind", "before", "line", "says", "advised"), EDITS, ids=lambda v: v[:16])
-def test_a_kind_is_named_and_its_edit_removes_it(shell, kind, before, line, says, advised):
-    [finding] = warned(shell.jit(CELL.format(before=before, line=line)))
-    assert (finding.cause.kind, finding.location.line) == (kind, 7)
-    assert says in finding.message
-    assert warned(shell.jit(CELL.format(before=before, line=advised))) == []
-
-
-SETTINGS = [
-    ("", "x = x * x.sum().item()", {"capture_scalar_outputs": True}),
-    ("", "x = x[x > 0.5]", {"capture_dynamic_output_shape_ops": True}),
-    ("", "x[x > 0.5] = x[x > 0.5] * 2", {"capture_dynamic_output_shape_ops": True}),
-    ("", "print('step')", {"reorderable_logging_functions": {print}}),
-    ("", "warnings.warn('old')", {"reorderable_logging_functions": {warnings.warn}}),
-    ("", "warnings.warn('old', FutureWarning)", {"ignore_logging_functions": {warnings.warn}}),
-    ("_gru = nn.GRU(4, 4)", "x = _gru(x)[0]", {"allow_rnn": True}),
-]
-
-
-@pytest.mark.parametrize(("before", "line", "setting"), SETTINGS)
-def test_an_advised_setting_works(shell, before, line, setting):
-    cell = CELL.format(before=before, line=line)
-    [finding] = warned(shell.jit(cell))
-    assert next(iter(setting)) in finding.fix
-    with torch._dynamo.config.patch(setting):
-        assert shell.jit(cell).breaks == []
-
-
 @pytest.mark.parametrize(
     ("before", "line", "useless"),
     [
-        ("_lstm = nn.LSTM(4, 4)", "x = _lstm(x)[0]", "allow_rnn"),
+        ("_gru = nn.GRU(4, 4)", "x = _gru(x)[0]", "mkldnn"),
+        ("", "x = x.sum(np.unique([1, 0]).tolist())", "torch.where"),
+        ("", "x = torch.clamp(x, 0, x.max().data)", "capture_scalar_outputs"),
+        ("", "for _ in range(2): x = x if random.random() < 0.5 else -x", "outside"),
+        ("", "if x.sum() > 0: x[0] = 1", "torch.cond"),
+        ("", "x = x.log() if x.min() > 0 else x", "NaN"),
         ("", "print('step', end='')", "reorderable"),
         ("", "rows = x.tolist()", "capture_scalar_outputs"),
         ("", "warnings.warn('old', FutureWarning)", "reorderable"),

@@ -5,7 +5,8 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
 
-from jitlab.core.report import Cost, Finding, Report
+from jitlab.core.findings._remedies import prose
+from jitlab.core.report import Cost, Finding, Remedy, Report
 from jitlab.core.report.report import families
 
 _ORDER = {"error": 0, "warning": 1, "info": 2}
@@ -28,6 +29,9 @@ def explain(report: Report) -> list[Finding]:
             findings.append(Finding("capture-incomplete", "warning", message))
     grouped = families(findings)
     for finding in findings:
+        if finding.fix and not finding.remedies:
+            finding.remedies = [Remedy(finding.fix)]
+        finding.fix = prose(finding.remedies)
         finding.culprit = finding.culprit or finding.location
         finding.culprit_source = report.source_line(finding.culprit)
     ordered = []
@@ -46,4 +50,5 @@ def _rank(family: list[Finding]) -> tuple[float, ...]:
     cost, location = family[0].cost or Cost(""), family[0].location
     # Small differences are noise, and would shuffle the list from one run to the next.
     share, seconds = round(cost.eager_share or 0, 2), round(cost.compile_s)
+    seconds *= family[0].severity != "info"
     return by_severity(family), -share, -seconds, location.line if location else 0

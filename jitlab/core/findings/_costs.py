@@ -12,7 +12,10 @@ def cost_of_break(family: Sequence[Break], report: Report) -> Cost | None:
     sites = {found.site for found in family}
     graphs = [graph for graph in report.graphs if graph.follows in sites]
     counted = [found.eager_share for found in family if found.eager_share is not None]
-    cost = Cost("", sum(counted) if counted else None, compile_s=sum(g.compile_s for g in graphs))
+    # The operations after a break would be compiled without it too, but only once.
+    again = {each.graph for each in report.recompiles}
+    repeated_s = sum(graph.compile_s for graph in graphs if graph.id in again)
+    cost = Cost("", sum(counted) if counted else None, compile_s=repeated_s)
     parts = []
     if (measured := _measured_share(cost.eager_share, family[0].target, report)) is not None:
         cost.eager_share, cost.measured = measured, True
@@ -25,7 +28,8 @@ def cost_of_break(family: Sequence[Break], report: Report) -> Cost | None:
         parts.append("next to no tensor work runs eagerly")
     if graphs:
         noun = "graph" if len(graphs) == 1 else "graphs"
-        parts.append(f"{len(graphs)} more {noun}, compiled in {_seconds(cost.compile_s)}")
+        repeats = f", with {_seconds(repeated_s)} of recompiling" if repeated_s else ""
+        parts.append(f"{len(graphs)} more {noun}{repeats}")
     cost.text = "; ".join(parts)
     return cost if parts else None
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from jitlab.core.findings import _error_advice, breaks
 from jitlab.core.findings._error_advice import Wording
+from jitlab.core.findings._remedies import prose
 from jitlab.core.findings._words import in_library, listed, quoted
 from jitlab.core.report import Break, Cause, Location, Report
 from jitlab.core.report.causes import BreakKind, ExportKind
@@ -140,7 +141,7 @@ def word_break(found: Break, lines: Report, name: str) -> tuple[str, str]:
         if found.cause.kind == "data-dependent-size" and found.cause.expression.startswith("int("):
             return summary, "Read it with `.item()` and not `int()`, which keeps it a symbol."
         return summary, f"{_EDITS[found.cause.kind]}."
-    return summary, breaks.fix_for(found, lines, with_setting=False)
+    return summary, prose(each for each in breaks.remedies_for(found, lines) if not each.settings)
 
 
 def subject(name: str) -> str:

@@ -3,53 +3,49 @@
 import re
 
 from jitlab.core.findings._words import listed
-from jitlab.core.report import Cause, Condition, Report
+from jitlab.core.report import Cause, Condition, Remedy, Report
 
 _MOST_CONDITIONS = 2
 
 
-def ways_around(cause: Cause) -> list[str]:
-    """The arguments and attributes with which the line is not reached, as sentences."""
+def ways_around(cause: Cause) -> list[Remedy]:
+    """The arguments and attributes with which the line is not reached."""
     # Nobody gives up training to be rid of a break, and what is named `self` cannot be reached.
     usable = [
-        c
-        for c in cause.conditions
-        if not c.name.endswith(".training") and not c.name.startswith("self.")
+        each
+        for each in cause.conditions
+        if not each.name.endswith(".training") and not each.name.startswith("self.")
     ]
     usable.sort(key=lambda condition: not condition.avoided_by)
     return [_way_around(condition) for condition in usable[:_MOST_CONDITIONS]]
 
 
-def _way_around(condition: Condition) -> str:
+def _way_around(condition: Condition) -> Remedy:
     name, value, other = condition.name, condition.value, condition.avoided_by
     if condition.is_argument and other == "None":
-        return (
+        return Remedy(
             f"It is reached only when `{name}` is given: leave that out, and do its part outside "
             "the compiled call."
         )
+    reason = f"It is reached because `{name}` is {value or 'set'}"
     if condition.is_argument and other:
-        return (
-            f"It is reached because `{name}` is {value}: pass `{name}={other}` if you can do "
-            "without."
-        )
+        return Remedy(f"{reason}: pass `{name}={other}` if you can do without.")
     if other:
-        return (
-            f"It is reached because `{name}` is {value or 'set'}: set `{name} = {other}` if you "
-            "can do without."
-        )
-    return f"It is reached because `{name}` is {value}: another value may avoid it."
+        text = f"{reason}: set `{name} = {other}` if you can do without."
+        return Remedy(text, assignments={name: other})
+    return Remedy(f"{reason}: another value may avoid it.")
 
 
 def only_in_training(cause: Cause) -> bool:
     return any(c.name.endswith(".training") and c.value == "True" for c in cause.conditions)
 
 
-def clean_parts(cause: Cause, report: Report) -> str:
-    """A sentence on the parts of the model that could be compiled alone."""
-    parts = [f"`{part}`" for part in clean_modules(report)[:3]]
-    if not (parts and cause.module):
-        return ""
-    return f"compile only the parts that traced without a break: {listed(parts)}"
+def clean_parts(cause: Cause, report: Report) -> list[Remedy]:
+    """The remedy of compiling alone the parts of the model that hold no break, if there are any."""
+    parts = [f"`{part}`" for part in clean_modules(report)[:3]] if cause.module else []
+    return [Remedy(f"Compile only the parts that traced without a break: {listed(parts)}.")][
+        : len(parts)
+    ]
 
 
 def clean_modules(report: Report) -> list[str]:

@@ -1,22 +1,18 @@
 """`graph-break`: Dynamo could not trace a line, so the graph ends there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
-from jitlab.core.findings import _break_advice, _library_advice
-from jitlab.core.findings._break_causes import DELIBERATE
+from msgspec.structs import replace
+
+from jitlab.core.findings import _library_advice
+from jitlab.core.findings._breaks import DELIBERATE, record_of, what_it_does
+from jitlab.core.findings._breaks.record import Seen
 from jitlab.core.findings._costs import cost_of_break
-from jitlab.core.findings._words import in_library, quoted
-from jitlab.core.report import Break, Evidence, Finding, Report
+from jitlab.core.findings._words import in_library, listed, quoted
+from jitlab.core.report import Break, Evidence, Finding, Remedy, Report
 
-# What is to be changed for these is in the user's hands, wherever the line is.
-_NOT_THE_LINE = (
-    "numpy-scalar", "sparse", "nested", "cumulative-batch-norm", "distribution-check",
-    "packed-sequence", "backward-hook", "script-module", "generator", "no-fake", "new-parameter",
-)  # fmt: skip
-
-
-_OF_A_BODY = ("side-effect", "body-aliasing", "branch-mismatch")
+_OF_A_BODY = ("side-effect", "body-aliasing", "branch-mismatch", "tensor-hook")
 
 
 def rule(report: Report) -> Iterator[Finding]:
@@ -27,19 +23,54 @@ def by_site(report: Report) -> dict[str, Finding]:
     """The finding for each break. The deliberate ones of one line share theirs."""
     findings: dict[str, Finding] = {}
     deliberate: dict[object, Finding] = {}
+    decisions: dict[Hashable, list[Break]] = {}
     leaders = _leaders(report)
-    for found in sorted(report.breaks, key=lambda each: leaders[each.site] is not each):
+    for found in report.breaks:
         family = [each for each in report.breaks if leaders[each.site] is leaders[found.site]]
-        finding = _finding(found, family, report)
+        finding = findings[found.site] = _finding(found, family, report)
         if is_deliberate(found):
-            finding = deliberate.setdefault(found.location, finding)
-        elif (leader := leaders[found.site]) is not found:
-            finding.caused_by = findings[leader.site]
+            findings[found.site] = deliberate.setdefault(found.location, finding)
+        elif leaders[found.site] is not found:
             finding.severity = finding.severity if found.has_tensor_work else "info"
         elif finding.severity == "warning":
-            finding.cost = cost_of_break(family, report)
-        findings[found.site] = finding
+            decisions.setdefault(_decision(found, finding), []).append(found)
+    for first, *others in decisions.values():
+        _join(findings[first.site], [findings[each.site] for each in others])
+        leaders |= {site: first for site, each in leaders.items() if any(each is o for o in others)}
+        family = [each for each in report.breaks if leaders[each.site] is first]
+        findings[first.site].cost = cost_of_break(family, report)
+    for found in report.breaks:
+        if not is_deliberate(found) and leaders[found.site] is not found:
+            finding = findings[found.site]
+            finding.caused_by = findings[leaders[found.site].site]
+            if in_library(found.culprit, report):  # Its cause has told the way into the library.
+                code = quoted(found.cause.expression, "The line")
+                finding.message = f"{code} ({found.culprit}) {what_it_does(found)}."
     return findings
+
+
+def _decision(found: Break, finding: Finding) -> Hashable:
+    """It is the same for the breaks that one change removes."""
+    first = finding.remedies[0]
+    if first.settings and not first.edits:
+        return found.target, *first.settings.items()
+    is_librarys = found.culprit != found.location
+    # Words alone, such as "use `torch.where`", are a separate piece of work at each line.
+    is_one = is_librarys or first.options or (first.edits and not first.rewrite)
+    return (found.target, first.text) if is_one else found.site
+
+
+def _join(first: Finding, others: list[Finding]) -> None:
+    """Have the first remedy of `first` cover the others, which then need none of their own."""
+    if not others:
+        return
+    edits = [edit for each in (first, *others) for edit in each.remedies[0].edits]
+    first.remedies[0] = replace(first.remedies[0], edits=edits)
+    places = listed([str(each.culprit or each.location) for each in others])
+    breaks = f"{len(others)} more breaks" if others[1:] else "1 more break"
+    first.message += f" The same fix removes {breaks}, at {places}."
+    for each in others:
+        each.remedies = []
 
 
 def is_deliberate(found: Break) -> bool:
@@ -90,9 +121,10 @@ def _finding(found: Break, family: list[Break], report: Report) -> Finding:
     if is_deliberate(found):
         line = quoted(report.source_line(found.location).rstrip(":"))
         finding.culprit = found.location
-        finding.message = f"{line} {_break_advice.what_it_does(found)}."
+        finding.message = f"{line} {what_it_does(found)}."
         return finding
-    finding.message = f"{statement(found, report)}."
+    said = statement(found, report)
+    finding.message = f"{said[0].upper()}{said[1:]}."
     if found.location and found.location.function == "backward":
         finding.message += (
             " It is in a custom `backward`, so the whole `autograd.Function` runs eagerly."
@@ -105,7 +137,7 @@ def _finding(found: Break, family: list[Break], report: Report) -> Finding:
     sites = {each.site for each in family}
     is_idle = not any(each.has_tensor_work or each.cause.kind == "exception" for each in family)
     if not is_idle or any(graph.follows in sites for graph in report.graphs):
-        finding.severity, finding.fix = "warning", fix_for(found, report)
+        finding.severity, finding.remedies = "warning", remedies_for(found, report)
     else:
         finding.message += " The code around it does no tensor work, so nothing is lost."
     return finding
@@ -113,22 +145,23 @@ def _finding(found: Break, family: list[Break], report: Report) -> Finding:
 
 def statement(found: Break, report: Report) -> str:
     """What the line at fault does, and where it is, with no full stop."""
-    cause, culprit, does = found.cause, found.culprit, _break_advice.what_it_does(found)
+    cause, culprit, does = found.cause, found.culprit, what_it_does(found)
     line = report.source_line(found.location).rstrip(":")
     if culprit is None or culprit == found.location or not in_library(culprit, report):
-        is_part = "." in cause.module or "[" in cause.module
-        return (
-            f"{quoted(cause.expression or line)}{f', in `{cause.module}`,' if is_part else ''} "
-            f"{does}"
-        )
-    called = f"`{culprit.function}` ({culprit})"
-    if culprit.function == "__init__" and cause.module_types:
+        within = f", in `{cause.module}`," if "." in cause.module or "[" in cause.module else ""
+        return f"{quoted(cause.expression or line, 'this line')}{within} {does}"
+    # A comprehension has a frame of its own, and goes by the function that it is in.
+    callers = (each.function for each in reversed(found.stack) if each.file == culprit.file)
+    function = next((name for name in callers if name[:1] != "<"), culprit.function)
+    function = function if culprit.function.startswith("<") else culprit.function
+    called = f"`{function}` ({culprit})"
+    if function == "__init__" and cause.module_types:
         called = f"`{cause.module_types[-1]}` ({culprit})"
-    elif cause.module and culprit.function.startswith(("forward", "<")):
+    elif cause.module and function.startswith(("forward", "<")):
         called = f"`{cause.module}` ({culprit})"
     elif cause.module:
         called += f" under `{cause.module}`"
-    sentences = [f"{quoted(line)} calls {called}, which {does}"]
+    sentences = [f"this line calls {called}, which {does}"]
     if expression := quoted(cause.expression, ""):
         sentences[0] += f": {expression}"
     # The reader of a library's line does not have the lines above it at hand.
@@ -139,34 +172,34 @@ def statement(found: Break, report: Report) -> str:
     return ". ".join(sentences)
 
 
-def fix_for(found: Break, report: Report, with_setting: bool = True) -> str:
-    setting = _break_advice.setting_for(found) if with_setting else ""
-    edit = _break_advice.edit_for(found)
-    if not in_library(found.culprit, report) or found.cause.kind in _NOT_THE_LINE:
-        return f"{edit}, or {setting}." if setting else f"{edit}."
+def remedies_for(found: Break, report: Report) -> list[Remedy]:
+    """For a library's line, they are what its user can do, as far as there is any such thing."""
+    record, cause = record_of(found), found.cause
+    remedies = list(record.remedies(Seen(found)))
+    if not in_library(found.culprit, report):
+        return remedies
     assert found.culprit is not None
-    if _in_torch(found.culprit.file) and not setting:
-        name = (
-            found.cause.module_types[-1]
-            if found.culprit.function == "forward" and found.cause.module_types
-            else found.culprit.function
-        )
-        return (
-            f"Write out what `{name}` computes in your own code, without that line, or call it "
-            "outside the compiled function."
-        )
-    ways = _library_advice.ways_around(found.cause)
-    if setting:
-        ways.append(f"{'Or, to' if ways else 'To'} take Dynamo past this line, {setting}.")
-    if not ways and (parts := _library_advice.clean_parts(found.cause, report)):
-        ways.append(f"No argument or attribute was seen to avoid it, so {parts}.")
-    if not ways and found.cause.module:
-        ways.append(
-            "No argument or attribute was seen to avoid it. In a subclass of "
-            f"`{found.cause.module_types[-1]}`: {edit[0].lower()}{edit[1:]}."
-        )
-    return (
-        " ".join(ways)
-        or f"Call `{found.culprit.function}` outside the compiled function. If you can edit it: "
-        f"{edit[0].lower()}{edit[1:]}."
-    )
+    possible = [
+        each for each in remedies if not any(in_library(e.location, report) for e in each.edits)
+    ]
+    if record.is_of_operands and possible:
+        return possible
+    switches = [each for each in possible if (each.settings or each.options) and not each.rewrite]
+    name = found.culprit.function
+    if _in_torch(found.culprit.file):
+        name = cause.module_types[-1] if name == "forward" and cause.module_types else name
+        return switches or [
+            Remedy(f"Write out what `{name}` computes in your own code, without that line."),
+            Remedy(f"Call `{name}` outside the compiled function."),
+        ]
+    ways = [*_library_advice.ways_around(cause), *switches]
+    if ways := ways or _library_advice.clean_parts(cause, report):
+        return ways
+    # The edit is told, but not given as data: an installed file is never changed.
+    words = remedies[0].text if remedies else ""
+    if cause.module:
+        return [Remedy(f"Change that line in a subclass of `{cause.module_types[-1]}`. {words}")]
+    return [
+        Remedy(f"Call `{name}` outside the compiled function."),
+        Remedy(f"Change that line in a copy of `{name}`. {words}"),
+    ]

@@ -20,7 +20,10 @@ _FIXES = {
 def rule(report: Report) -> Iterator[Finding]:
     yield from _bypassed_caches(report)
     yield from _numpy_draws(report)
+    broken = {found.culprit for found in report.breaks}
     for warning in report.warnings:
+        if warning.culprit and warning.culprit in broken:  # The break's finding speaks for it.
+            continue
         text = sentence(warning.text)
         # A library's authors have chosen to live with theirs.
         severity: Severity = "info" if in_library(warning.culprit, report) else "warning"

@@ -66,12 +66,21 @@ def rule(report: Report) -> Iterator[Finding]:
         yield Finding("not-compiled", "info", message, target.location, fix)
 
 
+def _is_slight(cause: Finding | None) -> bool:
+    """Whether most of the call's tensor work is known to run in graphs all the same."""
+    cost = (cause.caused_by or cause).cost if cause else None
+    return cost is not None and cost.eager_share is not None and cost.eager_share < 0.5
+
+
 def _gave_up(code: EagerCode, cause: Finding | None, report: Report) -> Finding:
     why, fix = _OBSTACLES[code.obstacle]
     why = _BY_KIND.get(cause.cause.kind, why) if cause and cause.cause else why
     name, is_library = f"`{code.location.function}`", in_library(code.location, report)
     if code.obstacle == "stock":
         what = f"`{code.target}` is not compiled as a whole"
+    elif _is_slight(cause):
+        part = name if code.cause == "skipped" else f"The rest of {name}"
+        what = f"{part} runs as plain Python, and what it calls is compiled piece by piece"
     elif code.cause == "skipped":
         what = f"All of {name} runs eagerly"
     else:

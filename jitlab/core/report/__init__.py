@@ -1,7 +1,7 @@
 """The data model and its JSON form. It imports no torch."""
 
 from jitlab.core.report.base import Location, Phase, Shape, Source
-from jitlab.core.report.causes import Cause, Condition, Cost, Experiment, Operand
+from jitlab.core.report.causes import Cause, Condition, Cost, Experiment, Operand, Remedy
 from jitlab.core.report.graphs import Graph, Node, Saved, Stage, Symbol
 from jitlab.core.report.guards import Guard, GuardFailure, LimitHit, Recompile, Why
 from jitlab.core.report.hooks import CustomFunction, Hook
@@ -14,6 +14,6 @@ __all__ = [
     "Bench", "Break", "Cause", "Check", "CompilerWarning", "Condition", "Cost", "CustomFunction",
     "EagerCode", "Environment", "Evidence", "Experiment", "Failure", "Finding", "Graph", "Guard",
     "GuardFailure", "Hook", "Kernel", "LeftAlone", "LimitHit", "Location", "Node", "Operand",
-    "Phase", "Profile", "Recompile", "Report", "Saved", "Shape", "Source", "Stage", "StaleCode",
-    "Symbol", "TargetInfo", "Why",
+    "Phase", "Profile", "Recompile", "Remedy", "Report", "Saved", "Shape", "Source", "Stage",
+    "StaleCode", "Symbol", "TargetInfo", "Why",
 ]  # fmt: skip

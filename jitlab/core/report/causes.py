@@ -16,6 +16,8 @@ BreakKind = Literal[
     "memory-address", "backward-hook", "tensor-hook", "side-effect", "body-aliasing",
     "branch-mismatch", "custom-jvp", "duplicate-input", "deepcopy", "definition", "context-manager",
     "exception", "misspelt", "wrong-argument", "backend-refusal", "untraceable", "random-fill",
+    "legacy-variable", "legacy-reduction", "saved-variables", "numpy-constant", "mixed-bounds",
+    "grad-flag", "inplace-view", "failed-import", "python-generator",
 ]  # fmt: skip
 RecompileKind = Literal[
     "new-size", "special-size", "size-range", "pinned-size", "static-parameter", "static-attribute",
@@ -49,6 +51,7 @@ ValueKind = Literal[
     "tensor", "parameter", "sparse", "nested", "numpy-scalar", "numpy-array", "data-dependent",
     "symbolic", "constant", "container", "module", "lazy-module", "function", "object",
 ]  # fmt: skip
+Origin = Literal["", "constants", "state", "random", "data"]
 
 
 class Operand(Data):
@@ -68,6 +71,24 @@ class Operand(Data):
     """The expression that was last assigned to it, where its source shows that."""
     location: Location | None = None
     """That assignment."""
+    base: str = ""
+    """The full name of its nearest class that is Python's, torch's or NumPy's."""
+    origin: Origin = ""
+    """What a traced value is computed from: "constants" and shapes alone, a module's "state" too,
+    "random" numbers too, or the call's "data"."""
+
+
+class Excerpt(Data):
+    """A statement as it was typed. Of one that has a body, it is the expression in its head."""
+
+    location: Location
+    column: int
+    """Where `text` starts on that line, in bytes of UTF-8."""
+    text: str
+    part: str
+    """The part that matters, as `ast.unparse` spells it."""
+    calls: dict[str, str] = {}
+    """The full name of each function that it calls, such as {"np.prod": "numpy.prod"}."""
 
 
 class Condition(Data):
@@ -105,7 +126,10 @@ class Cause(Data):
     syntax: list[str] = []
     """What the expression is part of: "if", "while", "assert", "check" (an `if` that only raises,
     warns or logs), "exit" (one that leaves a loop), "logic", "store", "loop", "try", "with", "key",
-    "range" or "message" (to print or log). With "steers", a later line branches or loops on it."""
+    "range" or "message" (to print or log). With "steers", a later line branches or loops on it.
+    With "reports", the check does not raise. With "effects", a side of the `if` stores into an
+    object, makes a call for its effect or leaves a loop, and with "division" one divides. With
+    "autograd", its function takes or reads a gradient."""
     module: str = ""
     """The innermost `nn.Module` that was running, such as "net.blocks[0].attn"."""
     module_types: list[str] = []
@@ -121,6 +145,47 @@ class Cause(Data):
     related: Location | None = None
     """A second line that the kind is about, such as the call of `mark_dynamic`."""
     experiments: list[Experiment] = []
+    arguments: list[Operand] = []
+    """What the operation at fault was given, or the value that a branch tests. The name of each is
+    its keyword, "self" for the owner of a method, and otherwise empty."""
+    excerpts: list[Excerpt] = []
+    """The statement at fault, and then the assignments from which its variables come."""
+    call: Excerpt | None = None
+    """If that statement is a library's, the user's own that leads to it."""
+
+
+class Replacement(Data):
+    """New text for source that starts at `location`."""
+
+    location: Location
+    column: int
+    old: str
+    new: str
+
+
+class Remedy(Data):
+    """A change that removes a cause: its words and, as far as it can be written down, its data.
+
+    Each value of `settings`, `options` and `assignments` is Python code.
+    """
+
+    text: str
+    tested: bool = False
+    """It was tried on the very call, and worked."""
+    alters: str = ""
+    """How the program then behaves otherwise."""
+    settings: dict[str, str] = {}
+    """torch's settings, by their full names."""
+    options: dict[str, str] = {}
+    """Arguments of `jit`."""
+    assignments: dict[str, str] = {}
+    """New values for attributes of the user's objects."""
+    edits: list[Replacement] = []
+    preamble: str = ""
+    """Imports and definitions that the edits need at the top level of their file."""
+    rewrite: str = ""
+    """The function in `experiments/fix/rewrites/` that makes an edit of more than one statement.
+    It comes after `edits`."""
 
 
 class Cost(Data):

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import field
 
 from jitlab.core.report.base import Data, Location
-from jitlab.core.report.causes import Cause
+from jitlab.core.report.causes import Cause, Remedy
 
 Fault = Literal["code", "setup", "compiler", "unknown"]
 
@@ -88,6 +88,8 @@ class Failure(Data):
     cause: Cause = field(default_factory=Cause)
     is_of_export: bool = False
     """It stands in the way of an export, or of a build by AOTInductor."""
+    remedies: list[Remedy] = []
+    """`fix` is made from them."""
 
     @property
     def blame(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import field
 
 from jitlab.core.report.base import Data, Location, Shown, Source
-from jitlab.core.report.causes import Cause, Cost
+from jitlab.core.report.causes import Cause, Cost, Remedy
 from jitlab.core.report.experiments import Repair, Tuning
 from jitlab.core.report.graphs import Graph
 from jitlab.core.report.guards import LimitHit, Recompile
@@ -47,6 +47,8 @@ class Finding(Data):
     """The finding that this one follows from, which itself follows from none."""
     cause: Cause | None = None
     cost: Cost | None = None
+    remedies: list[Remedy] = []
+    """The tested ones first, and then the likeliest to work. `fix` is made from them."""
 
 
 def families(findings: Iterable[Finding]) -> list[list[Finding]]:

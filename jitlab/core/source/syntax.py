@@ -5,7 +5,7 @@ import functools
 import itertools
 import linecache
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dis import Positions
 from typing import NamedTuple
 
@@ -14,8 +14,12 @@ from jitlab.core.source.cells import cell_of
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_REPORTING = re.compile(r"print|(.*\.)?(warn\w*|info|debug|error)")
+_REPORTING = re.compile(r"print|_?warnings\.warn|logging\.[\w.]+|transformers\.utils\.logging\.\w+")
+_GRADIENTS = ("torch.autograd.grad", "torch.autograd.backward")
 _LONGEST = 70
+
+Resolve = Callable[[ast.Call], str]
+"""Gives the full name of the function that a call refers to. It is empty if that is not known."""
 
 
 class Spot(NamedTuple):
@@ -178,7 +182,7 @@ def _assignments(scope: ast.AST) -> Mapping[str, list[ast.Assign | ast.AugAssign
     return found
 
 
-def roles(spot: Spot) -> list[str]:
+def roles(spot: Spot, resolve: Resolve = lambda call: "") -> list[str]:
     """What the node is part of, in the words of `Cause.syntax`."""
     found, child = [], spot.node
     if isinstance(child, ast.BoolOp) or isinstance(spot.ancestors[0], ast.BoolOp):
@@ -188,51 +192,70 @@ def roles(spot: Spot) -> list[str]:
         found.append("store")
     for parent in spot.within_function:
         if getattr(parent, "test", None) is child:
-            found += _branch_roles(parent)
+            found += _branch_roles(parent, resolve)
         elif isinstance(parent, _LOOPS) and child is not getattr(parent, "iter", None):
             found.append("loop")
         elif isinstance(parent, ast.Try | ast.With) and isinstance(child, ast.stmt):
             found.append(type(parent).__name__.lower())
-        elif isinstance(parent, ast.Call) and (role := _argument_role(parent)):
+        elif isinstance(parent, ast.Call) and (role := _argument_role(parent, resolve)):
             found.append(role)
         elif isinstance(parent, ast.Subscript) and child is parent.slice and not _has_slice(child):
             found.append("key")
-        elif isinstance(parent, ast.Assign) and _steers(parent, spot.scope):
+        elif isinstance(parent, ast.Assign) and _steers(parent, spot.scope, resolve):
             found.append("steers")
         child = parent
+    if isinstance(spot.scope, _FUNCTIONS) and _uses_gradients(spot.scope, resolve):
+        found.append("autograd")
     return list(dict.fromkeys(found))
 
 
-def _branch_roles(branch: ast.AST) -> list[str]:
+def _uses_gradients(scope: ast.AST, resolve: Resolve) -> bool:
+    return any(
+        (isinstance(node, ast.Call) and resolve(node) in _GRADIENTS)
+        or (isinstance(node, ast.Attribute) and node.attr in ("grad", "backward"))
+        for node in ast.walk(scope)
+    )
+
+
+def _branch_roles(branch: ast.AST, resolve: Resolve) -> list[str]:
     if isinstance(branch, ast.While):
         return ["while", "loop"]
     if isinstance(branch, ast.Assert):
         return ["assert"]
     if isinstance(branch, ast.If) and not branch.orelse:
-        if isinstance(branch.body[-1], ast.Raise) or all(map(_only_reports, branch.body)):
-            return ["if", "check"]
+        only_reports = all(_only_reports(each, resolve) for each in branch.body)
+        if isinstance(branch.body[-1], ast.Raise) or only_reports:
+            return ["if", "check", *["reports"] * only_reports]
         if isinstance(branch.body[-1], ast.Break):
             return ["if", "exit"]
-    return ["if"]
+    has_effects = any(map(_is_effect, ast.walk(branch)))
+    divides = any(isinstance(each, ast.Div) for each in ast.walk(branch))
+    return ["if", *["effects"] * has_effects, *["division"] * divides]
 
 
-def _only_reports(statement: ast.stmt) -> bool:
+def _is_effect(node: ast.AST) -> bool:
+    is_store = isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
+    return is_store or isinstance(node, ast.Expr | ast.Continue | ast.Break | ast.Raise)
+
+
+def _only_reports(statement: ast.stmt, resolve: Resolve) -> bool:
     call = statement.value if isinstance(statement, ast.Expr) else None
-    return isinstance(call, ast.Call) and _argument_role(call) == "message"
+    return isinstance(call, ast.Call) and _argument_role(call, resolve) == "message"
 
 
-def _argument_role(call: ast.Call) -> str:
-    name = ast.unparse(call.func)
+def _argument_role(call: ast.Call, resolve: Resolve) -> str:
+    name = resolve(call)
     if _REPORTING.fullmatch(name):
         return "message"
     return "range" if name == "range" else ""
 
 
-def _steers(made: ast.Assign, scope: ast.AST) -> bool:
+def _steers(made: ast.Assign, scope: ast.AST, resolve: Resolve) -> bool:
     """Whether a later line of `scope` branches on, or loops over or up to, what `made` assigns."""
-    names = {n.id for target in made.targets for n in ast.walk(target) if isinstance(n, ast.Name)}
+    stored = (n for target in made.targets for n in ast.walk(target) if isinstance(n, ast.Name))
+    names = {each.id for each in stored if isinstance(each.ctx, ast.Store)}
     for node in ast.walk(scope):
-        is_range = isinstance(node, ast.Call) and _argument_role(node) == "range"
+        is_range = isinstance(node, ast.Call) and _argument_role(node, resolve) == "range"
         test = node if is_range else getattr(node, "test", None)
         test = node.iter if isinstance(node, ast.For) and isinstance(node.iter, ast.Name) else test
         used = (n.id for n in ast.walk(test) if isinstance(n, ast.Name)) if test else ()

@@ -8,15 +8,19 @@ import re
 import traceback
 from collections.abc import Iterator, Mapping
 from dis import Positions
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from jitlab.core.report.causes import Origin
 from jitlab.core.torch_api import versions
+from jitlab.core.torch_api.traced_values import origin_of
 
 _MOST_ITEMS = 16
+_ATTEMPTS = ("call_function", "jump_graph_break")
+"""The functions of Dynamo's that hold the operands of the instruction that is being traced."""
 
 
 class Opaque(NamedTuple):
@@ -25,12 +29,27 @@ class Opaque(NamedTuple):
     type: str
 
 
+class Argument(NamedTuple):
+    name: str
+    value: Any
+    origin: Origin
+
+
+class Attempt(NamedTuple):
+    """The call, operator or branch that a frame was in the middle of."""
+
+    function: Any = None
+    """For a method that Dynamo knows only by its name, it is that name."""
+    arguments: tuple[Argument, ...] = ()
+
+
 class TracedFrame(NamedTuple):
     code: CodeType
     positions: Positions
     """Of the instruction that it had reached."""
     variables: Mapping[str, Any]
     namespace: Mapping[str, Any]
+    attempt: Attempt = Attempt()
 
 
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:
@@ -46,12 +65,15 @@ def frames_behind(error: BaseException, root: Any = None) -> list[TracedFrame]:
     """Outermost first. `root` is the tracer at hand, for an error that was never raised."""
     from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
-    tracer = root
+    tracer, attempts = root, dict[int, FrameType]()
     for each in chain_of(error):
         # An older error, such as one that traced code caught, has no part in this one.
-        if each is not error and type(each).__name__.startswith("Observed"):
+        is_own = each is error or each is error.__cause__
+        if not is_own and type(each).__name__.startswith("Observed"):
             break
         for frame, _ in traceback.walk_tb(each.__traceback__):
+            if frame.f_code.co_name in _ATTEMPTS:
+                attempts.setdefault(id(frame.f_locals.get("tx", frame.f_locals.get("self"))), frame)
             if frame.f_code.co_name == "step" and "symbolic_convert" in frame.f_code.co_filename:
                 found = frame.f_locals.get("self")
                 deeper = isinstance(found, InstructionTranslatorBase) and (
@@ -62,7 +84,7 @@ def frames_behind(error: BaseException, root: Any = None) -> list[TracedFrame]:
     while tracer is not None:
         tracers.insert(0, tracer)
         tracer = tracer.parent
-    return [_frame_of(each, tracers[0]) for each in tracers]
+    return [_frame_of(each, tracers[0], attempts.get(id(each))) for each in tracers]
 
 
 def frames_named_by(error: BaseException) -> list[TracedFrame]:
@@ -84,11 +106,13 @@ def is_from_dynamo(error: BaseException) -> bool:
     return type(error).__module__.startswith("torch._dynamo") or "real_stack" in vars(error)
 
 
-def _frame_of(tracer: Any, root: Any) -> TracedFrame:
+def _frame_of(tracer: Any, root: Any, attempt: FrameType | None) -> TracedFrame:
     positions = tracer.current_instruction.positions
     if positions is None or positions.lineno is None:
         positions = Positions(tracer.lineno if tracer.lineno > 0 else tracer.f_code.co_firstlineno)
-    return TracedFrame(tracer.f_code, positions, _Variables(tracer, root), tracer.f_globals)
+    variables = _Variables(tracer, root)
+    attempted = variables.attempt(attempt.f_locals) if attempt else Attempt()
+    return TracedFrame(tracer.f_code, positions, variables, tracer.f_globals, attempted)
 
 
 class _Variables(Mapping[str, Any]):
@@ -104,6 +128,21 @@ class _Variables(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._variables)
+
+    def attempt(self, held: Mapping[str, Any]) -> Attempt:
+        """`held` has the locals of one of `_ATTEMPTS`."""
+        given = [("", each) for each in held.get("args", [held.get("value")])]
+        given += held.get("kwargs", {}).items()
+        function, called = None, held.get("fn", held["self"])
+        if "args" in held and hasattr(called, "is_realized"):
+            function = self._plain(called)
+            fields = vars(called.unwrap()) if isinstance(function, Opaque) else {}
+            if "obj" in fields and isinstance(fields.get("name"), str):
+                function, given = fields["name"], [("self", fields["obj"]), *given]
+        traced = [(name, each) for name, each in given if hasattr(each, "is_realized")]
+        return Attempt(
+            function, tuple(Argument(n, self._plain(v), origin_of(v)) for n, v in traced)
+        )
 
     def _plain(self, variable: Any) -> Any:
         if not variable.is_realized():

@@ -1,5 +1,6 @@
 """A compile's graph breaks, and the code that they leave eager."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from jitlab.core.capture.assemble.graph import function_name
 from jitlab.core.capture.compile_log import BreakLog, CompileLog
 from jitlab.core.capture.parse.breaks import LoggedBreak, read_break
-from jitlab.core.findings._break_causes import break_kind
+from jitlab.core.findings._breaks import record_of
 from jitlab.core.report import Break, Cause, EagerCode
 from jitlab.core.source.locations import (
     Frame,
@@ -66,12 +67,14 @@ def break_of(compiled: CompileLog, log: BreakLog, stack: Sequence[Frame] = ()) -
         context=logged.context,
         target=compiled.target,
         culprit=culprit_of(logged.stack),
-        cause=replace(log.scene.cause) if log.scene else Cause(),
+        cause=replace(log.scene.cause, kind="unknown") if log.scene else Cause(),
         site=_site(logged),
         follows=followed_site(compiled),
         has_tensor_work=_has_tensor_work(compiled),
     )
-    found.cause.kind = break_kind(found)
+    if logged.code == "gb0291" or not found.cause.expression:
+        found.cause.callee = logged.callee
+    found.cause.kind = record_of(found).kind
     return found
 
 
@@ -81,7 +84,7 @@ def read_breaks(compiled: CompileLog, logs: list[BreakLog]) -> Iterator[Break | 
     for log in (each for each in logs if not each.payload.startswith("WON'T CONVERT")):
         found, logged = break_of(compiled, log), _read(log, compiled)
         yield found
-        if is_jitlab(root.file) and call and found.cause.kind != "rnn":
+        if is_jitlab(root.file) and call and _is_under_stock(logged) and found.cause.kind != "rnn":
             reason = "Dynamo cannot resume inside a stock torch.nn module"
             yield EagerCode(
                 call, call.line, "skipped", reason, compiled.target, call, found.site, "stock"
@@ -93,6 +96,13 @@ def read_breaks(compiled: CompileLog, logs: list[BreakLog]) -> Iterator[Break | 
             eager = eager_frame(compiled, start, outcome, logged.obstacle or logged.reason)
             eager.follows, eager.obstacle = found.site, _obstacle(logged, log)
             yield eager
+
+
+def _is_under_stock(logged: LoggedBreak) -> bool:
+    """Whether the target's `forward` is torch's, and not only wrapped in one of its decorators."""
+    start = max((n for n, frame in enumerate(logged.stack) if is_jitlab(frame.file)), default=0)
+    entered = itertools.takewhile(lambda frame: is_torch(frame.file), logged.stack[start + 1 :])
+    return any(frame.function == "forward" for frame in entered)
 
 
 def _has_tensor_work(compiled: CompileLog) -> bool:

@@ -1,6 +1,7 @@
 """An error that ended a compile: what it is, and which line it is about."""
 
 import re
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -8,7 +9,8 @@ from jitlab.core.capture.assemble.breaks import break_of
 from jitlab.core.capture.assemble.graph import function_name, symbols_of
 from jitlab.core.capture.compile_log import BreakLog, CompileLog
 from jitlab.core.findings import _error_advice, _error_causes, breaks
-from jitlab.core.report import Break, Cause, Failure, Report, Source
+from jitlab.core.findings._remedies import ordered, prose
+from jitlab.core.report import Break, Cause, Failure, Remedy, Report, Source
 from jitlab.core.source import syntax
 from jitlab.core.source.locations import (
     Frame,
@@ -73,6 +75,11 @@ def place_failure(failure: Failure, stack: list[Frame]) -> None:
     failure.location, failure.culprit = locate(stack), culprit_of(stack)
     if failure.culprit and not failure.cause.expression:
         failure.cause.expression = syntax.statement_at(failure.culprit)
+
+
+def advise(failure: Failure, remedies: Iterable[Remedy]) -> None:
+    failure.remedies = ordered(remedies)
+    failure.fix = prose(failure.remedies)
 
 
 def reword(failure: Failure, name: str) -> None:
@@ -144,9 +151,6 @@ def _raised_break(failure: Failure, compiled: CompileLog, stack: list[Frame]) ->
     failure.summary = (
         f"{whole} must be captured as one graph, but {breaks.statement(found, lines)}."
     )
-    # Under `fullgraph`, the settings that capture scalars and shapes are on already.
-    is_captured = found.cause.kind in ("item", "int-list", "dynamic-shape", "masked-assignment")
-    failure.fix = breaks.fix_for(found, lines, with_setting=not is_captured)
-    if compiled.settings.fullgraph:
-        failure.fix = f"{failure.fix} Or drop `--fullgraph`.".lstrip(". ")
+    drop = Remedy("Drop `--fullgraph`.", options={"fullgraph": "False"})
+    advise(failure, [*breaks.remedies_for(found, lines)[:2], *[drop] * compiled.settings.fullgraph])
     return failure

@@ -83,6 +83,9 @@ def _scene(compiled: CompileLog, error: BaseException, tracer: Any = None) -> Sc
     whole = [*map(running_frame, callers), *traced, *_run_with_fakes(error)]
     scene = read_scene(whole, known_names(compiled), len(callers))
     scene.cause.within = traced_frames.body_being_traced(error)
+    methods = (each.attempt.function for each in traced[:-1])
+    if any(isinstance(each, str) and each == "register_hook" for each in methods):
+        scene.cause.within = "Tensor.register_hook"
     return scene
 
 

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import inspect
+import sys
 import types
 from typing import Any
 
@@ -32,6 +33,10 @@ def value_of(node: ast.AST, frame: TracedFrame) -> Any:
             scopes = (frame.variables, frame.namespace, vars(builtins))
             return next((scope[name] for scope in scopes if name in scope), MISSING)
         case ast.Attribute(owner, name):
+            # Within a class, Python puts the class's name before a private one.
+            if name.startswith("__") and not name.endswith("__"):
+                mangled = (each for each in frame.code.co_names if each.endswith(name))
+                name = next(mangled, name)
             return attribute(value_of(owner, frame), name)
         case ast.Subscript(container, ast.Constant(key)):
             return _item(value_of(container, frame), key)
@@ -66,6 +71,19 @@ def _item(container: Any, key: Any) -> Any:
 
 
 def operand(name: str, value: Any) -> Operand:
+    found = _operand(name, value)
+    if not isinstance(value, Opaque):
+        bases = (each for each in type(value).__mro__ if _is_standard(each))
+        found.base = full_name(next(bases))
+    return found
+
+
+def _is_standard(kind: type) -> bool:
+    package = str(kind.__module__).partition(".")[0]
+    return package in ("torch", "numpy") or package in sys.stdlib_module_names
+
+
+def _operand(name: str, value: Any) -> Operand:
     kind = type(value)
     if isinstance(value, Opaque):
         return Operand(name, "numpy-scalar" if "NumPy" in value.type else "object", value.type)
@@ -83,7 +101,10 @@ def operand(name: str, value: Any) -> Operand:
     if issubclass(kind, torch.nn.Module):
         return _module(name, value)
     if issubclass(kind, list | tuple | dict | set):
-        return Operand(name, "container", kind.__name__)
+        is_plain = kind in (list, tuple, torch.Size) and all(
+            type(each) is int for each in value[:9]
+        )
+        return Operand(name, "container", kind.__name__, str([*value[:9]]) if is_plain else "")
     return Operand(name, "function" if inspect.isroutine(value) else "object", kind.__name__)
 
 
@@ -105,8 +126,15 @@ def _tensor(name: str, tensor: torch.Tensor) -> Operand:
     return found
 
 
+def is_whole_module(value: object) -> bool:
+    """A module that the traced code is building has no tables of its own yet."""
+    return issubclass(type(value), torch.nn.Module) and "_modules" in vars(value)
+
+
 def _module(name: str, module: torch.nn.Module) -> Operand:
     found = Operand(name, "module", type(module).__name__)
+    if not is_whole_module(module):
+        return found
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         found.kind = "lazy-module"
     elif (weight := next(module.parameters(), None)) is not None:
@@ -123,6 +151,11 @@ def full_name(function: Any) -> str:
         is_ufunc = isinstance(function, np.ufunc)
         return f"numpy.{function.__name__}" if is_ufunc else _object_name(function)
     owner = getattr(function, "__objclass__", function)
+    if isinstance(function, types.BuiltinMethodType) and function.__module__ is None:
+        bound = function.__self__
+        owner = next(
+            filter(_is_standard, (bound if inspect.isclass(bound) else type(bound)).__mro__)
+        )
     module = getattr(owner, "__module__", None) or ""
     if isinstance(function, types.BuiltinFunctionType) and module.startswith("torch"):
         return f"torch.{function.__name__}"

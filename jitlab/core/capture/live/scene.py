@@ -10,15 +10,17 @@ from types import FrameType
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from jitlab.core.capture.compile_log import Scene
 from jitlab.core.capture.live import conditions
+from jitlab.core.capture.live.excerpts import called, excerpts_at
 from jitlab.core.capture.live.frame_names import module_name
-from jitlab.core.capture.live.operands import MISSING, attribute, full_name, operand, value_of
+from jitlab.core.capture.live.operands import MISSING, full_name, operand, value_of
 from jitlab.core.report import Cause, Condition, Location, Operand
 from jitlab.core.source import syntax
 from jitlab.core.source.locations import Frame, is_library, is_plumbing, is_resume, place
-from jitlab.core.torch_api.traced_frames import TracedFrame
+from jitlab.core.torch_api.traced_frames import Argument, Opaque, TracedFrame
 
 _MOST_OPERANDS = 8
 
@@ -63,17 +65,18 @@ def read_scene(frames: Sequence[TracedFrame], known: Mapping[str, Any], root: in
     library = readers[own[-1] + 1 :] if own else readers
     if own and library:
         # What the user passed to the library is what they can change.
-        names = {each.name for each in cause.operands}
-        cause.operands += [o for o in readers[own[-1]].cause().operands if o.name not in names]
+        names, outer = {each.name for each in cause.operands}, readers[own[-1]].cause()
+        cause.operands += [each for each in outer.operands if each.name not in names]
+        cause.call = next(iter(outer.excerpts), None)
     if model := next((reader for reader in library if reader.module_name), None):
         parts = model.module.named_modules(prefix=re.sub(r"\[(\d+)\]", r".\1", model.module_name))
         scene.modules = {path: type(part).__name__ for path, part in parts}
     passed = _passed(library)
     found = (each for reader in reversed(library) for each in reader.conditions(passed))
     cause.conditions = list({each.name: each for each in found}.values())
-    if spot := _FrameReader(frames[root], known).spot:
+    if spot := (compiled := _FrameReader(frames[root], known)).spot:
         scene.root_syntax, scene.root_expression = (
-            syntax.roles(spot),
+            compiled.roles(spot),
             syntax.text_of(spot.node, stack[root].file),
         )
     return scene
@@ -124,27 +127,46 @@ class _FrameReader:
         elif isinstance(node, ast.For):
             node = node.iter
         operands = {each.name: each for each in self._operands(node, spot)}
+        given = self._arguments(node)
         return Cause(
             expression=syntax.text_of(node, self.file),
             callee=self._callee(node),
             operands=list(operands.values())[:_MOST_OPERANDS],
-            syntax=syntax.roles(spot),
+            syntax=self.roles(spot),
+            arguments=[
+                replace(operand(each.name, each.value), origin=each.origin)
+                for each in given[:_MOST_OPERANDS]
+            ],
+            excerpts=excerpts_at(spot, self.frame),
         )
 
+    def _arguments(self, node: ast.AST) -> tuple[Argument, ...]:
+        """Where Dynamo has put off a break at a tensor's method, it has let go of the tensor."""
+        given = self.frame.attempt.arguments
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            owner = value_of(node.func.value, self.frame)
+            is_attempted = isinstance(self.frame.attempt.function, Opaque)
+            if is_attempted and issubclass(type(owner), torch.Tensor):
+                return Argument("self", owner, ""), *given
+        return given
+
+    def roles(self, spot: syntax.Spot) -> list[str]:
+        return syntax.roles(spot, lambda call: called(call, self.frame))
+
     def _callee(self, node: ast.AST) -> str:
+        """A function that cannot be looked up has no name: how it is spelt proves nothing."""
         if not isinstance(node, ast.Call):
             return ""
+        function, given = self.frame.attempt
         if isinstance(node.func, ast.Attribute):
-            owner = value_of(node.func.value, self.frame)
+            is_method = isinstance(function, str)
+            owner = given[0].value if is_method else value_of(node.func.value, self.frame)
             if issubclass(type(owner), torch.Tensor):
                 return f"Tensor.{node.func.attr}"
-            if attribute(owner, node.func.attr) is MISSING:
-                return (
-                    ast.unparse(node.func)
-                    if syntax.is_reference(node.func)
-                    else f".{node.func.attr}"
-                )
-        return full_name(value_of(node.func, self.frame))
+            if is_method and operand("", owner).kind.startswith("numpy"):
+                return f"numpy.ndarray.{function}"
+        is_traced = function is not None and not isinstance(function, str | Opaque)
+        return called(node, self.frame) or (full_name(function) if is_traced else "")
 
     def _operands(self, node: ast.AST, spot: syntax.Spot) -> Iterator[Operand]:
         for reference in syntax.references(node):
@@ -155,21 +177,16 @@ class _FrameReader:
             ):
                 reference = reference.value  # type: ignore[attr-defined]
                 value = value_of(reference, self.frame)
-            if value is MISSING or inspect.ismodule(value) or inspect.isroutine(value):
+            is_code = inspect.ismodule(value) or inspect.isroutine(value) or inspect.isclass(value)
+            if value is MISSING or is_code:
                 continue
             found = operand(self._name(reference), value)
             if made := syntax.assignment(reference, spot):
-                found.made_by, found.location = self._origin(made.value, spot), self._at(made)
+                found.made_by, found.location = (
+                    syntax.text_of(made.value, self.file),
+                    self._at(made),
+                )
             yield found
-
-    def _origin(self, value: ast.expr, spot: syntax.Spot) -> str:
-        """The text of `value`, with each random number that it uses written out."""
-        text = syntax.text_of(value, self.file)
-        for name in (each for each in syntax.references(value) if isinstance(each, ast.Name)):
-            earlier = syntax.assignment(name, spot._replace(node=value))
-            if earlier and "rand" in (made := syntax.text_of(earlier.value, self.file)):
-                text = made.join(re.split(rf"(?<![\w.]){name.id}\b(?!=)", text))
-        return text
 
     def conditions(self, passed: set[str]) -> Iterator[Condition]:
         if (spot := self.spot) is None:

@@ -12,6 +12,12 @@ _TITLE = re.compile(
     re.M,
 )
 _FIELD = re.compile(r"^  (Explanation|Hint|Developer debug context): ?(.*)", re.MULTILINE)
+_CALLEES = [
+    re.compile(r"module: (.*?), qualname: ([\w.<>]+)"),
+    re.compile(r"builtin (\w+) "),
+    re.compile(r"<function ([\w.<>]+) at "),
+    re.compile(r"method: <\w*Logger .*?>\.(\w+)"),
+]
 _SECOND = "*** While handling this graph break, another graph break occurred: ***"
 
 
@@ -26,6 +32,15 @@ class LoggedBreak:
     outcome: Literal["resumed", "skipped", "not-resumed"]
     obstacle: str
     """What kept Dynamo from resuming, such as "graph break in loop"."""
+
+    @property
+    def callee(self) -> str:
+        """The function that torch's context names. It stands in where no frame was seen."""
+        found = next(filter(None, (each.match(self.context) for each in _CALLEES)), None)
+        if found is None:
+            return ""
+        name = ".".join(part for part in found.groups() if part and not part.startswith("<"))
+        return f"logging.Logger.{name}" if self.code == "gb0291" else name
 
 
 def read_break(payload: str) -> LoggedBreak:

@@ -68,6 +68,8 @@ def is_scalar(node: ast.expr, scope: ast.AST) -> bool:
     match node:
         case ast.Call(ast.Attribute(ast.Name("torch"), name), [_], []) if name in _REDUCTIONS:
             return True
+        case ast.Call(ast.Attribute(ast.Name("torch"), "rand"), [ast.Tuple([]) | ast.List([])], []):
+            return True
         case ast.Call(ast.Attribute(inner, name), [], []):
             return name in _REDUCTIONS or (name in ("item", "abs") and is_scalar(inner, scope))
         case ast.Compare(left, [_], [right]) | ast.BinOp(left, _, right):

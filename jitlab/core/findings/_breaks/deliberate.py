@@ -1,0 +1,38 @@
+"""The breaks that torch makes on purpose, or that the code asks for."""
+
+from jitlab.core.findings._breaks.record import Record, Seen
+
+_OF_AUTOGRAD = (123, 371, 372, 373, 442, 1042, 1140, 1381, 1724, 4927, 5748, 6663, 7054, 7299, 9186)
+_ASKED_FOR = (25, 30, 98, 99, 4297, 4636)
+_WRAPPERS = ("nn/parallel/", "distributed/fsdp/", "distributed/algorithms/",
+             "distributed/_composable/", "amp/grad_scaler")  # fmt: skip
+
+
+def _is_of_optimizer(seen: Seen) -> bool:
+    # A log names only the function that is disabled, and not its module.
+    is_logged = not seen.cause.expression and seen.callee.startswith("Optimizer.")
+    is_called = seen.callee.startswith("torch.optim.")
+    return is_logged or is_called or seen.is_in("optim/", "_compile.py")
+
+
+RECORDS = [
+    Record(
+        "backward-call",
+        "ends the graph on purpose: backward runs from its own compiled graph",
+        when=lambda seen: (
+            seen.id in _OF_AUTOGRAD
+            or seen.callee in ("Tensor.backward", "torch.autograd.backward", "torch.autograd.grad")
+        ),
+    ),
+    Record(
+        "optimizer",
+        "ends the graph on purpose, within torch's optimizer: there is nothing to fix",
+        when=_is_of_optimizer,
+    ),
+    Record(
+        "torch-internal",
+        "ends the graph on purpose, within torch: there is nothing to fix",
+        when=lambda seen: seen.is_in(*_WRAPPERS) or (seen.id in _ASKED_FOR and seen.is_in("")),
+    ),
+    Record("asked-for", "ends the graph on purpose, as the code asks", _ASKED_FOR),
+]

@@ -1,0 +1,131 @@
+"""A small program for each kind of graph break."""
+
+from typing import NamedTuple
+
+CELL = """\
+import copy, logging, numpy as np, random, threading, time, warnings
+import torch.nn.functional as F
+from torch.autograd import Variable
+torch.manual_seed(0)
+{before}
+def f(x):
+    x = x.sin()
+    {line}
+    return x.cos()
+y = f(torch.rand(2, 4) + 1)
+"""
+
+
+class Example(NamedTuple):
+    kind: str
+    line: str
+    before: str = ""
+    by_hand: tuple[str, str] | None = None
+    """Where the first remedy is words alone: some of those, and the line once they are followed."""
+
+
+def _function(forward="return a * 2", backward="return grad", more="", arguments="a"):
+    return (
+        "class _Own(torch.autograd.Function):\n"
+        f"    @staticmethod\n    def forward(ctx, {arguments}):\n        {forward}\n"
+        f"    @staticmethod\n    def backward(ctx, grad):\n        {backward}\n{more}"
+        "w = torch.ones(4, requires_grad=True)"
+    )
+
+
+_WEIGHT = "w = torch.ones(4, requires_grad=True)"
+_LAYER = (
+    "_layer, _bare = nn.Linear(4, 4), nn.Linear(4, 4)\n_layer.register_{}_hook(lambda *a: None)"
+)
+
+EXAMPLES = [
+    Example("legacy-variable", "x = Variable(x + 1) * Variable(x)"),
+    Example("legacy-variable", "x = x * Variable(w * 2, requires_grad=False)", _WEIGHT),
+    Example("legacy-reduction", "x = nn.MSELoss(size_average=False)(x, x * 2)"),
+    Example("saved-variables", "x = x * _Own.apply(w)",
+            _function("ctx.save_for_backward(a); return a * 2", "return ctx.saved_variables[0]")),
+    Example("numpy-constant", "x = x.view(int(np.prod(x.shape[:-1])), -1)"),
+    Example("numpy-constant", "x = x.sum(np.unique(axes).tolist())", "axes = [1, 0, 1]"),
+    Example("numpy-scalar", "x = F.interpolate(x[None], scale_factor=k)", "k = np.prod([1, 2])"),
+    Example("mixed-bounds", "x = torch.clamp(x, 0, top.data)",
+            "top = nn.Parameter(torch.tensor(0.9))"),
+    Example("mixed-bounds", "x = x.clamp(min=x.mean(), max=0.99)"),
+    Example("grad-flag", "x.requires_grad = False"),
+    Example("new-leaf", "x = x + torch.zeros(4, requires_grad=True)"),
+    Example("new-parameter", "x = x * nn.Parameter(torch.ones(4))"),
+    Example("branch", "x = x * 2 if x.sum() > 0 else x"),
+    Example("random-branch", "x = x * 2 if torch.rand(()) < 0.5 else x"),
+    Example("python-random", "x = x * 2 if np.random.rand() < 0.5 else x"),
+    Example("python-random", "x = x * 2 if random.random() < 0.5 else x"),
+    Example("python-random", "x = x + random.gauss(0, 1)"),
+    Example("value-check", "if x.isnan().any():\n        raise ValueError('NaN')"),
+    Example("loop-exit", "while x.max() > 0.5:\n        x = x / 2"),
+    Example("tensor-logic", "x = x * (x.sum() > 0 and x.max() > 0)"),
+    Example("item", "x = x * x.sum().item()"),
+    Example("int-list", "x = x * sum(x.argmax(1).tolist())"),
+    Example("tensor-as-int", "x = x.repeat(x.argmax() + 1, 1)"),
+    Example("tensor-as-key", "x = x * table[x.argmax()]", "table = [1, 2, 3, 4, 5, 6, 7, 8]"),
+    Example("tensor-comparison", "x = x * torch.equal(x, x * 2)"),
+    Example("dynamic-shape", "x = x[x > 0.5]"),
+    Example("masked-assignment", "x[x > 0.5] *= 2"),
+    Example("missing-output-size", "x = x.repeat_interleave(x.argmax(1), dim=0)"),
+    Example("distribution-check",
+            "x = torch.distributions.Normal(x, x.exp(), validate_args=True).mean"),
+    Example("cumulative-batch-norm", "x = _norm(x)", "_norm = nn.BatchNorm1d(4, momentum=None)",
+            ("momentum", "x = F.batch_norm(x, None, None, training=True, momentum=0.1)")),
+    Example("print", "print('step')"),
+    Example("warning", "warnings.warn('old')"),
+    Example("warning", "warnings.warn('old', FutureWarning)"),
+    Example("logging", "log.info('step')", "log = logging.getLogger('example')"),
+    Example("tensor-text", "print(f'{x.sum().item():.2f}')"),
+    Example("seed", "torch.manual_seed(0)"),
+    Example("random-fill", "x = x + torch.empty(4).random_(0, 2)"),
+    Example("generator", "x = x + torch.rand(4, generator=g)", "g = torch.Generator()"),
+    Example("failed-import",
+            "try:\n        from absent import fast\n    except ImportError:\n        fast = None"),
+    Example("rnn", "x = _gru(x)[0]", "_gru = nn.GRU(4, 4)"),
+    Example("rnn", "x = _lstm(x)[0]", "_lstm = nn.LSTM(4, 4)"),
+    Example("inplace-view", "x = x + given.unsqueeze_(0)", "given = torch.ones(4)"),
+    Example("storage-change", "x.resize_(4, 2)"),
+    Example("storage-change", "x.data = x * 2"),
+    Example("out-argument", "x = torch.add(x, 1, out=torch.empty(0))"),
+    Example("deepcopy", "x = copy.deepcopy(x)"),
+    Example("inference-check", "x = x * torch.is_inference_mode_enabled()"),
+    Example("duplicate-input", "x = x * _Own.apply(w, w)",
+            _function("return a * b", "return grad, grad", arguments="a, b")),
+    Example("backward-hook", "x = _layer(x * w)", _LAYER.format("full_backward") + f"\n{_WEIGHT}"),
+    Example("tensor-hook", "x = x * w; x.register_hook(lambda g: seen.append(1))",
+            f"seen = []\n{_WEIGHT}"),
+    Example("side-effect",
+            "x = torch.utils.checkpoint.checkpoint(_block, x * w, use_reentrant=False)",
+            f"import torch.utils.checkpoint\nseen = []\n{_WEIGHT}\n"
+            "def _block(a):\n    seen.append(1)\n    return a.sin()"),
+    # For the rest, only the author of the code can write the change.
+    Example("backward-hook", "x = _layer(x)", _LAYER.format("backward"),
+            ("hook off", "x = _bare(x)")),
+    Example("clock", "start = time.time()", "", ("outside", "pass")),
+    Example("lock", "with key: x = x + 1", "key = threading.Lock()",
+            ("around the call", "x = x + 1")),
+    Example("context-manager", "with view: x = x + 1", "view = memoryview(b'')",
+            ("around the call", "x = x + 1")),
+    Example("definition", "class Pair: pass", "", ("outside", "pass")),
+    Example("sparse", "x = torch.sparse.mm(a, x)", "a = torch.eye(2).to_sparse(); d = a.to_dense()",
+            ("to_dense", "x = d @ x")),
+    Example("float-list", "x = x * x[0].tolist()[0]", "", ("Keep it a tensor", "x = x * x[0, 0]")),
+    Example("missing-output-size", "x = F.one_hot(x.argmax(1)).float()", "",
+            ("num_classes", "x = F.one_hot(x.argmax(1), num_classes=4).float()")),
+    Example("tensor-sort", "x = sorted([x[0, 0], x[0, 1]])[0]", "",
+            ("argsort", "x = torch.stack([x[0, 0], x[0, 1]]).sort().values[0]")),
+    Example("packed-sequence", "x = nn.utils.rnn.pack_padded_sequence(x, n, True).data",
+            "n = torch.tensor([4, 2])", ("mask", "x = x * (torch.arange(4) < n[:, None])")),
+    Example("retain-grad", "x = x * w; x.retain_grad()", _WEIGHT, ("Split", "x = x * w")),
+    Example("custom-jvp", "x = x * _Own.apply(w)",
+            _function(more="    @staticmethod\n    def jvp(ctx, t):\n        return t\n"),
+            ("Remove that method", "x = x * w * 2")),
+    Example("numpy-function", "x = x[torch.as_tensor(np.random.choice(2, 1, replace=False))]", "",
+            ("randperm", "x = x[torch.randperm(2)[:1]]")),
+    Example("memory-address", "x = x * (x.data_ptr() % 16)", "",
+            ("is_compiling", "x = x if torch.compiler.is_compiling() else x * x.data_ptr()")),
+    Example("untraceable", "x = x * os.getpid()", "import os; pid = os.getpid()",
+            ("pass in its result", "x = x * pid")),
+]  # fmt: skip

@@ -1,0 +1,108 @@
+"""Each kind of break is told from facts, and its first remedy removes it."""
+
+import ast
+import builtins
+import itertools
+
+import pytest
+import torch
+
+import jitlab
+from jitlab.core.source.edits import Text
+from tests.findings.break_examples import CELL, EXAMPLES
+from tests.findings.follow import edited, flags_of, has_data, rewritten, settings_of
+
+QUICK = ("legacy-variable", "numpy-constant", "mixed-bounds", "grad-flag", "python-random",
+         "failed-import", "item", "saved-variables", "untraceable")  # fmt: skip
+each_example = pytest.mark.parametrize(
+    "example",
+    [pytest.param(each, marks=[pytest.mark.slow] * (each.kind not in QUICK)) for each in EXAMPLES],
+    ids=lambda each: each.kind,
+)
+
+
+def warned(report):
+    return [f for f in report.findings if f.severity != "info" and f.caused_by is None]
+
+
+def run(shell, cell, flags=""):
+    shell.run(f"{cell.partition(chr(10))[0]} {flags}\n{cell.partition(chr(10))[2]}", may_fail=False)
+    return warned(jitlab.report())
+
+
+def follow(shell, finding):
+    """The warnings that are left once the first remedy of `finding` has been followed."""
+    remedy = finding.remedies[0]
+    cell = edited(Text.read(finding.location.file), remedy)
+    with settings_of(remedy):
+        if remedy.rewrite:
+            finding = run(shell, cell)[0] if remedy.edits else finding
+            cell = rewritten(finding, remedy.rewrite)
+        return run(shell, cell, flags_of(remedy))
+
+
+@each_example
+def test_the_first_remedy_removes_the_break_and_keeps_the_result(shell, example):
+    cell = CELL.format(before=example.before, line=example.line)
+    [finding] = warned(shell.jit(cell))
+    remedy, before = finding.remedies[0], shell["y"]
+    assert finding.cause.kind == example.kind and finding.fix.startswith(remedy.text)
+    if example.by_hand:
+        words, line = example.by_hand
+        assert words in remedy.text
+        assert warned(shell.jit(CELL.format(before=example.before, line=line))) == []
+        return
+    assert has_data(remedy)
+    assert follow(shell, finding) == []
+    if "random" not in example.kind and example.kind != "generator":
+        torch.testing.assert_close(shell["y"], before)
+        assert shell["y"].requires_grad == before.requires_grad or remedy.alters
+
+
+MISLEADING = ("Sparse", "Generator", "Numpy", "LSTM", "warn", "seed", "rand", "data_ptr",
+              "deepcopy", "Optimizer", "requires_grad", "lock", "ndarray", "print")  # fmt: skip
+
+
+def renamed(source, shift):
+    """`source` with misleading words for all the names that it binds, and in its messages."""
+    tree = ast.parse(source)
+    nodes = list(ast.walk(tree))
+    bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    bound |= {n.arg for n in nodes if isinstance(n, ast.arg)}
+    bound |= {n.name for n in tree.body if isinstance(n, ast.FunctionDef | ast.ClassDef)}
+    words = itertools.islice(itertools.cycle(MISLEADING), shift, None)
+    names = {
+        old: "_" * old.startswith("_") + next(words) + "_"
+        for old in sorted(bound - {*vars(builtins)})
+    }
+    for node in nodes:
+        for field in ("id", "name", "arg")[: 2 if isinstance(node, ast.keyword) else 3]:
+            if getattr(node, field, None) in names and not isinstance(node, ast.alias):
+                setattr(node, field, names[getattr(node, field)])
+        if isinstance(node, ast.Constant) and node.value in ("step", "old", "NaN", "example"):
+            node.value = " ".join(MISLEADING)
+    return ast.unparse(tree)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shift", [0, 5, 10])
+@each_example
+def test_no_name_or_string_changes_a_cause(shell, example, shift):
+    cell = renamed(CELL.format(before=example.before, line=example.line), shift)
+    assert [finding.cause.kind for finding in warned(shell.jit(cell))] == [example.kind]
+
+
+@pytest.mark.parametrize("name", ["SparseMoeBlock", "Generator", "NumpyRouter", "LSTM", "lock"])
+def test_the_name_of_a_class_changes_no_cause(shell, name):
+    before = f"class {name}: pass\nseed = {name}()"
+    [finding] = warned(shell.jit(CELL.format(before=before, line="seed.__sizeof__()")))
+    assert finding.cause.kind == "untraceable"
+
+
+def test_breaks_with_one_fix_are_one_finding_whose_remedy_covers_them_all(shell):
+    line = "x = Variable(x) + 1\n    x = Variable(x * 2).exp()\n    x = Variable(x).sin()"
+    report = shell.jit(CELL.format(before="", line=line))
+    [finding] = warned(report)
+    assert len(report.breaks) == len(finding.remedies[0].edits) == 3
+    assert [bool(each.fix) for each in report.findings] == [True, False, False]
+    assert follow(shell, finding) == []
