@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.faults.suite import BEYOND_ROUNDING, Suite
 from benchmarks.faults.training import MODELS
+from jitlab.core.measure.correctness import compare_runs
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 BANDS = ((0, 1), (1, 3), (3, BEYOND_ROUNDING), (BEYOND_ROUNDING, 100), (100, math.inf))
@@ -27,7 +28,12 @@ def main() -> None:
     parser.add_argument("--healthy", type=int, default=20, help="seeds for each model and dtype")
     parser.add_argument("--faulty", type=int, default=1, help="likewise, each with all its faults")
     parser.add_argument("--seed", type=int, default=1000, help="the first")
+    parser.add_argument(
+        "--as-large", action="store_true", help="judge as a large call is judged: float64 last"
+    )
     options = parser.parse_args()
+    if options.as_large:
+        compare_runs.SMALL_CALL = 0
     healthy, planted, seed = [], [], options.seed
     for model in options.models:
         for dtype in options.dtypes:
@@ -39,7 +45,12 @@ def main() -> None:
             print(f"faults beyond rounding {tally(each.outcome for each in beyond)}")
             for n, check in enumerate(checks):
                 if not check.ok:
-                    print(f"    seed {seed + n}:", *repr(check).splitlines()[:2])
+                    print(
+                        f"    seed {seed + n}:",
+                        check.outcome,
+                        *check.caveats[:1],
+                        *(each.text for each in check.differences[:2]),
+                    )
             for each in beyond:
                 if each.outcome != "mismatch":
                     print("    missed:", each)

@@ -41,14 +41,17 @@ class _Remembering(RunComparer):
 
     def start_afresh(self):
         """Each fault is judged as the first would be, with no samples counted yet."""
-        self._errors.clear()
+        self._doubts.clear()
+        self._sampled_phrases.clear()
         self._decided_by_rounding.clear()
         self.lost.clear()
 
-    def reference_run(self, sample):
+    @contextlib.contextmanager
+    def eager_again(self, sample, seen):
         if sample not in self._runs:
-            self._runs[sample] = super().reference_run(sample)
-        return self._runs[sample]
+            with super().eager_again(sample, seen) as (values, coarser):
+                self._runs[sample] = copy.deepcopy(values), coarser
+        yield self._runs[sample]
 
 
 class Suite:

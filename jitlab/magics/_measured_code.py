@@ -27,7 +27,10 @@ def read_line(
     the work, so the whole line is measured.
     """
     expression = _expression(text)
-    if needs_arguments or isinstance(expression, ast.Name | ast.Attribute):
+    # A bare `model.forward` computes nothing, and `parse_call` says so.
+    if needs_arguments or (
+        isinstance(expression, ast.Name | ast.Attribute) and _is_a_path(expression)
+    ):
         return parse_call(shell, text, names)
     line, cell = _place()
     whole = as_call(text, shell.user_global_ns, names, line, cell)

@@ -330,3 +330,52 @@ def test_unusual_results_are_no_false_alarm(fn, compared):
     result = jitlab.check(jit(fn), (x,))
     assert result.ok and compared in {each.subject for each in result.comparisons}
     assert x.grad is None
+
+
+def noisy_layers():
+    return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 4))
+
+
+@pytest.mark.parametrize("shift", [100, 0.01])
+def test_with_dropout_it_is_the_graph_that_runs_that_is_judged(shift):
+    """The small shift is lost among the draws, and shows only from the same seed."""
+    net, x = noisy_layers(), torch.randn(8, 16)
+    model = torch.compile(lambda x: net(x))
+    with torch.no_grad():
+        assert jitlab.check(model, (x,)).outcome == "match"
+        net[3].register_forward_hook(lambda module, args, out: out + shift)
+        result = jitlab.check(model, (x,))
+    assert different(result) == {("output", "result")} and "guards passed" in result.culprit.text
+
+
+@pytest.mark.parametrize("only_with", ["max_autotune", "its own numbers"])
+def test_with_dropout_a_fault_that_needs_the_users_options_is_found(only_with):
+    config = torch._inductor.config
+
+    def damage(graph):
+        if config.max_autotune if only_with == "max_autotune" else not config.fallback_random:
+            for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
+                node.target = torch.ops.aten.cos.default
+
+    target = jitlab.jit(lambda x: F.dropout(x.sin(), 0.1), mode="max-autotune-no-cudagraphs")
+    with config.patch(post_grad_custom_post_pass=damage):
+        assert different(jitlab.check(target, (torch.randn(64),))) == {("output", "result")}
+
+
+@pytest.mark.slow
+def test_a_graph_that_has_become_dynamic_draws_as_a_fresh_one_does():
+    net = jitlab.jit(noisy_layers())
+    for rows in (3, 5):
+        net(torch.randn(rows, 16))
+    assert jitlab.check(net, (torch.randn(37, 16),)).outcome == "match"
+
+
+def test_nan_that_only_compiled_code_has_is_a_mismatch_with_its_cure():
+    def norm(x, mean, square):
+        return (x - mean) / torch.sqrt(square - mean * mean + 1e-5)
+
+    x = torch.full((8, 16), 1.046875).bfloat16()
+    result = jitlab.check(jitlab.jit(norm), (x + 1, x.mean(0), (x * x).mean(0)))
+    assert "is NaN compiled, but finite in eager" in result.differences[0].text
+    assert "emulate_precision_casts" in result.culprit.fix
+    assert result.culprit.locations[0].line == norm.__code__.co_firstlineno + 1

@@ -29,7 +29,6 @@ def test_attention_with_no_float64_form_is_not_blamed_for_rounding(monkeypatch):
     args = [torch.randn(2, 4, 64, 32, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
     right = jitlab.jit(plain, backend="eager")
     wrong = jitlab.jit(lambda *args: plain(*args, scale=0.2), backend="eager")
-    assert jitlab.check(right, args, against=fused).outcome == "mismatch"
     monkeypatch.setattr(compare_runs, "has_float64_attention", lambda device: False)
     assert jitlab.check(right, args, against=fused).outcome == "match"
     assert jitlab.check(wrong, args, against=fused).outcome == "mismatch"

@@ -60,6 +60,11 @@ def test_any_statement_can_be_measured(notebook, code, target, compared):
 
 def test_a_statement_that_yields_nothing_is_not_passed(notebook):
     assert notebook.run("%jit_check -o print(f(x))").result.outcome == "inconclusive"
+    assert notebook.run("%jit_check -o --no-backward print(f(x))").result.outcome == "match"
+
+
+def test_an_attribute_of_a_call_is_measured(notebook):
+    assert notebook.run("%jit_check -o f(x).max(0).values").result.outcome == "match"
 
 
 def test_a_model_among_the_arguments_is_part_of_the_work(notebook):

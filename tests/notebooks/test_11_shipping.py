@@ -39,6 +39,12 @@ def test_the_exercise(lesson):
     assert lesson.hand_in(lesson.solution).startswith("Solved")
 
 
+def test_a_head_that_is_all_nan_for_one_row_is_no_solution(lesson):
+    answer = lesson.hand_in(lesson.solution.replace(".nan_to_num(1.0)", ""))
+    assert answer.startswith("Not yet. The check is inconclusive at `scores.shape[0]=1`")
+    assert "all NaN" in answer
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_minilm_goes_to_a_checked_and_timed_package(lesson):

@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from torch._dynamo import eval_frame
 from jitlab.core.torch_api import dynamo, dynamo_cache, versions
 
 _WRAPPER = "compile_wrapper"
+WRAPPER_ATTRIBUTES = ("forward", "_forward", "_compiled_call_impl")
+"""Where a compiled module keeps its wrapper."""
 # Eager `torch.cond` and `flex_attention` call `torch.compile` for their own ends.
 _TORCHS_OWN = ("torch._higher_order_ops.", "torch.nn.attention.")
 
@@ -69,6 +71,13 @@ def entrance_of(fn: Any) -> Entrance | None:
     cells = dict(zip(fn.__code__.co_freevars, fn.__closure__, strict=True))
     context = cells["self"].cell_contents
     return Entrance(context, cells["fn"].cell_contents) if context.callback else None
+
+
+def callee_slot(fn: Any) -> CellType | None:
+    """The variable from which `fn` calls the user's code, if `fn` is plain `torch.compile`'s."""
+    if type(fn) is not FunctionType or fn.__code__.co_name != _WRAPPER or not fn.__closure__:
+        return None
+    return dict(zip(fn.__code__.co_freevars, fn.__closure__, strict=True)).get("fn")
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@
 
 import bisect
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType
 from typing import Any, NamedTuple
 
@@ -95,6 +97,23 @@ class GraphRecorder:
         graph = self._makers[index] if index >= 0 else None
         if graph and hasattr(node._forward_cls, "_aot_id"):
             self.runs.append(GraphRun(graph, True, start, end))
+
+
+@contextlib.contextmanager
+def wrapped(around: Callable[[LiveGraph, Callable[[], Any], Sequence[Any]], Any]) -> Iterator[None]:
+    """On this thread, `around(graph, run, inputs)` runs each graph that has been compiled by now."""
+    thread = threading.get_ident()
+
+    def through(graph: LiveGraph, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return run(*args, **kwargs)
+        return around(graph, lambda: run(*args, **kwargs), args)
+
+    with contextlib.ExitStack() as undo:
+        for graph, slot in _slots():
+            undo.callback(setattr, slot, "cell_contents", slot.cell_contents)
+            slot.cell_contents = functools.partial(through, graph, slot.cell_contents)
+        yield
 
 
 def _slots() -> Iterator[tuple[LiveGraph, CellType]]:

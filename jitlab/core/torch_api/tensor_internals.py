@@ -83,14 +83,23 @@ def has_plain_storage(value: object) -> bool:
         and value.layout == torch.strided
         and not (value.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(value))
         and torch._C._has_storage(value)
-        and not torch._is_functional_tensor(value)
+        and not (torch._is_functional_tensor(value) or is_only_zeros(value))
     )
+
+
+def is_only_zeros(tensor: torch.Tensor) -> bool:
+    """Whether it is forward-mode AD's tensor of zeros, which has a storage but no memory."""
+    return bool(tensor._is_zerotensor())
 
 
 def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """The tensors in which a wrapper subclass, such as a nested tensor, keeps its data."""
     flatten = getattr(tensor, "__tensor_flatten__", None)
     return {name: getattr(tensor, name) for name in flatten()[0]} if flatten else {}
+
+
+def writes_arguments(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -27,7 +27,7 @@ from jitlab.core.trials.state.pieces import Variable
 from jitlab.core.trials.state.reach import Reach, autograd_nodes
 from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.core.trials.stop_button import StopButton
-from jitlab.core.trials.subject import Subject, Variant
+from jitlab.core.trials.subject import Stance, Subject, Variant
 
 under_way = contextvars.ContextVar("under_way", default=False)
 """Whether the code that is running is a measurement's, and so is not itself to be measured."""
@@ -176,24 +176,25 @@ class Trial:
                     stack.enter_context(torch.autocast(device, enabled=False))
             yield
 
-    def run(self, variant: Variant) -> Any:
+    def run(self, variant: Variant, within: Stance = contextlib.nullcontext) -> Any:
+        """`within` makes a context to enter once the variant's stance is in place."""
         try:
-            return self._run_the_call(variant)
+            return self._run_the_call(variant, within)
         finally:
             # The user's code may have swallowed either.
             self.stop_button.raise_if_pressed()
             if self._guard.error:
                 raise Stopped
 
-    def _run_the_call(self, variant: Variant) -> Any:
+    def _run_the_call(self, variant: Variant, within: Stance) -> Any:
         args, kwargs = self.arguments.fresh()
         subject = next((each for each in self._subjects() if each.eager is variant), None)
         if subject is None or subject in self._surveyed:
-            with variant.stance():
+            with variant.stance(), within():
                 return variant.fn(*args, **kwargs)
         # The first eager run also shows what the call reaches, so that takes no run of its own.
         self._surveyed.add(subject)
-        with subject.surveying(), compiled_calls.backward_passes() as passes:
+        with subject.surveying(), compiled_calls.backward_passes() as passes, within():
             result = variant.fn(*args, **kwargs)
         self.runs_backward |= bool(passes)
         return result

@@ -13,8 +13,10 @@ from jitlab.core.measure.correctness.compare_values import (
     compare,
     excuse,
 )
-from jitlab.core.measure.correctness.float64_reference import SAMPLES, Float64Reference, Sample
-from jitlab.core.measure.correctness.rounding_error import RoundingError
+from jitlab.core.measure.correctness.doubt import Doubt
+from jitlab.core.measure.correctness.float64_reference import Float64Reference
+from jitlab.core.measure.correctness.rounding_error import NOT_STEPPED
+from jitlab.core.measure.correctness.rounding_samples import SAMPLES, Rerounding, Sample
 from jitlab.core.replay import rebuild
 from jitlab.core.replay.graph_spec import GraphSpec, Layout
 from jitlab.core.replay.sample_inputs import all_finite, made_up
@@ -32,8 +34,10 @@ def against_eager(graph: GraphSpec, compiled: Callable[..., Any]) -> list[Compar
     reseeded = _observe(graph, eager, positive, seed=1)
 
     @functools.cache
-    def reference(sample: Sample | None) -> Seen:
-        return _observe(graph, eager, positive, reference=Float64Reference(sample))
+    def reference(sample: Sample | None) -> tuple[Seen, float]:
+        """The values in float64, or those of a sample of rounding, with its coarseness."""
+        mode = Rerounding(sample) if sample else Float64Reference()
+        return _observe(graph, eager, positive, mode=mode), getattr(mode, "coarser", 1)
 
     comparisons = []
     for key in expected | actual:
@@ -42,11 +46,12 @@ def against_eager(graph: GraphSpec, compiled: Callable[..., Any]) -> list[Compar
         if comparison.agreement == "different" and comparable(*pair):
             if compare(*key, pair[0], reseeded.get(key)).agreement != "equal":
                 excuse(comparison, "it depends on random numbers, which a kernel draws otherwise")
-            elif key in reference(None):
-                error = RoundingError(pair[0], reference(None)[key])
-                for sample in SAMPLES:
-                    error.add(reference(sample)[key], sample.coarser)
-                allow_for_rounding(comparison, error.judge(pair[1], 1.0), error, pair[1])
+            elif key in (exact := reference(None)[0]):
+                doubt = Doubt(*pair)
+                doubt.add_exact(exact[key], pair[1])
+                for values, coarser in map(reference, SAMPLES):
+                    doubt.add(values[key], coarser)
+                allow_for_rounding(comparison, doubt.judge(pair[1], 1.0, NOT_STEPPED), doubt, *pair)
         comparisons.append(comparison)
     return comparisons
 
@@ -56,12 +61,12 @@ def _observe(
     function: Callable[..., Any],
     positive: bool,
     seed: int = 0,
-    reference: Float64Reference | None = None,
+    mode: Float64Reference | Rerounding | None = None,
 ) -> Seen:
-    """With `reference`, the values are its float64 ones."""
-    with reference or contextlib.nullcontext():
+    """Under a `Float64Reference`, the values are its float64 ones."""
+    with mode or contextlib.nullcontext():
         seen = _run(graph, function, positive, seed)
-    read = reference.of if reference else torch.detach
+    read = mode.of if isinstance(mode, Float64Reference) else torch.detach
     return {k: read(v) if isinstance(v, torch.Tensor) else v for k, v in seen.items()}
 
 

@@ -2,35 +2,51 @@
 
 import contextlib
 import functools
-import random
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jitlab.core.errors import JitlabError, first_line
+from jitlab.core.measure.correctness import memory_need, python_numbers
 from jitlab.core.measure.correctness.compare_values import (
     allow_for_rounding,
     comparable,
     compare,
+    differs,
     excuse,
 )
-from jitlab.core.measure.correctness.float64_reference import SAMPLES, Float64Reference, Sample
+from jitlab.core.measure.correctness.doubt import Doubt
+from jitlab.core.measure.correctness.float64_reference import Float64Reference
 from jitlab.core.measure.correctness.optimizers import Optimizers
-from jitlab.core.measure.correctness.rounding_error import RoundingError, Standing, Stepped
-from jitlab.core.measure.correctness.run_once import GENERATORS, Key, Observation, Outline, observe
-from jitlab.core.measure.correctness.tolerance import distance, magnitude, ordinary_size
+from jitlab.core.measure.correctness.rounding_error import Standing, Stepped
+from jitlab.core.measure.correctness.rounding_samples import SAMPLES, Rerounding, Sample
+from jitlab.core.measure.correctness.run_once import (
+    NUMBERS,
+    TANGENT,
+    Key,
+    Observation,
+    Outline,
+    live_run,
+    observe,
+)
+from jitlab.core.measure.correctness.tolerance import chunks, magnitude, ordinary_size, spread
 from jitlab.core.report.measurements import Comparison
-from jitlab.core.torch_api import devices
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial
 
-_SEEDS = (1, 2, 3)
+SMALL_CALL = 100_000
+"""With no more elements than this in its state and its results, float64 costs a call little."""
+_ENOUGH_TO_LOSE = 6
+"""After this many samples, only float64 can tell a value that is lost from one that is zero."""
 _FEWEST_STUCK = 8
 """With fewer elements, rounding may be all that kept each of them from moving."""
+_KIND = re.compile(r"\['\w+'\]$")
+"""The end of a name that the same tensor of each parameter's optimizer state has."""
+
+_NOT_BEYOND: tuple[Standing, ...] = ("within", "zero", "stepped-by-noise", "lost")
 
 Pairs = dict[Key, tuple[Any, Any]]
 
@@ -38,13 +54,21 @@ Pairs = dict[Key, tuple[Any, Any]]
 class RunComparer:
     """The further eager runs that a disagreement calls for are made only then."""
 
-    def __init__(self, trial: Trial, backward: bool, samples: Sequence[Sample] = SAMPLES) -> None:
+    def __init__(
+        self,
+        trial: Trial,
+        backward: bool,
+        samples: Sequence[Sample] = SAMPLES,
+        reference: Variant | None = None,
+    ) -> None:
         if trial.device.type == "mps":
             raise JitlabError(
                 "Results are compared in float64, which MPS lacks. Make the call on the CPU."
             )
         self.trial, self._samples = trial, samples
-        self.eager = observe(trial, trial.subject.reference, backward)
+        memory_need.require_fit(trial, backward)
+        self.reference = reference or trial.subject.reference
+        self.eager = observe(trial, self.reference, backward)
         self.backward = backward and self.eager.backward_error is None
         self.optimizers = Optimizers(trial.state)
         self.random = self.eager.drew
@@ -53,26 +77,35 @@ class RunComparer:
         """Why a float64 reference that was needed could not be made."""
         self.lost: set[Key] = set()
         """What is not comparable because it is lost in eager's own error."""
-        self._errors: dict[Key, RoundingError | None] = {}
-        """Those that have had every sample. None where the reference has no such value."""
+        self.used_tf32 = False
+        self.explained: dict[Key, tuple[float, float]] = {}
+        """What `RoundingError.explained` has said of each value that samples have judged."""
+        self._doubts: dict[Key, Doubt] = {}
+        """Those that have had every sample."""
+        self._sampled_phrases: set[Key] = set()
         self._scales: dict[str, float] = {}
         self._decided_by_rounding: set[Key] = set()
 
     def observe(self, variant: Variant) -> Observation:
         return observe(self.trial, variant, self.backward)
 
-    def verdicts(self, seen: Observation, only: Collection[Key] = ()) -> dict[Key, Comparison]:
+    def values(self, seen: Observation) -> dict[Key, Any]:
+        """All that `seen` has, for whatever it or eager changes."""
+        return seen.including([*self.eager.changes, *seen.changes], self.trial.state)
+
+    def verdicts(
+        self, seen: Observation, only: Collection[Key] = (), most_samples: int | None = None
+    ) -> dict[Key, Comparison]:
         """A comparison of each value, or of those in `only`."""
         if error := seen.error or seen.backward_error:
             subject = "the call" if seen.error else "backward"
             text = f"Compiled, {subject} raises, and in eager it does not. {first_line(error)}"
             return {("exception", subject): Comparison(subject, "exception", "different", text)}
-        pairs = self._pairs(self.eager, seen)
-        pairs = {key: pair for key, pair in pairs.items() if key in only or not only}
-        found = {key: compare(key[1], key[0], *pair) for key, pair in pairs.items()}
-        self._allow_for_rounding(found, pairs, seen)
+        pairs = self.pairs(self.eager, seen, only)
+        found = {key: compare(key[1], key[0], *pair, worded=False) for key, pair in pairs.items()}
+        self._allow_for_rounding(found, pairs, seen, most_samples)
         for key, (eager, compiled) in pairs.items():
-            if key in self._before and _is_stuck(self._before[key], eager, compiled):
+            if _is_stuck(self._before.get(key), eager, compiled):
                 text = f"`{key[1]}` changes in eager, and compiled it stays exactly as it was."
                 found[key] = Comparison(key[1], key[0], "different", text, found[key].max_error)
             elif found[key].agreement == "equal" and _is_all_nan(eager):
@@ -87,134 +120,162 @@ class RunComparer:
         return found
 
     def _allow_for_rounding(
-        self, found: dict[Key, Comparison], pairs: Pairs, seen: Observation
+        self, found: dict[Key, Comparison], pairs: Pairs, seen: Observation, most: int | None
     ) -> None:
-        suspects = {key for key in differing(found) if comparable(*pairs[key])}
-        errors = {key: self._errors[key] for key in suspects & self._errors.keys()}
+        """Gathers evidence on the values that differ, for as long as any of them is in doubt."""
+        numbers = {key: each for key in differing(found) if (each := _as_tensors(*pairs[key]))}
+        # Rounding may decide a count or a shape, but not a type or what shares memory.
+        phrases = {k for k in differing(found) - numbers.keys() if not _is_about_another(k)}
+        phrases -= self._sampled_phrases
+
+        def settle(key: Key, doubt: Doubt, unless: Collection[Standing] = ()) -> bool:
+            standing = doubt.judge(numbers[key][1], self._scale(key), self._step(key))
+            standings[key] = standing
+            if standing in unless:
+                return False
+            text = found[key].text
+            allow_for_rounding(found[key], standing, doubt, *numbers[key])
+            if standing == "beyond" and text:  # A phrase is shown whole.
+                found[key].text = text
+            elif standing == "lost":
+                self.lost.add(key)
+            if doubt.error:
+                self.explained[key] = doubt.error.explained()
+            return True
+
         standings: dict[Key, Standing] = {}
+        doubts: dict[Key, Doubt] = {}
+        for key, pair in numbers.items():
+            # Another run may have other elements at fault than the ones that were kept.
+            known = self._doubts.get(key)
+            if not (known and settle(key, known, () if known.is_whole else _NOT_BEYOND)):
+                doubts[key] = Doubt(*pair)
+        for count, sample in enumerate(self._evidence(most)):
+            if not (doubts or phrases):
+                break
+            only_lost = not phrases and all(standings.get(key) == "lost" for key in doubts)
+            if sample and only_lost and count > _ENOUGH_TO_LOSE:
+                continue
+            with self.eager_again(sample, seen) as (values, coarser):
+                for key in values.keys() & {*doubts, *phrases}:
+                    eager, compiled = pairs[key]
+                    if key in phrases:
+                        if _outline(eager) != _outline(values[key]) == _outline(compiled):
+                            self._decided_by_rounding.add(key)
+                    elif (value := _shaped_like(values[key], eager)) is None:
+                        continue
+                    elif sample:
+                        doubts[key].add(value, coarser)
+                    else:
+                        doubts[key].add_exact(value, numbers[key][1])
+                values = value = None  # type: ignore[assignment]
+            phrases -= self._decided_by_rounding
+            doubts = {k: d for k, d in doubts.items() if not settle(k, d, ("beyond", "lost"))}
+        for key, doubt in doubts.items():
+            settle(key, doubt)
+        if most is None:
+            self._doubts |= doubts
+            self._sampled_phrases |= phrases
 
-        def judge(key: Key) -> Standing:
-            error = errors[key]
-            if error is None:
-                return "beyond"
-            return error.judge(pairs[key][1], self._scale(key), self._step(key, error.exact))
+    def _evidence(self, most: int | None) -> list[Sample | None]:
+        """None stands for float64. It takes several times a call's time and memory, so a large
+        call gets it only for what the samples leave in doubt."""
+        if most is not None:
+            return [*self._samples[:most]]
+        tensors = [*(each for _, each in self.trial.state.tensors), *self.eager.values.values()]
+        elements = sum(each.numel() for each in tensors if isinstance(each, torch.Tensor))
+        return [None, *self._samples] if elements <= SMALL_CALL else [*self._samples, None]
 
-        if unknown := suspects - errors.keys():
-            exact = self._reference(None, seen, pairs)
-            for key in unknown:
-                eager = pairs[key][0]
-                fits = _shaped_like(exact.get(key), eager)
-                errors[key] = RoundingError(eager, exact[key]) if fits else None
-            del exact
-            # One sample at a time, since each is as large as all the gradients in float64.
-            for number, sample in enumerate(self._samples):
-                if not (unsettled := {key: e for key in unknown if (e := errors[key])}):
-                    break
-                values = self._reference(sample, seen, pairs)
-                for key, error in unsettled.items():
-                    if _shaped_like(values.get(key), error.eager):
-                        error.add(values[key], sample.coarser)
-                    if number and (standing := judge(key)) not in ("beyond", "lost"):
-                        standings[key] = standing
-                        unknown.remove(key)
-            self._errors |= {key: errors[key] for key in unknown}
-        for key in suspects:
-            if reference := errors[key]:
-                standing = standings.get(key) or judge(key)
-                allow_for_rounding(found[key], standing, reference, pairs[key][1])
-                if standing == "lost":
-                    self.lost.add(key)
-
-    def reference_run(self, sample: Sample | None) -> Observation:
-        """The eager call in float64: exact, or with a `sample` of rounding."""
-        eager = self.trial.subject.reference
+    @contextlib.contextmanager
+    def eager_again(
+        self, sample: Sample | None, seen: Observation
+    ) -> Iterator[tuple[dict[Key, Any], float]]:
+        """Yields the live values of a `sample` of rounding and its coarseness, or float64's."""
+        mode = Rerounding(sample) if sample else Float64Reference()
         watching = self.optimizers.watching(exact=sample is None)
         # Attention in plain operators would draw other numbers for its dropout.
-        is_fused = self.random or has_float64_attention(self.trial.device)
-        with contextlib.nullcontext() if is_fused else sdpa_kernel(SDPBackend.MATH):
-            return observe(self.trial, eager, self.backward, Float64Reference(sample), watching)
+        is_fused = sample or self.random or has_float64_attention(self.trial.device)
+        with (
+            contextlib.nullcontext() if is_fused else sdpa_kernel(SDPBackend.MATH),
+            live_run(self.trial, self.reference, self.backward, mode, watching) as run,
+        ):
+            self.random |= run.drew
+            if isinstance(mode, Rerounding):
+                self.used_tf32 |= mode.used_tf32
+            else:
+                self.float64_error = run.error or run.backward_error
+            changed = [*self.eager.changes, *seen.changes]
+            values = {} if run.error else run.including(changed, self.trial.state)
+            try:
+                yield values, mode.coarser if isinstance(mode, Rerounding) else 1
+            finally:
+                values.clear()
 
-    def _reference(self, sample: Sample | None, seen: Observation, pairs: Pairs) -> dict[Key, Any]:
-        run = self.reference_run(sample)
-        self.random |= run.drew
-        if sample is None:
-            self.float64_error = run.error or run.backward_error
-        if run.error:
-            return {}
-        values = run.including([*run.changes, *self.eager.changes, *seen.changes], self.trial.state)
-        for key, (eager, compiled) in pairs.items():
-            # A count or a shape that came out as compiled code has it, with only rounding changed.
-            if key in values and _outline(eager) != _outline(values[key]) == _outline(compiled):
-                self._decided_by_rounding.add(key)
-        return values
-
-    def _step(self, key: Key, exact: torch.Tensor) -> Stepped:
-        by_noise = self.optimizers.stepped_by_noise(key[1])
+    def _step(self, key: Key) -> Stepped:
         precision = self.optimizers.step_precision.get(key[1])
-        if precision is None or key not in self._before:
-            return Stepped(0.0, by_noise, power=2)
-        step = distance(exact, self._before[key]).nan_to_num(posinf=0)
-        # Weight decay may cancel the rest of an element's step, but not its error.
-        return Stepped(precision * (step + step.mean() / 2), by_noise, power=1)
+        before = None if precision is None else self._before.get(key)
+        return Stepped(before, precision or 0.0, self.optimizers.stepped_by_noise(key[1]))
 
     def _scale(self, key: Key) -> float:
-        """The size of the other gradients, for a gradient, or else that of the inputs."""
-        if key[0] == "gradient":
-            peers = [value for (aspect, _), value in self._eager_values.items() if aspect == key[0]]
-        else:
-            peers = [tensor for _, tensor in self.trial.arguments.named]
-        if key[0] not in self._scales:
+        """The size of the others of its kind, for a gradient or an optimizer's state, or else that
+        of the inputs."""
+        kind = _kind_of(key)
+        if kind not in self._scales:
+            peers = [
+                value for other, value in self._eager_values.items() if _kind_of(other) == kind
+            ]
+            if not kind or (key[0] != "gradient" and not peers[1:]):
+                peers = [tensor for _, tensor in self.trial.arguments.named]
             plain = (t for t in peers if type(t) is torch.Tensor and t.layout == torch.strided)
-            sizes = (ordinary_size(magnitude(t)) for t in plain if t.is_floating_point())
-            self._scales[key[0]] = max(sizes, default=0.0)
-        return self._scales[key[0]]
+            sizes = (ordinary_size(magnitude(spread(t))) for t in plain if t.is_floating_point())
+            self._scales[kind] = max(sizes, default=0.0)
+        return self._scales[kind]
 
     @functools.cached_property
     def _eager_values(self) -> dict[Key, Any]:
-        return self.eager.including(list(self.eager.changes), self.trial.state)
+        return self.values(self.eager)
 
     @functools.cached_property
     def _before(self) -> dict[Key, torch.Tensor]:
-        """What the tensors and numbers that eager changes were before the call."""
-        values = Observation().including(list(self.eager.changes), self.trial.state)
+        """The tensors and numbers that eager changes. Between runs they have their first values."""
+        values = self.values(Observation(is_live=True))
         return {k: v for k, v in values.items() if comparable(v, self._eager_values.get(k))}
-
-    def depending_on_chance(self, variant: Variant, seen: Observation) -> tuple[set[Key], set[Key]]:
-        """What comes out otherwise when the generators start elsewhere: in eager, and compiled."""
-        eager: set[Key] = set()
-        compiled: set[Key] = set()
-        for seed in _SEEDS:
-            self._reseed(seed)  # The run that follows puts the generators back.
-            eager |= self._unequal(self.eager, self.observe(self.trial.subject.reference))
-            self._reseed(seed)
-            compiled |= self._unequal(seen, self.observe(variant))
-        # Where a generator ends up follows the seed, whether or not anything else does.
-        streams = {("state", stream.name) for stream in self.trial.state.streams} | {GENERATORS}
-        return eager - streams, compiled - streams
 
     @functools.cached_property
     def _unsteady(self) -> set[Key]:
         """What depends on the clock, on uninitialised memory or on state out of reach."""
-        again = self.observe(self.trial.subject.reference)
-        return self._unequal(self.eager, again)
+        with live_run(self.trial, self.reference, self.backward) as again:
+            return self.unequal(self.eager, again)
 
-    def _unequal(self, first: Observation, second: Observation) -> set[Key]:
-        pairs = self._pairs(first, second).items()
-        return differing({key: compare(key[1], key[0], *pair) for key, pair in pairs})
+    def unequal(self, first: Observation, second: Observation) -> set[Key]:
+        """The values that differ by more than their dtype's tolerance."""
+        pairs = self.pairs(first, second).items()
+        return {key for key, pair in pairs if differs(*pair)}
 
-    def _pairs(self, first: Observation, second: Observation) -> Pairs:
+    def pairs(self, first: Observation, second: Observation, only: Collection[Key] = ()) -> Pairs:
         changed = list(first.changes | second.changes)
         left, right = (each.including(changed, self.trial.state) for each in (first, second))
         pairs = {}
         for key in filter(self._is_shared, left | right):
+            if only and key not in only:
+                continue
+            if key not in left or key not in right:
+                # Rounding may decide how often a compiled function is called.
+                is_passing = key in first.returned or key in second.returned
+                whose = (key[0], key[1].removeprefix(TANGENT))
+                if _is_about_another(key) or (
+                    is_passing and not (whose in left and whose in right)
+                ):
+                    continue
             # No gradient and zeros say the same, except in `.grad`, where an optimizer tells.
-            present = left[key] if key in left else right[key]
-            absent = torch.zeros_like(present) if key[1].startswith("grad(") else "absent"
-            pair = left.get(key, absent), right.get(key, absent)
-            same_outline = all(isinstance(each, Outline) for each in pair) and pair[0] == pair[1]
-            about_another = key[0] == "aliasing" or key[1].startswith("type(")
-            if not same_outline and (not about_another or (key in left and key in right)):
-                pairs[key] = pair
+            pair = tuple(
+                ours[key] if key in ours else _absent(key, theirs[key])
+                for ours, theirs in ((left, right), (right, left))
+            )
+            if left.get((key[0], f"type({key[1]})")) in NUMBERS and comparable(*pair):
+                pair = python_numbers.as_computed(*pair)
+            if not (all(isinstance(each, Outline) for each in pair) and pair[0] == pair[1]):
+                pairs[key] = pair[0], pair[1]
         return pairs
 
     def _is_shared(self, key: Key) -> bool:
@@ -224,14 +285,6 @@ class RunComparer:
         name = key[1][5:-1] if key[1].startswith("grad(") else key[1]
         owners = (name[: part.start()] for part in re.finditer(r"[.\[]|$", name))
         return not self.trial.shared_names.isdisjoint(owners)
-
-    def _reseed(self, seed: int) -> None:
-        random.seed(seed)
-        np.random.seed(seed)
-        reached = (value for _, value in self.trial.state.objects.values())
-        for generator in (*devices.generators(), *reached):
-            if isinstance(generator, torch.Generator):
-                generator.manual_seed(seed)
 
 
 def has_float64_attention(device: torch.device) -> bool:
@@ -243,21 +296,51 @@ def differing(verdicts: dict[Key, Comparison]) -> set[Key]:
     return {key for key, each in verdicts.items() if each.agreement == "different"}
 
 
-def _is_stuck(before: torch.Tensor, eager: Any, compiled: Any) -> bool:
+def _is_about_another(key: Key) -> bool:
+    return key[0] == "aliasing" or key[1].startswith("type(")
+
+
+def _absent(key: Key, present: Any) -> Any:
+    return torch.zeros_like(present) if key[1].startswith("grad(") else "absent"
+
+
+def _kind_of(key: Key) -> str:
+    ending = _KIND.search(key[1]) if key[0] == "mutation" else None
+    return key[0] if key[0] == "gradient" else ending[0] if ending else ""
+
+
+def _as_tensors(eager: Any, compiled: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The two values as numbers, if it is only in numbers that they differ."""
+    if comparable(eager, compiled):
+        return eager, compiled
+    if not isinstance(eager, str):
+        return None
+    ours, theirs = (python_numbers.written_in(each, eager) for each in (eager, compiled))
+    return None if ours is None or theirs is None else python_numbers.as_computed(ours, theirs)
+
+
+def _is_stuck(before: torch.Tensor | None, eager: Any, compiled: Any) -> bool:
     """Whether eager moves many elements and compiled code none, however small the steps are."""
-    if not comparable(before, compiled) or distance(compiled, before).any():
+    if before is None or not comparable(before, compiled) or before.numel() < _FEWEST_STUCK:
         return False
-    moved = int(distance(eager, before).count_nonzero())
+    if not all(torch.equal(*pair) for _, pair in chunks(before, compiled)):
+        return False
+    moved = sum(int((old != new).count_nonzero()) for _, (old, new) in chunks(before, eager))
     return moved >= _FEWEST_STUCK and moved > 0.75 * before.numel()
 
 
 def _is_all_nan(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and bool(value.numel() and value.isnan().all())
+    if not (isinstance(value, torch.Tensor) and value.numel()):
+        return False
+    return all(part.isnan().all() for _, (part,) in chunks(value))
 
 
 def _outline(value: Any) -> object:
     return value.shape if isinstance(value, torch.Tensor) else value
 
 
-def _shaped_like(value: Any, tensor: torch.Tensor) -> bool:
-    return isinstance(value, torch.Tensor) and value.shape == tensor.shape
+def _shaped_like(value: Any, eager: Any) -> torch.Tensor | None:
+    """`value` as a tensor, unless other rounding has given it another form than eager's."""
+    if isinstance(eager, str):
+        return python_numbers.written_in(value, eager)
+    return value if isinstance(value, torch.Tensor) and value.shape == eager.shape else None

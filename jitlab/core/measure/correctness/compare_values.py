@@ -1,79 +1,136 @@
 """Whether two values agree, as a `Comparison` that says how."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from jitlab.core.measure.correctness.rounding_error import RoundingError, Standing
-from jitlab.core.measure.correctness.tolerance import RESULT, distance, largest
+from jitlab.core.measure.correctness.doubt import Doubt
+from jitlab.core.measure.correctness.rounding_error import Standing
+from jitlab.core.measure.correctness.tolerance import RESULT, chunks, distance, largest, spread
 from jitlab.core.report.measurements import Aspect, Comparison
 
 
-def compare(subject: str, aspect: Aspect, eager: Any, compiled: Any) -> Comparison:
+def compare(
+    subject: str,
+    aspect: Aspect,
+    eager: Any,
+    compiled: Any,
+    other: str = "eager",
+    worded: bool = True,
+) -> Comparison:
+    """`other` is what the text calls the first value. Finding the worst element to word it takes
+    one more pass, which is wasted where rounding may yet clear the difference."""
     verdict = functools.partial(Comparison, subject, aspect)
     if not comparable(eager, compiled):
         same = not any(isinstance(v, torch.Tensor) for v in (eager, compiled)) and eager == compiled
-        text = f"`{subject}` is {_describe(compiled)} compiled, but {_describe(eager)} in eager."
+        text = f"`{subject}` is {_describe(compiled)} compiled, but {_describe(eager)} in {other}."
         return verdict("equal") if same else verdict("different", text)
-    gap = distance(compiled, eager)
-    if not gap.any():
-        return verdict("equal", max_error=0.0)
-    if not (outside := RESULT.exceeded(compiled, eager, RESULT.relative(eager.dtype))).any():
-        return verdict("close", max_error=largest(gap))
-    return verdict("different", _difference(subject, eager, compiled, outside), largest(gap))
+    most, is_outside = 0.0, False
+    for largest_gap, is_outside in _gaps(eager, compiled):  # noqa: B007
+        most = max(most, largest_gap)
+    found = verdict("different" if is_outside else "close" if most else "equal", max_error=most)
+    if is_outside and worded:
+        explain(found, eager, compiled, other=other)
+    return found
 
 
-def _difference(
-    subject: str, eager: torch.Tensor, compiled: torch.Tensor, wrong: torch.Tensor
-) -> str:
-    """A sentence on the worst of the elements that the mask `wrong` picks."""
-    worst = int(distance(compiled, eager).where(wrong, 0).argmax())
-    values = _numbers(*(each.flatten()[worst].item() for each in (compiled, eager)))
-    if eager.numel() == 1:
-        return f"`{subject}` is {values[0]} compiled, but {values[1]} in eager."
+def differs(eager: Any, compiled: Any) -> bool:
+    """Whether `compare` would call them different. It stops at the first element that does."""
+    if not comparable(eager, compiled):
+        return compare("", "output", eager, compiled).agreement == "different"
+    return any(is_outside for _, is_outside in _gaps(eager, compiled))
+
+
+def _gaps(eager: torch.Tensor, compiled: torch.Tensor) -> Iterator[tuple[float, bool]]:
+    """Each chunk's largest finite gap, and whether any gap so far is outside the tolerance."""
+    rtol, typical, is_outside = RESULT.relative(eager.dtype), None, False
+    for _, (ours, theirs) in chunks(eager, compiled):
+        gap = distance(theirs, ours)
+        most = largest(gap)
+        if not is_outside and (most or gap.amax()):
+            typical = RESULT.typical(spread(eager)) if typical is None else typical
+            is_outside = bool(gap.sub_(RESULT.allowance(ours, rtol, typical)).amax() > 0)
+        yield most, is_outside
+
+
+def explain(
+    comparison: Comparison,
+    eager: torch.Tensor,
+    compiled: torch.Tensor,
+    at_fault: torch.Tensor | None = None,
+    other: str = "eager",
+) -> None:
+    """Gives `comparison` a sentence on the worst of the elements that differ, or are `at_fault`."""
+    rtol, typical = RESULT.relative(eager.dtype), RESULT.typical(spread(eager))
+    count = nans = 0
+    most, worst = -1.0, 0
+    for start, (ours, theirs) in chunks(eager, compiled):
+        gap = distance(theirs, ours)
+        wrong = gap > RESULT.allowance(ours, rtol, typical) if at_fault is None else at_fault
+        count += int(wrong.count_nonzero())
+        nans += int((theirs.isnan() & ours.isfinite()).count_nonzero())
+        if (gap := gap.where(wrong, 0)).amax() > most:
+            most, worst = float(gap.amax()), start + int(gap.argmax())
+    subject, total = f"`{comparison.subject}`", eager.numel()
+    if nans:
+        where = f"all {total:,}" if nans == total else f"{nans:,} of {total:,}"
+        comparison.text = (
+            f"{subject} is NaN compiled, but finite in {other}"
+            f"{f', in {where} elements' if total > 1 else ''}."
+        )
+        return
+    values = _numbers(*(each.reshape(-1)[worst].item() for each in (compiled, eager)))
+    if total == 1:
+        comparison.text = f"{subject} is {values[0]} compiled, but {values[1]} in {other}."
+        return
     index = [int(i) for i in torch.unravel_index(torch.tensor(worst), eager.shape)]
-    return (
-        f"`{subject}` differs in {int(wrong.sum()):,} of {eager.numel():,} elements: "
-        f"at {index} it is {values[0]} compiled, but {values[1]} in eager."
+    comparison.text = (
+        f"{subject} differs in {count:,} of {total:,} elements: "
+        f"at {index} it is {values[0]} compiled, but {values[1]} in {other}."
     )
 
 
 def comparable(eager: Any, other: Any) -> bool:
     """Whether both are tensors, and differ in nothing but their values."""
     tensors = isinstance(eager, torch.Tensor) and isinstance(other, torch.Tensor)
-    return tensors and _describe(eager) == _describe(other)
+    return tensors and (eager.dtype, eager.shape) == (other.dtype, other.shape)
 
 
 def allow_for_rounding(
-    comparison: Comparison, standing: Standing, error: RoundingError, compiled: torch.Tensor
+    comparison: Comparison,
+    standing: Standing,
+    doubt: Doubt,
+    eager: torch.Tensor,
+    compiled: torch.Tensor,
 ) -> None:
-    """Put into `comparison` how `error` has just judged `compiled`."""
-    eager, exact = error.eager, error.exact
-    comparison.compiled_error = largest(distance(compiled, exact))
-    comparison.eager_error = largest(distance(eager, exact))
+    """Put into `comparison` how `doubt` has just judged `compiled`."""
+    comparison.compiled_error, comparison.eager_error = doubt.compiled_error, doubt.eager_error
     subject = f"`{comparison.subject}`"
+    if standing == "beyond" or doubt.error is None:
+        explain(comparison, eager, compiled, doubt.unexplained())
+        return
     figures = (
-        f"compiled is up to {comparison.compiled_error:.2g} from float64, "
-        f"and eager {comparison.eager_error:.2g}"
+        f"compiled is up to {comparison.max_error:.2g} from eager, and other rounding moves eager "
+        f"by {doubt.error.worst:.2g}"
+        if doubt.eager_error is None
+        else f"compiled is up to {doubt.compiled_error:.2g} from float64, "
+        f"and eager {doubt.eager_error:.2g}"
     )
-    if standing == "beyond":
-        comparison.text = _difference(comparison.subject, eager, compiled, error.unexplained)
-    elif standing == "within":
-        comparison.agreement = "rounding"
+    comparison.agreement = "rounding"
+    if standing == "within":
         comparison.text = f"{subject} differs by rounding only: {figures}."
     elif standing == "zero":
-        comparison.agreement = "rounding"
         comparison.text = f"{subject} is zero on both sides, but for rounding: {figures}."
     elif standing == "stepped-by-noise":
-        comparison.agreement = "rounding"
         comparison.text = (
             f"{subject} is stepped by a gradient that is only rounding error, in eager too: "
             f"{figures}."
         )
-    elif standing == "lost":
-        if not distance(compiled, eager).isfinite().all():
-            figures = "rounding decides whether it is finite"
+    else:
+        if not distance(doubt.kept(compiled), doubt.kept(eager)).isfinite().all():
+            figures = "eager has NaN or infinities in it, and rounding decides where"
         excuse(comparison, f"it is lost in rounding error: {figures}")
 
 
@@ -91,5 +148,4 @@ def _numbers(a: complex, b: complex) -> tuple[str, str]:
 def _describe(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return str(value)
-    place = "" if value.is_cpu else f" on {value.device}"
-    return f"a {str(value.dtype).removeprefix('torch.')}{list(value.shape)} tensor{place}"
+    return f"a {str(value.dtype).removeprefix('torch.')}{list(value.shape)} tensor"

@@ -6,9 +6,17 @@ from collections.abc import Callable
 import torch
 
 from jitlab.core.errors import first_line
+from jitlab.core.measure.correctness.chance import NOTE as CHANCE_NOTE
+from jitlab.core.measure.correctness.chance import Chance, with_eagers_numbers
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
-from jitlab.core.measure.correctness.compare_values import excuse
-from jitlab.core.measure.correctness.run_once import GENERATORS, Key, awaits_gradient
+from jitlab.core.measure.correctness.graph_outputs import GraphComparer, LooseEnds, reworded
+from jitlab.core.measure.correctness.run_once import (
+    TANGENT,
+    Key,
+    awaits_gradient,
+    live_run,
+    observe,
+)
 from jitlab.core.report.measurements import (
     NOTHING_COMPILED,
     Check,
@@ -17,6 +25,7 @@ from jitlab.core.report.measurements import (
     Culprit,
 )
 from jitlab.core.torch_api import compiled_calls
+from jitlab.core.torch_api.options import backend_name
 from jitlab.core.trials.subject import Options, Variant
 from jitlab.core.trials.trial import silence
 
@@ -24,6 +33,11 @@ _UNREMARKABLE = 1e-5
 """A difference that `torch.testing.assert_close` passes in any case."""
 _FEW = 0.1
 """The part of the stepped parameters that may be lost in rounding, in a check that passes."""
+_AGREEING = ("equal", "close", "rounding")
+_TF32 = (
+    "TF32 is allowed, so matrix products and convolutions may be off by about 1e-3, and a smaller "
+    "fault in what follows them does not show."
+)
 
 ONE_NODE = Culprit(
     "aotautograd",
@@ -47,15 +61,47 @@ class Examination:
         self.comparer, self.variant = comparer, variant
         self._subject = comparer.trial.subject
         self.options = self._subject.options if options is None else options
-        graphs = compiled_calls.graphs_made()
-        with compiled_calls.cache_lookups() as hits:
-            self.seen = comparer.observe(variant)
+        graphs, ends = compiled_calls.graphs_made(), LooseEnds()
+        with compiled_calls.cache_lookups() as hits, ends.watching():
+            self.seen = observe(comparer.trial, variant, comparer.backward, ends.tie)
         after_run()
-        self._ran_compiled = compiled_calls.graphs_made() > graphs or any(hits)
+        has_compiled = compiled_calls.graphs_made() > graphs
+        self._loose_ends = None if has_compiled else ends
+        """None where the run has made graphs, which it could not watch."""
+        self._ran_compiled = has_compiled or any(hits)
         self._ran_compiled |= self._subject.is_shipped
-        with silence():
-            self._verdicts = comparer.verdicts(self.seen)
         self._notes: list[str] = []
+        self._feeders = self.seen.feeders
+        with silence():
+            self._verdicts = self._judge()
+        self._leave_out_passing_values()
+
+    def _judge(self) -> dict[Key, Comparison]:
+        comparer, seen = self.comparer, self.seen
+        if seen.error or seen.backward_error:
+            return comparer.verdicts(seen)
+        if not comparer.random:
+            # Only a sample of rounding shows a draw within `fork_rng`.
+            verdicts = comparer.verdicts(seen)
+            if not (differing(verdicts) and comparer.random):
+                return verdicts
+        chance = Chance(comparer, self.variant, self.options, seen)
+        verdicts = chance.verdicts()
+        self.variant, self.options, self.seen = chance.variant, chance.options, chance.seen
+        self._notes += chance.notes
+        return verdicts
+
+    def _leave_out_passing_values(self) -> None:
+        """What compiled functions return on the way is listed only where nothing else shows it."""
+        passing = self._verdicts.keys() & {*self.comparer.eager.returned, *self.seen.returned}
+        others = self._verdicts.keys() - passing
+        if differing(self._verdicts) - passing:
+            hidden = {key for key in passing if not key[1].startswith(TANGENT)}
+        elif any(map(self._is_numeric, others)):
+            hidden = {k for k in passing if self._verdicts[k].agreement in _AGREEING}
+        else:
+            hidden = set()
+        self._verdicts = {key: each for key, each in self._verdicts.items() if key not in hidden}
 
     @property
     def differs(self) -> bool:
@@ -63,9 +109,10 @@ class Examination:
 
     def conclude(self) -> Check:
         comparer, eager, seen = self.comparer, self.comparer.eager, self.seen
-        cut = [] if seen.error else [name for name in eager.feeders if name not in seen.feeders]
-        if self.differs and comparer.random and not (seen.error or seen.backward_error):
-            self._allow_for_chance()
+        cut = [] if seen.error else [name for name in eager.feeders if name not in self._feeders]
+        unjudged = [] if self.differs else self._compare_loose_ends()
+        if comparer.used_tf32 and not self.differs:
+            self._notes.append(_TF32)
         comparisons = list(self._verdicts.values())
         for name, strides in eager.strides.items():
             if not self.differs and seen.strides.get(name, strides) != strides:
@@ -73,7 +120,7 @@ class Examination:
                     f"`{name}` has the strides {seen.strides[name]} compiled and {strides} in "
                     "eager, so a `view` of it that works in one may fail in the other."
                 )
-        doubts = [] if self.differs else self._doubts()
+        doubts = [] if self.differs else self._doubts() or unjudged
         outcome: CheckOutcome = "inconclusive" if doubts else "match"
         caveats = [*doubts, *comparer.trial.state.caveats]
         if eager.backward_error and not any(each.aspect == "gradient" for each in comparisons):
@@ -98,6 +145,44 @@ class Examination:
             private=not self._subject.parts,
         )
 
+    def _compare_loose_ends(self) -> list[str]:
+        """Adds the graphs' outputs that nothing else shows. Returns why some are left unjudged."""
+        trial, subject, variant = self.comparer.trial, self._subject, self.variant
+        if subject.against or not self._ran_compiled or backend_name(self.options) == "eager":
+            return []
+        if (ends := self._loose_ends) is None:
+            ends = LooseEnds()
+            with ends.watching(), live_run(trial, variant, False, on_compared=ends.tie):
+                pass
+        if not ends.names:
+            return []
+        comparer = GraphComparer(trial, ends.names)
+        if CHANCE_NOTE in self._notes:
+            variant = subject.variant(self.options)
+        seen = comparer.observe(variant)
+        keys = comparer.lined_up(seen)
+        verdicts = comparer.verdicts(seen, keys) if keys else {}
+        if differing(verdicts) and self.comparer.random and CHANCE_NOTE not in self._notes:
+            # Only these values follow the seed, so they too are compared on eager's numbers.
+            self.options = with_eagers_numbers(self.options)
+            seen = comparer.observe(variant := subject.variant(self.options))
+            verdicts = comparer.verdicts(seen, keys)
+        if differing(verdicts):
+            # The search for the culprit goes on with these values.
+            self.comparer, self.variant, self.seen = comparer, variant, seen
+            self._verdicts = {key: reworded(each) for key, each in verdicts.items()}
+            return []
+        if lost := [reworded(verdicts[key]) for key in keys if key in comparer.lost]:
+            return [_with_the_rest(lost)]
+        if len(keys) < len(ends.names):
+            return [
+                "At a graph break, a graph returns a value that only Python sees. It could not be "
+                "compared, since a fresh trace has other graphs."
+            ]
+        if not any(map(self._is_numeric, self._verdicts)):
+            self._verdicts |= {key: reworded(each) for key, each in verdicts.items()}
+        return []
+
     def _doubts(self) -> list[str]:
         """Why a fault could have gone unseen."""
         if not self._ran_compiled:
@@ -113,16 +198,27 @@ class Examination:
         if lost:
             return [_with_the_rest([excused[key] for key in lost])]
         values = {key for key in self._verdicts if key[0] != "aliasing"}
-        results = {key for key in values if self._is_numeric_output(key)} or values
+        results = {key for key in values if key[0] == "output" and self._is_numeric(key)} or values
         returned = self.comparer.eager.values.get(("output", "result"))
-        if not results or (len(values) == 1 and isinstance(returned, str) and returned == "None"):
+        is_none = isinstance(returned, str) and returned == "None"
+        if not results or (len(values) == 1 and is_none):
             return ["The call returns nothing and changes nothing that can be compared."]
+        eager = self.comparer.eager
+        only_passing = is_none and len(values - eager.returned.keys()) == 1
+        if only_passing and self.comparer.backward and eager.returned_differentiable:
+            return [
+                "What its compiled code computes matches, but the call returns nothing, so the "
+                "gradients could not be compared. Return the result, or give `--no-backward`."
+            ]
         if results <= excused.keys():
             return [_with_the_rest([excused[key] for key in excused if key in results])]
         return []
 
-    def _is_numeric_output(self, key: Key) -> bool:
-        return key[0] == "output" and isinstance(self.comparer.eager.values.get(key), torch.Tensor)
+    def _is_numeric(self, key: Key) -> bool:
+        eager = self.comparer.eager
+        if key[0] == "output":
+            return isinstance(eager.values.get(key, eager.returned.get(key)), torch.Tensor)
+        return key[0] in ("gradient", "mutation", "buffer")
 
     def look_for_awaited_gradients(self, result: Check) -> None:
         """Make `result` a mismatch if the program asks for the gradient of a cut output."""
@@ -140,50 +236,6 @@ class Examination:
     @property
     def wrong(self) -> set[Key]:
         return differing(self._verdicts)
-
-    def _allow_for_chance(self) -> None:
-        comparer, subject = self.comparer, self._subject
-        streams = {("state", stream.name) for stream in comparer.trial.state.own_streams}
-        keys = differing(self._verdicts) - streams
-        in_eager, compiled = comparer.depending_on_chance(self.variant, self.seen)
-        # If the seed changes nothing, the call sets its own, and any value may be a random one.
-        if in_eager | compiled:
-            # What follows the seed in eager alone is frozen, and so is wrong. Inductor does drop a
-            # draw that nothing uses, which leaves the generator alone.
-            frozen = keys & (in_eager - compiled)
-            keys &= compiled if frozen and not compiled else in_eager | compiled | {GENERATORS}
-        if not keys:
-            return
-        # Inductor has a generator of its own, so equal end states would prove nothing of it.
-        variant, seen, options = self.variant, self.seen, self.options
-        if options.get("backend", "inductor") == "inductor":
-            settings = {**(options.get("options") or {}), "fallback_random": True}
-            options = {k: v for k, v in options.items() if k != "mode"} | {
-                "backend": "inductor",
-                "options": settings,
-            }
-            variant = subject.variant(options)
-            seen = comparer.observe(variant)
-        others = comparer.verdicts(seen)
-        for key in keys:
-            if key in others and (
-                seen.streams == comparer.eager.streams or key not in differing(others)
-            ):
-                self._verdicts[key] = others[key]
-            elif key not in others and not (seen.error or seen.backward_error):
-                del self._verdicts[key]  # On eager's stream there is nothing to tell apart.
-            else:
-                excuse(self._verdicts[key], "compiled code draws other random numbers than eager")
-        if variant is not self.variant and any(
-            self._verdicts.get(key) is others.get(key) for key in keys
-        ):
-            self._notes.append(
-                "The call has random ops, and Inductor draws other numbers than eager from the "
-                "same seed. That is no bug. What depends on them was compared on eager's stream, "
-                "in a second compile with `fallback_random=True`."
-            )
-        if keys & differing(self._verdicts):
-            self.variant, self.seen, self.options = variant, seen, options
 
 
 def cut_gradient(name: str) -> Comparison:

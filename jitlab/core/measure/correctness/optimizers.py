@@ -54,13 +54,15 @@ class Optimizers:
 
     @contextlib.contextmanager
     def watching(self, exact: bool) -> Iterator[None]:
-        """Notes the gradients that a reference run steps with. The `exact` run comes first."""
+        """Notes the gradients that a reference run steps with. Only the `exact` run finds zeros."""
 
         def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            if not (exact or self._zero):
+                return
             stepped = (p for group in optimizer.param_groups for p in group["params"])
             with tensor_internals.outside_dispatch_modes():
                 grads = {self._name(p): p.grad for p in stepped if p.grad is not None}
-                self._note({n: magnitude(g) for n, g in grads.items() if is_dense(g)}, exact)
+                self._note({n: g for n, g in grads.items() if is_dense(g)}, exact)
 
         def after_step(*_: object) -> None:
             for name, optimizer in self._found.items():
@@ -75,9 +77,10 @@ class Optimizers:
                 hooks.enter_context(register_optimizer_step_post_hook(after_step))
             yield
 
-    def _note(self, sizes: dict[str, torch.Tensor], exact: bool) -> None:
-        scale = max(map(largest, sizes.values()), default=0.0)
-        for name, size in sizes.items():
+    def _note(self, gradients: dict[str, torch.Tensor], exact: bool) -> None:
+        scale = max((largest(magnitude(each)) for each in gradients.values()), default=0.0)
+        for name, gradient in gradients.items():
+            size = magnitude(gradient).cpu()
             if exact:
                 self._zero[name] = size <= _ZERO * scale
             if name in self._zero:

@@ -1,9 +1,10 @@
 """How far rounding alone can move each element of a tensor, and whether a difference is within it.
 
-The evidence is a float64 reference, and samples: eager's own result, and runs that round every
-operand at eager's precision but in other places.
+The evidence is samples, which are eager runs that round in other places, and perhaps a float64
+reference. Only running statistics of them are kept.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -15,17 +16,24 @@ from jitlab.core.measure.correctness.tolerance import (
     largest,
     magnitude,
     ordinary_size,
+    rms,
 )
 
 Standing = Literal["beyond", "within", "zero", "stepped-by-noise", "lost"]
 """A "zero" value is nothing but rounding error on both sides. A "lost" one is drowned in it."""
 
-_OWN_LEEWAY = 24
+OWN_LEEWAY = 24
 """Times an element's own error. It is large because few samples can be small by luck."""
-_LEEWAY = 4
+LEEWAY = 4
 """Times the worst error in the tensor, and times the elements' own in root mean square."""
+PEER_LEEWAY = 8
+"""Times the error of the elements that are like it, which no luck makes small."""
+UNLUCKY_LEEWAY = 1024
+"""Times an element's own error, at most, for what its peers' errors allow it."""
 _UNSEEN_LEEWAY = 256
 """Times an element's own error, at most, for what an operator loses within itself."""
+ONE_SIDE = 0.7
+"""A sample's distance from eager holds the rounding errors of both. This part is one side's."""
 _JUMP = 8
 """An error this many times an element's usual one comes from a near tie that fell the other way."""
 _LOST = 0.25
@@ -40,109 +48,192 @@ _NOISE_LEEWAY = 16
 class Stepped(NamedTuple):
     """What more there is to know of a tensor that an optimizer holds."""
 
-    slack: torch.Tensor | float
-    """The error that a step of its size may have."""
-    by_noise: torch.Tensor | None
-    """The elements that are stepped by a gradient that is only rounding error."""
-    power: int
-    """2 where the optimizer may keep that gradient's square."""
+    before: torch.Tensor | None = None
+    """The values of a parameter before its step."""
+    precision: float = 0.0
+    """The relative error that its step may have."""
+    by_noise: torch.Tensor | None = None
+    """The elements whose gradient float64 has shown to be only rounding error."""
 
 
-_NOT_STEPPED = Stepped(0.0, None, 1)
+NOT_STEPPED = Stepped()
 
 
 class RoundingError:
-    def __init__(self, eager: torch.Tensor, exact: torch.Tensor) -> None:
-        self.eager, self.exact = eager, exact
-        rtol = RESULT.relative(eager.dtype)
-        self._eps = torch.finfo(eager.dtype).eps if rtol else 0.0
-        self._size = magnitude(exact)
-        # Storing a result rounds it once more. Zero is stored exactly.
-        tiny = torch.finfo(eager.dtype).tiny if rtol else 0.0
-        self._stored = self._eps / 2 * self._size.clamp(min=tiny).where(self._size > 0, 0)
-        self._unseen = WITHIN_OPERATOR.allowance(exact, WITHIN_OPERATOR.relative(eager.dtype))
-        self._floor = RESULT.allowance(exact, rtol)
-        self._samples = 1
-        self._largest = distance(eager, exact)
-        self._squares = self._largest.square()
-        self._second = torch.zeros_like(self._largest)
-        self._jumps = torch.zeros_like(self._largest)
-        self._grows = False
-        self.unexplained = torch.zeros_like(self._largest, dtype=torch.bool)
-        """The elements at fault, when `judge` has last said "beyond"."""
+    """The first `typical` elements stand for `count` in all. Any others were picked as suspects."""
 
-    def add(self, sample: torch.Tensor, coarser: int = 1) -> None:
+    def __init__(
+        self,
+        eager: torch.Tensor,
+        exact: torch.Tensor | None = None,
+        typical: int | None = None,
+        count: int | None = None,
+    ) -> None:
+        self.eager = eager.reshape(-1)
+        self.exact: torch.Tensor | None = None
+        self._typical = slice(typical)
+        self._weight = count / typical if count and typical else 1.0
+        self._rtol = RESULT.relative(eager.dtype)
+        self._eps = torch.finfo(eager.dtype).eps if self._rtol else 0.0
+        self.samples = 0
+        self._length = self._largest = self._second = self._jumps = magnitude(self.eager).zero_()
+        self._grows = False
+        self.worst = 0.0
+        """The largest error that a fine sample has had, among these elements or any others."""
+        self.peers: torch.Tensor | None = None
+        """For each element, the error of those in its row and its column."""
+        self.unexplained = self._length.bool()
+        """The elements at fault, when `judge` has last said "beyond"."""
+        if exact is not None:
+            self.add_exact(exact)
+
+    def add_exact(self, exact: torch.Tensor) -> None:
+        """Eager's own distance from float64 is one more sample."""
+        self.exact = exact.reshape(-1)
+        self._count(distance(self.eager, self.exact))
+
+    def add(self, sample: torch.Tensor, coarser: float = 1) -> None:
         """A sample that is `coarser` times as coarse as eager counts only where it meets a tie."""
-        error = distance(sample, self.exact)
-        if coarser > 1:
-            jumped = error > _JUMP / 2 * coarser * self._usual()
-            self._jumps = self._jumps.maximum(error.where(jumped, 0))
-            self._grows |= _rms(error) > coarser / 2 * _rms(self._usual())
+        error = distance(sample.reshape(-1), self.eager).mul_(ONE_SIDE)
+        if coarser == 1:
+            self._count(error)
             return
-        self._samples += 1
-        self._squares += error.square()
+        usual = self._usual()
+        growth = rms(error[self._typical]) / (rms(usual[self._typical]) or math.inf)
+        self._grows |= growth > 1 + (coarser - 1) / 8
+        # Few elements can grow that much by luck.
+        luck = 1.5 + 6 / math.sqrt(len(error[self._typical]))
+        worst = max(self.worst, largest(usual))
+        if growth > luck * coarser or largest(error) > max(luck, LEEWAY) * coarser * worst:
+            self._jumps = self._jumps.maximum(error.where(error > 2 * coarser * usual, 0))
+
+    def _count(self, error: torch.Tensor) -> None:
+        error = error.to(self._length.dtype)
+        self.samples += 1
+        self.worst = max(self.worst, largest(error))
+        self._length = self._length.hypot(error)
         self._second = self._second.maximum(self._largest.minimum(error))
         self._largest = self._largest.maximum(error)
 
+    @property
+    def _centre(self) -> torch.Tensor:
+        return self.eager if self.exact is None else self.exact
+
     def _usual(self) -> torch.Tensor:
         """Each element's error in root mean square."""
-        return (self._squares / self._samples).sqrt().maximum(self._stored)
+        mean = self._length / math.sqrt(max(self.samples, 1))
+        return mean.maximum(stored_error(self._centre, self.eager.dtype).to(mean.dtype))
 
-    def judge(self, compiled: torch.Tensor, scale: float, step: Stepped = _NOT_STEPPED) -> Standing:
+    def explained(self) -> tuple[float, float]:
+        """The largest difference from eager that would pass: in root mean square, and at most."""
+        usual = self._usual().maximum(self._jumps / 2)
+        return LEEWAY * rms(usual[self._typical]), LEEWAY * max(self.worst, largest(usual))
+
+    def judge(self, compiled: torch.Tensor, scale: float, step: Stepped = NOT_STEPPED) -> Standing:
         """`scale` is the size of what the value was computed from."""
-        usual = self._usual()
-        # The gradient of a bias before a norm is zero, and so is the sum of centred values.
-        # Chaos is not mistaken for that: its errors do not grow with coarser rounding.
-        zero = self._size < _NEGLIGIBLE * usual
-        noise = _NOISE_LEEWAY * _rms(usual)
-        if _rms(self._size) < noise < scale * (_NEGLIGIBLE if self._grows else _NEGLIGIBLE_ANYHOW):
-            zero = torch.ones_like(zero)
-        zero &= usual.isfinite() & bool(self._eps)
-        usual = usual.where(~zero, _NOISE_LEEWAY * usual)
-        by_noise = torch.zeros_like(zero)
-        if step.by_noise is not None and step.by_noise.shape == zero.shape:
+        compiled = compiled.reshape(-1)
+        gap = distance(compiled, self.eager)
+        if gap.isinf().any():
+            # Whatever rounding could do, the program works in eager and fails compiled.
+            self.unexplained = self.eager.isfinite() & ~compiled.isfinite()
+            if self.unexplained.any():
+                return "beyond"
+        size, measured = magnitude(self._centre), self._usual()
+        zero = self._zero(size, measured, scale)
+        usual = measured.where(~zero, _NOISE_LEEWAY * measured)
+        by_noise, slack = torch.zeros_like(zero), torch.zeros(())
+        if step.by_noise is not None:
             by_noise = step.by_noise
-            usual = usual.where(~by_noise, _NOISE_LEEWAY**step.power * self._usual())
-        if self._exceeds(compiled, usual, step.slack):
+            # The optimizer may keep that gradient's square.
+            power = 2 if step.before is None else 1
+            usual = usual.where(~by_noise, _NOISE_LEEWAY**power * measured)
+        if step.before is not None:
+            moved = distance(self._centre, step.before).nan_to_num(posinf=0)
+            # Weight decay may cancel the rest of an element's step, but not its error.
+            slack = step.precision * (moved + moved[self._typical].mean() / 2)
+        error = gap if self.exact is None else gap.minimum(distance(compiled, self.exact))
+        excess = (error - self._floor(usual) - slack).clamp_(min=0).nan_to_num_(0, math.inf)
+        # Where rounding can overflow, anything can come out.
+        unbounded = ~(usual + self._jumps).isfinite()
+        if self._exceeds(excess.where(~unbounded, 0), usual):
             return "beyond"
-        if self._drowned(compiled, ~(zero | by_noise)):
+        if self.exact is None and step.before is not None:
+            # Such a gradient is judged for itself, and shows here as a step that rounding decides.
+            by_noise = gap.maximum(measured) > (moved / _JUMP).maximum(size * self._rtol * _JUMP)
+        if (excess[unbounded] > 0).any() or self._drowned(gap, size, measured, ~(zero | by_noise)):
             return "lost"
-        if by_noise.any() and step.power == 1:
+        if step.before is not None and by_noise[self._typical].any():
             return "stepped-by-noise"
         return "zero" if zero.all() else "within"
 
-    def _exceeds(
-        self, compiled: torch.Tensor, usual: torch.Tensor, slack: torch.Tensor | float
-    ) -> bool:
-        error = distance(compiled, self.exact).minimum(distance(compiled, self.eager))
-        unseen = self._unseen.minimum(_UNSEEN_LEEWAY * usual).where(usual > 0, self._unseen)
-        excess = (error - self._floor.maximum(unseen) - slack - 2 * self._jumps).clamp(min=0)
-        # Where rounding can overflow, anything can come out.
-        excess = excess.where(usual.isfinite() & self._jumps.isfinite(), 0)
-        worst = max(largest(self._largest), largest(usual))
-        outside = excess > (_OWN_LEEWAY * usual).clamp(max=_LEEWAY * worst)
-        self.unexplained = outside if outside.any() else excess > _LEEWAY * usual
-        if outside.any():
-            # Ties that one sample alone has met show how many more there are that none has.
-            second = self._second.maximum(2 * self._stored)
-            lone = self._largest[self._largest > _JUMP * second]
-            few = int(outside.sum()) <= lone.numel() and self._samples >= _LEEWAY
-            if not (few and float(excess[outside].max()) <= 2 * largest(lone)):
-                return True
-        return _rms((excess / usual).where(~outside & (excess > 0), 0)) > _LEEWAY
+    def _zero(self, size: torch.Tensor, usual: torch.Tensor, scale: float) -> torch.Tensor:
+        """The gradient of a bias before a norm is zero, and so is the sum of centred values.
 
-    def _drowned(self, compiled: torch.Tensor, among: torch.Tensor) -> bool:
-        gap = distance(compiled, self.eager)
+        Chaos is not mistaken for that: its errors do not grow with coarser rounding.
+        """
+        zero = size < (0 if self.exact is None else _NEGLIGIBLE * usual)
+        noise = rms(usual[self._typical])
+        negligible = max(_NEGLIGIBLE / _NOISE_LEEWAY, self._eps if self.exact is None else 0)
+        limit = scale * (negligible if self._grows else _NEGLIGIBLE_ANYHOW / _NOISE_LEEWAY)
+        is_lost = rms(size[self._typical]) < (LEEWAY if self._eps > 1e-4 else _NOISE_LEEWAY) * noise
+        if is_lost and noise < limit:
+            zero = torch.ones_like(zero)
+        return zero & usual.isfinite() & bool(self._eps)
+
+    def _floor(self, usual: torch.Tensor) -> torch.Tensor:
+        """What an element may be off by before its own error is looked at."""
+        centre, inner = self._centre, WITHIN_OPERATOR.relative(self.eager.dtype)
+        some = centre[self._typical]
+        unseen = WITHIN_OPERATOR.allowance(centre, inner, WITHIN_OPERATOR.typical(some))
+        unseen = unseen.minimum(_UNSEEN_LEEWAY * usual).where(usual > 0, unseen)
+        return RESULT.allowance(centre, self._rtol, RESULT.typical(some)).maximum(unseen)
+
+    def _exceeds(self, excess: torch.Tensor, usual: torch.Tensor) -> bool:
+        if not excess.any():
+            return False
+        usual = usual.maximum(self._jumps / 2)
+        worst = max(self.worst, largest(usual))
+        peers = usual[self._typical].median() if self.peers is None else self.peers
+        allowed = (UNLUCKY_LEEWAY * usual).minimum(PEER_LEEWAY * peers).maximum(OWN_LEEWAY * usual)
+        outside = excess > allowed.clamp_(max=LEEWAY * worst)
+        self.unexplained = outside if outside.any() else excess > LEEWAY * usual
+        if outside.any() and not self._are_like_the_ties_met(excess[outside], outside):
+            return True
+        ratios = (excess / usual).where(~outside & (excess > 0), 0).clamp_(max=OWN_LEEWAY)
+        return rms(ratios[self._typical]) > LEEWAY
+
+    def _are_like_the_ties_met(self, excess: torch.Tensor, outside: torch.Tensor) -> bool:
+        """Ties that one sample alone has met show how many more there are that none has."""
+        if self.samples < LEEWAY - 1:
+            return False
+        stored = stored_error(self._centre, self.eager.dtype)
+        lone = self._largest.where(self._largest > _JUMP * self._second.maximum(2 * stored), 0)
+        met = lone.maximum(self._jumps) / ONE_SIDE
+
+        def how_many(mask: torch.Tensor) -> float:
+            return float(mask.sum() + (self._weight - 1) * mask[self._typical].sum())
+
+        return how_many(outside) <= how_many(met > 0) and float(excess.max()) <= 2 * largest(met)
+
+    def _drowned(
+        self, gap: torch.Tensor, size: torch.Tensor, usual: torch.Tensor, among: torch.Tensor
+    ) -> bool:
         if not self._eps:
-            return float(gap.count_nonzero()) > _LOST * gap.numel()
+            return float(gap[self._typical].bool().float().mean()) > _LOST
+        own = usual / 2 if self.exact is None else distance(self.eager, self.exact)
+        among = among[self._typical]
         if not among.any():
             return False
         # Masks and other huge values must not make the rest look well known.
-        sizes = self._size[among] + ordinary_size(self._size[among])
-        relative = gap.maximum(distance(self.eager, self.exact))[among] / sizes
-        return _rms(relative.nan_to_num(nan=0).clamp(max=1e3)) > _LOST / 2
+        sizes, errors = size[self._typical][among], gap.maximum(own)[self._typical][among]
+        relative = errors / (sizes + ordinary_size(sizes))
+        return rms(relative.nan_to_num(nan=0).clamp(max=1e3)) > _LOST / 2
 
 
-def _rms(values: torch.Tensor) -> float:
-    """The root mean square of the finite values."""
-    return float(values.nan_to_num(posinf=0).square().mean().sqrt())
+def stored_error(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Storing a result as `dtype` rounds it once more. Zero is stored exactly."""
+    size = magnitude(values)
+    if not RESULT.relative(dtype):
+        return size.zero_()
+    kind = torch.finfo(dtype)
+    return size.sign().mul_(kind.tiny).maximum(size).mul_(kind.eps / 2)

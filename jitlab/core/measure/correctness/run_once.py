@@ -3,15 +3,19 @@
 import contextlib
 import enum
 import types
+import weakref
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
+from jitlab.core.measure.correctness import python_numbers, returned_values
 from jitlab.core.measure.correctness.float64_reference import Float64Reference
+from jitlab.core.measure.correctness.tolerance import spread
 from jitlab.core.measure.correctness.unused_outputs import Sources, sources_of
 from jitlab.core.report.measurements import Aspect
 from jitlab.core.torch_api import tensor_internals
@@ -23,12 +27,23 @@ from jitlab.core.trials.trial import Trial
 
 Key = tuple[Aspect, str]
 Named = tuple[str, torch.Tensor]
+OnCompared = Callable[[Sequence[Any]], None]
+"""Is given the call's own tensors, as each becomes a value that will be compared."""
 GENERATORS: Key = ("state", "the random number generator")
+TANGENT = "the tangent of "
+NUMBERS = ("a number", "a list of numbers")
+"""The phrases for the types that are compared as tensors, though their dtype is not known."""
+_MOST_RETURNED = 1 << 24
+"""Once compiled functions have returned this many elements, only some of the others are kept."""
 _SPELT_OUT = (torch.dtype, torch.device, torch.layout, enum.Enum, type, bytearray)
 
 
 class Outline(str):
     """The phrase for a container. It is worth a word only where the two sides' differ."""
+
+
+class _Listed(np.ndarray[Any, Any]):
+    """The floats of a list, which are compared together."""
 
 
 @dataclass
@@ -37,6 +52,11 @@ class Observation:
 
     values: dict[Key, Any] = field(default_factory=dict)
     changes: dict[pieces.Restorable, dict[Key, Any]] = field(default_factory=dict)
+    returned: dict[Key, Any] = field(default_factory=dict)
+    """The tensors that compiled functions returned on the way, and that are not in the result."""
+    returned_differentiable: bool = False
+    is_live: bool = False
+    """Its tensors are the call's own, and hold only until the state next changes."""
     streams: list[object] = field(default_factory=list)
     """Where the random number generators stood afterwards."""
     drew: bool = False
@@ -58,62 +78,153 @@ class Observation:
         values: dict[Key, Any] = {}
         for piece in changed:
             if piece not in self.changes:
-                values |= _read(piece, state, None)
+                found = _read(piece, state, None)
+                values |= found if self.is_live else _copies(found, {})
         # A name that was rebound means its new tensor, whatever became of the old one.
         for piece in sorted(self.changes, key=lambda p: not isinstance(p, pieces.TensorData)):
             values |= self.changes[piece]
-        return self.values | values
+        return self.values | values | self.returned
+
+    def forget(self, keys: Collection[Key]) -> None:
+        """Frees these values."""
+        for values in (self.values, self.returned, *self.changes.values()):
+            for key in values.keys() & keys:
+                del values[key]
 
 
 def observe(
+    trial: Trial, variant: Variant, backward: bool, on_compared: OnCompared = lambda _: None
+) -> Observation:
+    """Run the call and put everything back."""
+    with live_run(trial, variant, backward, on_compared=on_compared) as run:
+        made: dict[object, torch.Tensor] = {}
+        changes = {piece: _copies(values, made) for piece, values in run.changes.items()}
+        values = _copies(run.values, made)
+        return replace(
+            run, values=values, changes=changes, returned={**run.returned}, is_live=False
+        )
+
+
+@contextlib.contextmanager
+def live_run(
     trial: Trial,
     variant: Variant,
     backward: bool,
-    reference: Float64Reference | None = None,
+    mode: tensor_internals.TorchDispatchMode | None = None,
     around: contextlib.AbstractContextManager[None] | None = None,
-) -> Observation:
-    """Run the call and put everything back. With `reference`, the values are its float64 ones."""
-    seen, state = Observation(), trial.state
+    on_compared: OnCompared = lambda _: None,
+) -> Iterator[Observation]:
+    """Run the call, and put everything back when the block ends. Nothing is copied for it.
+
+    Under a `Float64Reference`, the values are its float64 ones.
+    """
+    seen = None
     try:
-        with reference or contextlib.nullcontext(), around or contextlib.nullcontext():
-            try:
-                result = trial.run(variant)
-            except Exception as error:
-                return Observation(error=error)
-            parts = list(flatten("result", result, state.objects))
-            outputs = [(name, part) for name, part in parts if isinstance(part, torch.Tensor)]
-            seen.streams = [stream.position() for stream in state.streams]
-            generators = _generators(state)
-            seen.drew = any(s.changed() for s in state.streams) or bool(
-                reference and reference.drew
-            )
-            seen.feeders = feeders(outputs)
-            seen.parameters = sources_of(outputs, trial.inputs) if variant.eager else {}
-            seen.awaited = [name for name, t in outputs if awaits_gradient(t)]
-            seen.sources = {n: (type(t.grad_fn), t.output_nr) for n, t in outputs if t.grad_fn}
-            seen.differentiable = torch.is_grad_enabled() and any(
-                output.requires_grad for _, output in outputs
-            )
-            gradients: list[Named] = []
-            if backward and seen.differentiable:
-                try:
-                    with variant.stance(), trial.backward_autocast():
-                        gradients = _gradients(trial, outputs)
-                except Exception as error:
-                    seen.backward_error = error
-        seen.values = {("output", name): _copy(part, reference) for name, part in parts}
-        seen.values |= {("gradient", name): _copy(each, reference) for name, each in gradients}
-        seen.values |= generators | {("output", k): v for k, v in _types(parts)}
-        seen.strides = {
-            name: [step for step, size in zip(t.stride(), t.shape, strict=True) if size > 1]
-            for name, t in outputs
-            if pieces.is_dense(t) and t.numel()
-        }
-        seen.values |= aliasing(outputs, state.tensors)
-        seen.changes = {piece: _read(piece, state, reference) for piece in state.changes()}
-        return seen
+        yield (seen := _run(trial, variant, backward, mode, around, on_compared))
     finally:
-        state.restore()
+        if seen:  # The caller's variable may outlive the block, and must not keep the gradients.
+            seen.values, seen.changes, seen.returned = {}, {}, {}
+        trial.state.restore()
+
+
+def _run(
+    trial: Trial,
+    variant: Variant,
+    backward: bool,
+    mode: tensor_internals.TorchDispatchMode | None,
+    around: contextlib.AbstractContextManager[None] | None,
+    on_compared: OnCompared,
+) -> Observation:
+    seen, state = Observation(is_live=True), trial.state
+    reference = mode if isinstance(mode, Float64Reference) else None
+    returns = _Returns(trial, reference, on_compared)
+    with mode or contextlib.nullcontext(), around or contextlib.nullcontext():
+        try:
+            result = trial.run(variant, returns.watching)
+        except Exception as error:
+            return Observation(error=error)
+        parts = list(flatten("result", result, state.objects))
+        outputs = [(name, part) for name, part in parts if isinstance(part, torch.Tensor)]
+        seen.streams = [stream.position() for stream in state.streams]
+        generators = _generators(state)
+        seen.drew = any(s.changed() for s in state.streams) or getattr(mode, "drew", False)
+        seen.feeders = feeders(outputs)
+        seen.parameters = sources_of(outputs, trial.inputs) if variant.eager else {}
+        seen.awaited = [name for name, t in outputs if awaits_gradient(t)]
+        seen.sources = {n: (type(t.grad_fn), t.output_nr) for n, t in outputs if t.grad_fn}
+        seen.differentiable = torch.is_grad_enabled() and any(
+            output.requires_grad for _, output in outputs
+        )
+        gradients: list[Named] = []
+        if backward and seen.differentiable:
+            try:
+                with variant.stance(), trial.backward_autocast():
+                    gradients = _gradients(trial, outputs)
+            except Exception as error:
+                seen.backward_error = error
+    named = (*parts, *_tangents(outputs))
+    seen.values = {("output", name): _plain(part, reference) for name, part in named}
+    seen.values |= {("gradient", name): _plain(each, reference) for name, each in gradients}
+    seen.values |= generators | {("output", k): v for k, v in _types(parts)}
+    seen.strides = {
+        name: [step for step, size in zip(t.stride(), t.shape, strict=True) if size > 1]
+        for name, t in outputs
+        if pieces.is_dense(t) and t.numel()
+    }
+    seen.values |= aliasing(outputs, state.tensors)
+    seen.changes = {piece: _read(piece, state, reference) for piece in state.changes()}
+    seen.returned = returns.apart_from([output for _, output in outputs])
+    seen.returned_differentiable = returns.require_grad
+    on_compared([v for values in (seen.values, *seen.changes.values()) for v in values.values()])
+    return seen
+
+
+class _Returns:
+    """Copies of the tensors that compiled functions return to plain Python within one run."""
+
+    def __init__(
+        self, trial: Trial, reference: Float64Reference | None, on_compared: OnCompared
+    ) -> None:
+        self._on_compared, self.require_grad = on_compared, False
+        self._trial, self._reference, self._elements = trial, reference, 0
+        self._found: dict[Key, tuple[weakref.ref[torch.Tensor], int | None, torch.Tensor]] = {}
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        subject = self._trial.subject
+        if subject.is_compiled or subject.against:
+            return contextlib.nullcontext()
+        return returned_values.watched(self._trial, self._see)
+
+    def _see(self, call: str, value: Any) -> None:
+        with tensor_internals.outside_dispatch_modes():
+            parts = flatten(call, value, self._trial.state.objects)
+            tensors = [part for part in parts if tensor_internals.has_plain_storage(part[1])]
+            self._on_compared([tensor for _, tensor in tensors])
+            self.require_grad |= any(tensor.requires_grad for _, tensor in tensors)
+            for name, tensor in (*tensors, *_tangents(tensors)):
+                if isinstance(plain := _plain(tensor, self._reference), torch.Tensor):
+                    copy = _copy(spread(plain) if self._elements > _MOST_RETURNED else plain)
+                    self._elements += copy.numel()
+                    version = tensor_internals.version(tensor)
+                    self._found["output", name] = weakref.ref(tensor), version, copy
+
+    def apart_from(self, outputs: list[torch.Tensor]) -> dict[Key, Any]:
+        compared = {(id(each), tensor_internals.version(each)) for each in outputs}
+        return {
+            key: copy
+            for key, (tensor, version, copy) in self._found.items()
+            if (id(tensor()), version) not in compared
+            or key[1].startswith(TANGENT)
+            or ("output", TANGENT + key[1]) in self._found
+        }
+
+
+def _tangents(tensors: Sequence[Named]) -> Iterator[Named]:
+    """Those of forward-mode AD, which exist only within a `dual_level`."""
+    for name, tensor in tensors:
+        if tensor_internals.has_plain_storage(tensor):
+            tangent = forward_ad.unpack_dual(tensor).tangent
+            yield from [] if tangent is None else [(TANGENT + name, tangent)]
 
 
 def flatten(
@@ -142,6 +253,9 @@ def flatten(
     elif isinstance(value, dict):
         yield name, Outline(f"a {kind} of {len(value)}")
         parts += object_members.entries(name, value, attributes=False)
+    elif type(value) is list and (numbers := python_numbers.listed(value)) is not None:
+        yield name, Outline(f"a {kind} of {len(value)}")
+        yield f"{name}[:]", numbers.numpy().view(_Listed)
     elif isinstance(value, object_members.SEQUENCES):
         yield name, Outline(f"a {kind} of {len(value)}")
         parts += object_members.items(name, value)
@@ -238,12 +352,12 @@ def _types(parts: Sequence[tuple[str, Any]]) -> Iterator[tuple[str, Outline]]:
     """What each number or array is, since all of them are compared as tensors."""
     for name, part in parts:
         if isinstance(part, torch.Tensor):
-            yield f"type({name})", Outline("a tensor")
+            place = "" if part.is_cpu else f" on {part.device}"
+            yield f"type({name})", Outline(f"a tensor{place}")
+        elif isinstance(part, _Listed):
+            yield f"type({name})", Outline(NUMBERS[1])
         elif not isinstance(part, str):
-            yield (
-                f"type({name})",
-                Outline("an array" if np.ndim(part) else "a number"),
-            )
+            yield f"type({name})", Outline("an array" if np.ndim(part) else NUMBERS[0])
 
 
 def _generators(state: Snapshot) -> dict[Key, str]:
@@ -269,11 +383,12 @@ def _read(
         if isinstance(part, torch.Tensor):
             aspect = "buffer" if name in state.buffers else "mutation"
             aspect = "gradient" if name.endswith(".grad") else aspect
-        values[aspect, name] = _copy(part, reference)
+        values[aspect, name] = _plain(part, reference)
     return values
 
 
-def _copy(part: Any, reference: Float64Reference | None) -> Any:
+def _plain(part: Any, reference: Float64Reference | None) -> Any:
+    """A phrase as it is, and anything else as a dense tensor, which may be the part's memory."""
     if isinstance(part, float) and not isinstance(part, np.number):
         return torch.tensor(part, dtype=torch.float64, device="cpu")
     if isinstance(part, np.ndarray | np.generic):
@@ -285,10 +400,28 @@ def _copy(part: Any, reference: Float64Reference | None) -> Any:
     if part.is_meta:
         return f"a meta tensor of shape {list(part.shape)}"
     if part.is_nested:
-        return torch.cat([_copy(row, reference).flatten() for row in part.detach().unbind()])
+        return torch.cat([_plain(row, reference).flatten() for row in part.detach().unbind()])
     if inner := tensor_internals.inner_tensors(part):
-        copies = [_copy(each, reference) for each in inner.values()]
+        copies = [_plain(each, reference) for each in inner.values()]
         return copies[0] if len(copies) == 1 else torch.cat([each.flatten() for each in copies])
     if part.is_quantized:
         return part.dequantize()
-    return (reference.of(part) if reference else part.detach()).to_dense().clone()
+    if tensor_internals.is_only_zeros(part):
+        return torch.zeros(part.shape, dtype=part.dtype, device="cpu")
+    return (reference.of(part) if reference else part.detach()).to_dense()
+
+
+def _copies(values: dict[Key, Any], made: dict[object, torch.Tensor]) -> dict[Key, Any]:
+    """A tensor that several pieces hold is copied once."""
+    copies = dict(values)
+    for key, value in values.items():
+        if isinstance(value, torch.Tensor):
+            memory = value.data_ptr() if tensor_internals.has_plain_storage(value) else id(value)
+            place = key, memory, value.shape, value.stride(), value.dtype
+            copies[key] = made[place] = made[place] if place in made else _copy(value)
+    return copies
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """On the host, since a GPU's memory is scarce."""
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

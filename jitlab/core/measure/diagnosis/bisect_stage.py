@@ -11,7 +11,7 @@ from jitlab.core.findings._words import quoted
 from jitlab.core.measure.correctness import unused_outputs
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
 from jitlab.core.measure.correctness.examination import Examination
-from jitlab.core.measure.correctness.run_once import Key, Observation
+from jitlab.core.measure.correctness.run_once import TANGENT, Key, Observation
 from jitlab.core.measure.diagnosis.bisect_kernel import KernelBisector
 from jitlab.core.measure.diagnosis.experiments import Experiments
 from jitlab.core.measure.diagnosis.narrow import narrow
@@ -64,6 +64,13 @@ _AUTOCAST = Culprit(
     'Set `torch._functorch.config.backward_pass_autocast = "off"` before the first call. With '
     "that, a fresh compile agrees with eager.",
 )
+_DROPPED_TANGENT = Culprit(
+    "kernels",
+    "Generated kernels do not carry the tangents of forward-mode AD, so a dual tensor that goes "
+    "into compiled code comes out without one.",
+    "Take the derivative inside the compiled function, with `torch.func.jvp`. Or use "
+    '`backend="eager"`.',
+)
 _STALE = Culprit(
     "dynamo",
     "Dynamo reused a graph that does not fit this call: its guards passed, yet a fresh compile "
@@ -87,6 +94,8 @@ def culprit_of(examination: Examination) -> Culprit | None:
             return Culprit(
                 "dynamo", failure.summary, failure.fix, locations=places, cause=failure.cause
             )
+    if any(key[1].startswith(TANGENT) for key in wrong - comparer.values(seen).keys()):
+        return _DROPPED_TANGENT
     if _has_zeros_for_none(comparer, seen, wrong):
         return unused_outputs.culprit()
     if len(subject.outer_parts) < 2:

@@ -36,13 +36,14 @@ def check_shipped(
     plan = shipped.plan(args, kwargs)
     if outside := plan.outside():
         result.notes.append(f"The given call has `{outside[0]}` outside of the package's range.")
-    if has_state and shipped.is_package and not shipped.path:
-        result.caveats.append(
+    if has_state and shipped.is_package and not shipped.path and plan.to_check():
+        _leave_unjudged(
+            result,
             f"`{against.name}` changes its buffers. A loaded package has copies of its own, which "
-            "cannot be put back, so no other sizes were tried. Give its path."
+            "cannot be put back, so no other sizes were tried. Give its path.",
         )
     elif obstacle := shipped.unknown_source or plan.obstacle:
-        result.caveats.append(f"No other sizes were tried. {obstacle}")
+        _leave_unjudged(result, f"No other sizes were tried. {obstacle}")
     elif result.outcome == "mismatch":
         result.culprit = _broken_condition(subject, plan, [plan.given])
     else:
@@ -97,8 +98,21 @@ def _check_other_sizes(
         ("refused", "The program refuses {}, where one of its guards fails."),
         ("inconclusive", "The check is inconclusive at {}."),
     ):
-        if sizes := [f"`{each.sizes}`" for each in result.sizes if each.outcome == outcome]:
-            result.caveats.append(text.format(" and at ".join(sizes[:3])))
+        if not (sizes := [each for each in result.sizes if each.outcome == outcome]):
+            continue
+        caveat = text.format(" and at ".join(f"`{each.sizes}`" for each in sizes[:3]))
+        if outcome == "source-raises":  # Where the model has no answer, there is nothing to judge.
+            result.caveats.append(caveat)
+        else:
+            why = f" {sizes[0].text}" if outcome == "inconclusive" else ""
+            _leave_unjudged(result, caveat + why)
+
+
+def _leave_unjudged(result: Check, why: str) -> None:
+    """Part of the declared range has no verdict, so the whole has not passed."""
+    result.caveats.insert(0 if result.ok else len(result.caveats), why)
+    if result.ok:
+        result.ok, result.outcome = False, "inconclusive"
 
 
 def _check_at(

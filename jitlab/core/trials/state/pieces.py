@@ -244,13 +244,14 @@ class TensorData(Restorable):
         self._autograd = (tensor.requires_grad, tensor.is_leaf)
         self._alias = tensor.data
         self._memory = bytes_of(self._alias) if is_dense(tensor) else self._alias
-        self._copy = self._memory.clone()
+        # A GPU's memory is scarce, so the copy is on the host.
+        self._copy = self._memory.to("cpu", copy=True) if is_dense(tensor) else self._memory.clone()
 
     def written(self) -> bool:
         """Whether the values or the layout differ from those found."""
         if not is_dense(self.tensor):
             return not torch.equal(self.tensor.detach().to_dense(), self._copy.to_dense())
-        return self._moved() or not torch.equal(self._memory, self._copy)
+        return self._moved() or not _same_bytes(self._memory.cpu(), self._copy)
 
     def _moved(self) -> bool:
         return _layout(self.tensor) != _layout(self._alias)
@@ -407,6 +408,13 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(False):
         window = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         return window.set_(tensor.untyped_storage(), span.start, (len(span),), (1,))
+
+
+def _same_bytes(now: torch.Tensor, before: torch.Tensor) -> bool:
+    """`torch.equal` takes as long for a byte as for a word of eight."""
+    if len(now) % 8 or now.storage_offset() % 8 or not len(now):
+        return torch.equal(now, before)
+    return torch.equal(now.view(torch.int64), before.view(torch.int64))
 
 
 def _layout(tensor: torch.Tensor) -> object:
