@@ -101,7 +101,7 @@ class GraphRecorder:
 
 @contextlib.contextmanager
 def wrapped(around: Callable[[LiveGraph, Callable[[], Any], Sequence[Any]], Any]) -> Iterator[None]:
-    """On this thread, `around(graph, run, inputs)` runs each graph that has been compiled by now."""
+    """On this thread, `around(graph, run, inputs)` runs each graph that is already compiled."""
     thread = threading.get_ident()
 
     def through(graph: LiveGraph, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
