@@ -13,8 +13,7 @@ import time
 import torch
 from torch._dynamo import config
 
-from jitlab.core.replay import forked
-from jitlab.core.replay.isolated import Died
+from jitlab.core.replay.processes import Died, run_in_copy
 
 LIMIT_S = 300
 _ERRORS, _ACCURACY = 2, 4
@@ -62,6 +61,6 @@ def _error_of(run):
         return ""
 
     try:
-        return forked.run(job, LIMIT_S)
+        return run_in_copy(job, LIMIT_S)
     except Died as death:
         return death.cause

@@ -25,11 +25,11 @@ from IPython.core.magic import (
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
 
-from jitlab.core.errors import UsageError
+from jitlab.core.errors import Interrupted, UsageError
 from jitlab.core.progress import OnProgress
 from jitlab.core.report import Bench, Check, Profile
 from jitlab.core.report.experiments import Repair, Tuning
-from jitlab.core.report.reduction import Reduction, require_script_path
+from jitlab.core.report.reduction import Reduction, require_absent, require_script_path
 from jitlab.magics.calls import ParsedCall
 
 Result = TypeVar("Result", Check, Bench, Profile, Repair, Tuning, Reduction)
@@ -125,7 +125,7 @@ class MeasureMagics(Magics):
             for x, y in loader:
                 train_step(x, y)
         """
-        from jitlab.core.measure.timing.bench import BUDGET_S, Interrupted, bench, sweep
+        from jitlab.core.measure.timing.bench import BUDGET_S, bench, sweep
 
         request = _Request(self.shell, self.jit_bench, line, cell, local_ns)
         options = request.options
@@ -289,6 +289,7 @@ class MeasureMagics(Magics):
         help="A compiled run that takes longer counts as a hang. Default: 300.",
     )
     @argument("--save", metavar="FILE", help="Also write the script to this .py file.")
+    @argument("--overwrite", action="store_true", help="Let --save replace a file that exists.")
     @_RETURN
     @_CODE
     @line_magic
@@ -310,16 +311,27 @@ class MeasureMagics(Magics):
         file = Path(options.save.strip("'\"")).expanduser() if options.save else None
         if file:
             require_script_path(file)
-        with request.measuring() as progress:
-            result = reduce(
-                *request.call(),
-                budget_s=BUDGET_S if options.budget is None else options.budget,
-                timeout=TIMEOUT_S if options.timeout is None else options.timeout,
-                progress=progress,
-            )
-        if file and result.script is not None:
-            result.save(file)
-        return request.answer(result)
+            require_absent([] if options.overwrite else [file])
+
+        def shown_and_saved(result: Reduction) -> Reduction | None:
+            answer = request.answer(result)
+            if file and result.script is not None:
+                result.save(file, options.overwrite)
+            return answer
+
+        try:
+            with request.measuring() as progress:
+                result = reduce(
+                    *request.call(),
+                    budget_s=BUDGET_S if options.budget is None else options.budget,
+                    timeout=TIMEOUT_S if options.timeout is None else options.timeout,
+                    progress=progress,
+                )
+        except Interrupted as interrupt:
+            options.returns = False
+            shown_and_saved(interrupt.result)
+            raise
+        return shown_and_saved(result)
 
 
 class _Request:

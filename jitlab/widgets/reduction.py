@@ -25,6 +25,8 @@ def mimebundle(reduction: Reduction) -> dict[str, str]:
 
 def _headline(reduction: Reduction) -> str:
     name = f"`{reduction.target}`"
+    if reduction.kind is None and reduction.stopped_by == "interrupt":
+        return f"It is not yet known whether {name} fails when compiled."
     if reduction.kind is None:
         return f"{name} shows no crash or mismatch when compiled, so there is nothing to reduce."
     how = _HOW[reduction.kind]
@@ -35,7 +37,8 @@ def _headline(reduction: Reduction) -> str:
 
 
 def sheet_of(reduction: Reduction) -> Sheet:
-    is_done = reduction.confirmed or (reduction.kind is None and not reduction.notes)
+    is_healthy = reduction.kind is None and not (reduction.notes or reduction.stopped_by)
+    is_done = reduction.confirmed or is_healthy
     sheet = Sheet("Reduction", _headline(reduction), "good" if is_done else "warning")
     sheet.add_call(reduction.call, reduction.location, private=True)
     if reduction.failure:

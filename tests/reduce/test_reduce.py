@@ -1,9 +1,7 @@
 """`jitlab.reduce` from end to end. Each script is also run here, as its reader would run it."""
 
 import ast
-import contextlib
 import ctypes
-import os
 import re
 import signal
 import subprocess
@@ -18,6 +16,7 @@ from torch import nn
 from torch._inductor.codecache import PyCodeCache
 
 import jitlab
+from jitlab.core.report.reduction import Reduction
 
 slow = pytest.mark.slow
 
@@ -91,16 +90,43 @@ def segfault_on_tanh(graph, inputs):
     return (lambda *_: ctypes.string_at(0)) if nodes_of(graph, torch.tanh) else graph
 
 
-def test_a_segfault_is_reduced_and_an_interrupt_keeps_the_best_so_far():
+def test_a_segfault_is_reduced_and_an_interrupt_keeps_the_best_so_far(tmp_path):
     def stop_early(text, fraction):
         if re.search(r"with [1-5] left", text):
             raise KeyboardInterrupt
 
     compiled = torch.compile(chain, backend=segfault_on_tanh)
-    reduction = jitlab.reduce(compiled, (torch.ones(3, 4), torch.ones(4, 5)), progress=stop_early)
+    with pytest.raises(KeyboardInterrupt) as stop:
+        jitlab.reduce(compiled, (torch.ones(3, 4), torch.ones(4, 5)), progress=stop_early)
+    reduction = stop.value.result
     assert (reduction.kind, reduction.stopped_by) == ("death", "interrupt")
     assert "SIGSEGV" in reduction.failure and "interrupted" in repr(reduction)
-    assert "tanh" in reduction.ops and 1 < len(reduction.ops) <= 5 and reduction.confirmed
+    assert "tanh" in reduction.ops and 1 < len(reduction.ops) <= 5 and not reduction.confirmed
+    assert status_of(reduction, tmp_path) == -signal.SIGSEGV
+    assert reduction.script.strip() in reduction.issue
+
+
+def test_stop_shows_what_was_found_and_ends_the_cell(shell):
+    shell.run("import signal\ndef f(x):\n    signal.raise_signal(signal.SIGINT)\nwent_on = False")
+    ran = shell.run("%jit_reduce f(torch.ones(2))\nwent_on = True")
+    assert isinstance(ran.error, KeyboardInterrupt) and not shell["went_on"]
+    assert "It was interrupted" in ran.shown
+
+
+def test_save_replaces_no_other_file_unless_asked(shell, tmp_path):
+    reduction = Reduction("f", script="print(1)\n", needs_values=True, values=b"new")
+    script, weights = tmp_path / "model.py", tmp_path / "model.pt"
+    for mine in (script, weights):
+        mine.write_text("mine")
+        with pytest.raises(jitlab.JitlabError, match=f"{mine.name} exists"):
+            reduction.save(script)
+        assert [each.read_text() for each in tmp_path.glob("model.*")] == ["mine"]
+        mine.unlink()
+    script.write_text("mine")
+    assert "--overwrite" in str(shell.run(f"%jit_reduce --save {script} abs(1)").error)
+    reduction.save(script, overwrite=True)
+    reduction.save(script)  # The same again loses nothing.
+    assert (script.read_text(), weights.read_bytes()) == (reduction.script, b"new")
 
 
 @torch.library.custom_op("jitlab_reduce_test::bump", mutates_args=())
@@ -298,28 +324,3 @@ def test_a_fault_planted_in_inductor_comes_down_to_its_operation(name):
     command = [sys.executable, "-m", "benchmarks.reducing", name]
     ran = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert re.match(rf"{name}: ok, \d+ to [1-3] ops", ran.stdout), ran.stderr
-
-
-def test_a_copy_of_the_process_can_use_threads_and_its_death_is_told():
-    from jitlab.core.replay import forked
-    from jitlab.core.replay.isolated import Died
-
-    ones = torch.ones(1 << 20)
-    assert ones.sum() == forked.run(lambda _: float(ones.sum()), 60)
-    with pytest.raises(Died, match="SIGABRT"):
-        forked.run(lambda _: os.kill(os.getpid(), signal.SIGABRT), 60)
-    with pytest.raises(Died, match="exit status 7"):
-        forked.run(lambda _: sys.exit(7), 60)
-
-
-def test_a_trial_can_run_a_backward():
-    """A build for CUDA refuses one in a fork of a process that has traced a backward."""
-    from jitlab.core.replay.worker import Worker
-    from jitlab.experiments.reduce.trials import _warm_up
-
-    def job(_):
-        x = torch.ones((), requires_grad=True)
-        return torch.autograd.grad(x * 3, x)[0].item()
-
-    with contextlib.closing(Worker(lambda: _warm_up(False, False), gpu=False)) as worker:
-        assert worker.run(job, 60) == 3

@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from jitlab.core.errors import JitlabError, first_line
+from jitlab.core.errors import Interrupted, JitlabError, first_line
 from jitlab.core.measure.correctness import unused_outputs
 from jitlab.core.measure.correctness.compare_runs import RunComparer
 from jitlab.core.measure.correctness.examination import ONE_NODE, Examination, cut_gradient
 from jitlab.core.measure.correctness.fingerprint import fingerprint
 from jitlab.core.measure.correctness.run_once import awaits_gradient, differentiable
 from jitlab.core.measure.diagnosis.bisect_stage import culprit_of
-from jitlab.core.measure.timing.bench import BUDGET_S, BenchRun, Interrupted
+from jitlab.core.measure.timing.bench import BUDGET_S, BenchRun
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report import Location
 from jitlab.core.report.measurements import Bench, Call, Check, Comparison, Culprit, Timing
@@ -227,7 +227,7 @@ class _TargetWatch:
                 result = Bench(subject.name, "", Timing("eager", "failed", error=str(error)), {})
                 result.call = Call(subject.name, made_at=time.time())
         if result is None or result.interrupted:
-            raise Interrupted(result)
+            raise Interrupted("The benchmark", result)
         result.location = locations.locate(last.caller)
         if self._compiles_s:
             result.notes.append(

@@ -1,133 +1,151 @@
-"""A new process that warms up once, and then runs each job in a copy of itself.
+"""A new process that has none of the user's state, and runs each job in a copy of itself.
 
 So no job pays for importing torch, and none sees what an earlier one has patched or broken.
 """
 
 import contextlib
+import functools
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
+
+import torch
 
 from jitlab.core.errors import JitlabError
-from jitlab.core.replay import forked
-from jitlab.core.replay.isolated import Parent, environment
+from jitlab.core.progress import OnProgress, no_progress
+from jitlab.core.replay.processes import Activity, Died, Job, Parent, listen, pickled_answer
 from jitlab.core.torch_api import pickling
 
 T = TypeVar("T")
 
-# These caches know nothing of a patched lowering, and would answer for one job with another's code.
-_NO_GRAPH_CACHES = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
-# Without this, asking whether there is a GPU starts its driver, which does not survive a fork.
-_NO_DRIVER_START = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JITLAB_CACHE_DIR")
+_LOGGING = ("TORCH_TRACE", "TORCH_LOGS", "TORCH_LOGS_OUT", "TORCH_COMPILE_DEBUG")
+_VARIABLES = {
+    "TRITON_INTERPRET": "0",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "PYTHONWARNINGS": "ignore",
+    # A kernel forces colour, and tracebacks are read as text.
+    "PYTHON_COLORS": "0",
+    # Without this, asking whether there is a GPU starts its driver, which does not survive a fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
 _OUTPUT_BYTES = 4000
 
 
 class Worker:
-    """It starts at once, and warms up while its owner does other things."""
+    """It starts at once, and warms up while its owner does other things. It has its own caches."""
 
-    def __init__(self, warm_up: Callable[[], object], gpu: bool) -> None:
+    def __init__(
+        self,
+        warm_up: Callable[[], object] | None = None,
+        gpu: bool = False,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         self._temporary = tempfile.TemporaryDirectory(prefix="jitlab-", ignore_cleanup_errors=True)
         self.folder = Path(self._temporary.name)
-        # On a busy machine, OpenMP's threads would spin away most of a trial's time.
-        self._environment = {"OMP_WAIT_POLICY": "passive"} | environment(self.folder, gpu)
-        self._environment |= _NO_GRAPH_CACHES | _NO_DRIVER_START
-        self._warm_up = warm_up
-        self._start()
-
-    def _start(self) -> None:
+        self._environment = {k: v for k, v in os.environ.items() if k not in _LOGGING} | _VARIABLES
+        self._environment |= {cache: str(self.folder / cache) for cache in _CACHES}
+        self._environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
+        self._environment |= ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | dict(variables or {})
         self._connection, theirs = Pipe()
-        entry = f"from {__name__} import serve; serve()"
         with theirs, (self.folder / "output").open("wb") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-uPc", entry, str(theirs.fileno())],
+                _command(theirs.fileno(), "warm"),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 env=self._environment,
                 pass_fds=[theirs.fileno()],
-                process_group=0,
+                start_new_session=True,
             )
-        self._connection.send_bytes(pickling.dumps(self._warm_up))
+        self._connection.send_bytes(pickling.dumps(warm_up))
 
-    def run(self, job: Callable[[Parent], T], limit_s: float) -> T:
-        """As `forked.run`. An interrupt ends the worker, and the next job starts another."""
-        if self._connection.closed:
-            self._start()
-        try:
-            self._connection.send_bytes(pickling.dumps((job, limit_s)))
-            value, error = self._connection.recv()
-        except (EOFError, ConnectionError):
-            self._stop()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, job: Job[T], limit_s: float, progress: OnProgress = no_progress) -> T:
+        """As `run_in_copy`. After Stop, the worker can only be closed."""
+        with contextlib.suppress(ConnectionError):  # It has ended, which is reported below.
+            self._connection.send((pickling.dumps(job), limit_s))
+        answer = listen(self._connection, progress, lambda: self._process.poll() is not None)
+        if isinstance(answer, Activity):
             output = (self.folder / "output").read_text(errors="replace")[-_OUTPUT_BYTES:]
-            raise JitlabError(f"The process that runs the trials has ended.\n{output}") from None
-        except BaseException:
-            self._stop()
-            raise
-        if error:
-            raise error
-        answer: T = value
-        return answer
+            raise JitlabError(f"The process that starts the others has ended.\n{output}")
+        value: T = pickle.loads(answer)
+        return value
 
-    def run_script(self, path: Path, limit_s: float) -> tuple[int | None, str]:
-        """The exit status of a script in a new process, or None if it hangs, and its errors.
+    def run_script(self, path: Path, limit_s: float) -> tuple[int, str]:
+        """The exit status of a script in a new Python, and its errors.
 
         It cannot import from the folders that this process has added to its path.
         """
         variables = self._environment | {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
-        with tempfile.TemporaryFile() as errors:
-            process = subprocess.Popen(
-                [sys.executable, path],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=errors,
-                env=variables,
-                cwd=path.parent,
-                process_group=0,
-            )
-            try:
-                status: int | None = process.wait(limit_s)
-            except subprocess.TimeoutExpired:
-                status = None
-            finally:
-                _end_group(process, signal.SIGKILL)
-            errors.seek(0)
-            return status, errors.read().decode(errors="replace")
-
-    def _stop(self) -> None:
-        if not self._connection.closed:
-            self._connection.close()
-            _end_group(self._process, signal.SIGTERM)
+        errors = self.folder / "errors"
+        try:
+            self.run(functools.partial(_become_script, path, variables, errors), limit_s)
+        except Died as ending:
+            return ending.status, errors.read_text(errors="replace")
+        raise AssertionError("A script cannot answer.")
 
     def close(self) -> None:
-        self._stop()
+        self._connection.close()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGTERM)
+        self._process.wait()
         self._temporary.cleanup()
 
 
-def _end_group(process: "subprocess.Popen[bytes]", how: signal.Signals) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, how)
-    process.wait()
+def _command(descriptor: int, start: str) -> list[str]:
+    return [
+        sys.executable,
+        "-uPc",
+        f"from {__name__} import serve; serve()",
+        str(descriptor),
+        start,
+    ]
+
+
+def _become_script(path: Path, variables: dict[str, str], errors: Path, _: Parent) -> NoReturn:
+    """The time limit outlasts `exec`."""
+    os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    os.chdir(path.parent)
+    os.execve(sys.executable, [sys.executable, str(path)], variables)
+
+
+def _unpickled(job: bytes, parent: Parent) -> Any:
+    """A job is loaded in the copy, since loading it may define an operator or start a GPU."""
+    return pickle.loads(job)(parent)
 
 
 def serve() -> None:
     connection = Connection(int(sys.argv[1]))
-    pickle.loads(connection.recv_bytes())()
-    # As an exception, the signal lets `forked.run` end the copy that is running.
+    if sys.argv[2] == "warm" and (warm_up := pickle.loads(connection.recv_bytes())):
+        warm_up()
+        if torch.cuda.is_initialized():  # No copy could use the GPU now, so it starts again.
+            os.execv(sys.executable, _command(connection.fileno(), "cold"))
+    os.set_inheritable(connection.fileno(), False)
+    # As an exception, the signal lets `pickled_answer` end the copy that is running.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+
+    def relay(text: str, fraction: float | None) -> None:
+        connection.send(Activity(text, fraction))
+
     try:
         while True:
-            answer: tuple[Any, JitlabError | None]
+            job, limit_s = connection.recv()
             try:
-                answer = forked.run(*pickle.loads(connection.recv_bytes())), None
+                connection.send(pickled_answer(functools.partial(_unpickled, job), limit_s, relay))
             except JitlabError as error:
-                answer = None, error
-            connection.send(answer)
+                connection.send(error)
     except (EOFError, ConnectionError, SystemExit):
         os._exit(0)  # torch takes a second to unload.

@@ -1,11 +1,13 @@
 """The result of `reduce`."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 from jitlab.core.errors import JitlabError, UsageError
 from jitlab.core.report.base import Data, Location, Shown
+from jitlab.core.report.disk import write_whole
 from jitlab.core.report.measurements import Call
 
 FailureKind = Literal["exception", "mismatch", "death", "hang"]
@@ -61,8 +63,11 @@ class Reduction(Shown):
     location: Location | None = None
     call: Call | None = None
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the script to a `.py` file, and any values that it needs to a `.pt` beside it."""
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write the script to a `.py` file, and any values that it needs to a `.pt` beside it.
+
+        A file that holds anything else is replaced only with `overwrite`.
+        """
         file = Path(path).expanduser()
         if self.script is None:
             raise JitlabError(f"There is no script to save: `{self.target}` was not reduced.")
@@ -72,9 +77,24 @@ class Reduction(Shown):
                 "Save the result that `reduce` returned."
             )
         require_script_path(file)
-        file.write_text(self.script, encoding="utf-8")
-        if self.needs_values:
-            file.with_suffix(".pt").write_bytes(self.values)
+        contents = {file: self.script.encode()}
+        contents |= {file.with_suffix(".pt"): self.values} if self.needs_values else {}
+        if not overwrite:
+            require_absent(each for each, new in contents.items() if not _holds(each, new))
+        for each, new in contents.items():
+            write_whole(each, new)
+
+
+def _holds(file: Path, content: bytes) -> bool:
+    return file.is_file() and file.stat().st_size == len(content) and file.read_bytes() == content
+
+
+def require_absent(files: Iterable[Path]) -> None:
+    for file in filter(os.path.lexists, files):
+        raise UsageError(
+            f"{file} exists, so nothing was written. Choose another name, or replace the file "
+            "with `--overwrite` (`overwrite=True`)."
+        )
 
 
 def require_script_path(file: Path) -> None:

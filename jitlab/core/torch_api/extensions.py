@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import inspect
 import sys
 import types
@@ -148,6 +149,18 @@ def forget_warm_up() -> None:
 
     torch._dynamo.reset()
     fast_random_decomps.cache_clear()
+
+
+def load_compiler() -> None:
+    """Import what a first compile would, and fill Dynamo's tables. This asks nothing of a GPU."""
+    from torch._dynamo import trace_rules
+    from torch._dynamo.backends import registry
+
+    for module in ("compile_fx", "lowering", "scheduler", "codegen.triton", "codegen.cpp"):
+        importlib.import_module(f"torch._inductor.{module}")
+    registry.lookup_backend("aot_eager")
+    trace_rules.lookup(torch.sin)
+    trace_rules.lookup_callable(len)
 
 
 def sizes_seen() -> Callable[[], None]:

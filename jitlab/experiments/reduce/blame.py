@@ -8,7 +8,7 @@ from jitlab.core.report.measurements import Check
 from jitlab.core.report.reduction import Reduction
 from jitlab.core.torch_api.compiler_parts import CompilerPart
 from jitlab.core.trials.trial import Trial
-from jitlab.experiments.reduce import graph_cases, haste
+from jitlab.experiments.reduce import graph_cases, quick_comparison
 from jitlab.experiments.reduce.case import Case
 from jitlab.experiments.reduce.original import Original
 from jitlab.experiments.reduce.script import write
@@ -78,8 +78,8 @@ def try_on_call(
     elif isinstance(verdict, Check) and verdict.differences:
         result.cures_call = True
         result.blame.append(
-            f"Your call is then at most {haste.SLIGHT} times as far from float64 as eager is, so "
-            "the two very likely have the same fault."
+            f"Your call is then at most {quick_comparison.SLIGHT} times as far from float64 as "
+            "eager is, so the two very likely have the same fault."
         )
     elif isinstance(verdict, Symptom) and (verdict.kind != "hang" or symptom.kind == "hang"):
         result.cures_call = False

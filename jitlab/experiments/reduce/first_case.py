@@ -71,7 +71,15 @@ class FirstCase:
                     self.obstacles.append(f"An earlier call could not be made up: {why}")
         return [graph for graph in graphs if graph.runs]
 
-    def _in_graphs(self, graphs: list[RecordedGraph]) -> Found | None:
+    def fatal_symptom(self) -> Symptom | None:
+        """How a whole graph's script kills its process or its GPU context, if one does."""
+        for case in self._cases_of(self._record()):
+            symptom = self._trials.run(case).symptom
+            if symptom and symptom.is_fatal:
+                return replace(symptom, in_backward=self.symptom.in_backward)
+        return None
+
+    def _cases_of(self, graphs: list[RecordedGraph]) -> list[Case]:
         cases = []
         for graph in graphs:
             try:
@@ -81,6 +89,10 @@ class FirstCase:
                 cases += [self._case(function, each, function.trace.modes) for each in sequences]
             except Unwritable as error:
                 self.obstacles.append(str(error))
+        return cases
+
+    def _in_graphs(self, graphs: list[RecordedGraph]) -> Found | None:
+        cases = self._cases_of(graphs)
         for number, case in enumerate(cases, start=1):
             for text, part in _parts_of(case):
                 self._progress(

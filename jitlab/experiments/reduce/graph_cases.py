@@ -14,6 +14,7 @@ from jitlab.core.replay import graph_spec
 from jitlab.core.replay.sample_inputs import made_up
 from jitlab.core.source.locations import frames_in
 from jitlab.core.torch_api import extensions, tensor_internals
+from jitlab.core.torch_api.device_asserts import AssertsOnHost
 from jitlab.core.trials.subject import Options, Variant
 from jitlab.core.trials.trial import Trial
 from jitlab.experiments.reduce import operands
@@ -22,7 +23,7 @@ from jitlab.experiments.reduce.case import Call, Code, Modes
 from jitlab.experiments.reduce.definitions import Unwritable
 from jitlab.experiments.reduce.node_code import NodeWriter, example_of, is_statement, operation_of
 from jitlab.experiments.reduce.operands import Copier, Operand
-from jitlab.experiments.reduce.steps import Step, Steps, Trace, variable
+from jitlab.experiments.reduce.steps import GraphStep, Steps, Trace, variable
 
 _MOST_RUNS = 4
 """Of one graph, each at other sizes. The last is the latest."""
@@ -35,7 +36,7 @@ class _Run:
 
     modes: Modes
     values: dict[str, Operand | Code] = field(default_factory=dict)
-    steps: dict[fx.Node, Step] = field(default_factory=dict)
+    steps: dict[fx.Node, GraphStep] = field(default_factory=dict)
     """All but the code of each."""
 
 
@@ -69,7 +70,7 @@ class RecordedGraph:
             if isinstance(layout, graph_spec.Layout):
                 each.requires_grad_(layout.requires_grad)
         run = _Run(next(iter(self.runs.values())).modes)
-        with torch.no_grad():
+        with torch.no_grad(), AssertsOnHost():
             _Recorder(self.module, run, self._floats).run(*inputs)
         latest = list(self.runs.values())[-1].values
         for key, value in run.values.items():
@@ -101,7 +102,7 @@ class RecordedGraph:
         given = {key: _memory(last.values[key]) for key in set(last.values).intersection(*calls)}
         return Steps(Trace(steps, names, outputs, given, last.modes), tuple(steps)), calls
 
-    def _sizes(self, modes: Modes) -> Iterator[Step]:
+    def _sizes(self, modes: Modes) -> Iterator[GraphStep]:
         """Dynamo passes each open size as an input. A person reads it from a tensor that has it."""
         inputs = self.module.graph.find_nodes(op="placeholder")
         sources = {
@@ -113,7 +114,7 @@ class RecordedGraph:
         }
         for node in (each for each in inputs if each.users):
             if isinstance(size := example_of(node), torch.SymInt) and str(size) in sources:
-                yield Step(node.name, sources[str(size)], "", [], modes)
+                yield GraphStep(node.name, sources[str(size)], "", [], modes)
 
 
 class _Recorder(fx.Interpreter):
@@ -133,7 +134,7 @@ class _Recorder(fx.Interpreter):
         if n.op.startswith("call"):
             stack = frames_in(n.meta.get("stack_trace") or "")
             found = () if is_statement(n) else tuple(_leaves(value))
-            self._run.steps[n] = Step(
+            self._run.steps[n] = GraphStep(
                 n.name, "", operation_of(n), stack, modes, found, mutates, is_statement(n)
             )
         if n.op != "output":

@@ -8,13 +8,13 @@ from dataclasses import replace
 from jitlab.core.measure.correctness.compare_runs import RunComparer
 from jitlab.core.measure.correctness.examination import Examination
 from jitlab.core.measure.correctness.run_once import Observation
-from jitlab.core.replay import forked
-from jitlab.core.replay.isolated import Died, Parent, Step
+from jitlab.core.replay import processes
+from jitlab.core.replay.processes import Activity, Died, Parent
 from jitlab.core.report.measurements import Check
 from jitlab.core.torch_api import compiler_parts
 from jitlab.core.trials.subject import Options, Variant
 from jitlab.core.trials.trial import Trial
-from jitlab.experiments.reduce import haste, symptoms
+from jitlab.experiments.reduce import quick_comparison, symptoms
 from jitlab.experiments.reduce.symptoms import Difference, Symptom
 from jitlab.experiments.reduce.trials import Parts
 
@@ -29,20 +29,22 @@ class Original:
 
     def __init__(self, trial: Trial, limit_s: float) -> None:
         self.trial, self._limit_s = trial, limit_s
-        self.is_hasty = sum(tensor.numel() for _, tensor in trial.state.tensors) > haste.LARGE
+        self.is_quick = (
+            sum(tensor.numel() for _, tensor in trial.state.tensors) > quick_comparison.LARGE
+        )
         self.forward = self._comparer(backward=False)
 
     def _comparer(self, backward: bool) -> RunComparer:
-        return haste.comparer(self.trial, backward, self.is_hasty)
+        return quick_comparison.comparer(self.trial, backward, self.is_quick)
 
     def _comparers(self, backward: bool) -> Iterator[RunComparer]:
-        """The usual comparer, and after a hasty one a thorough one, which is made only if asked."""
+        """The usual comparer, and after a quick one a thorough one, which is made only if asked."""
         yield self._comparer(backward=True) if backward else self.forward
-        if self.is_hasty:
+        if self.is_quick:
             yield RunComparer(self.trial, backward)
 
     def be_thorough(self) -> None:
-        self.is_hasty = False
+        self.is_quick = False
         self.forward = self._comparer(backward=False)
 
     def verdict_in_a_copy(
@@ -50,7 +52,7 @@ class Original:
     ) -> Verdict:
         """Backward is compiled only if forward is right. With parts left out, it is rough."""
 
-        def job(tell: Callable[[Step], object]) -> Verdict:
+        def job(tell: Callable[[Activity], object]) -> Verdict:
             with compiler_parts.without(without, {}) if without else contextlib.nullcontext():
                 compiled = variant()
                 found = self.verdict(compiled, False, tell, is_rough=bool(without))
@@ -62,13 +64,13 @@ class Original:
             return job(lambda step: parent.tell(step, self._limit_s if step.on_trial else math.inf))
 
         try:
-            found = forked.run(in_copy, self._limit_s) if forked.is_possible() else None
+            found = processes.run_in_copy(in_copy, self._limit_s) if processes.can_copy() else None
         except Died as death:
-            if not death.step.on_trial:
+            if not death.activity.on_trial:
                 raise
             symptom = symptoms.of_death(death, self._limit_s)
-            return replace(symptom, in_backward=death.step.text == _BACKWARD)
-        if found is None or (isinstance(found, Symptom) and forked.NO_BACKWARD in found.text):
+            return replace(symptom, in_backward=death.activity.text == _BACKWARD)
+        if found is None or (isinstance(found, Symptom) and processes.NO_BACKWARD in found.text):
             return job(lambda _: None)
         return found
 
@@ -76,22 +78,24 @@ class Original:
         self,
         variant: Variant,
         backward: bool,
-        tell: Callable[[Step], object] = lambda _: None,
+        tell: Callable[[Activity], object] = lambda _: None,
         options: Options | None = None,
         is_rough: bool = False,
     ) -> Verdict:
         """A rough one may be a `Check` that is a mismatch, if all its differences are slight."""
         for comparer in self._comparers(backward):
-            tell(Step(_BACKWARD if backward else _FORWARD, on_trial=True))
-            examination = Examination(comparer, variant, options, lambda: tell(Step("Comparing")))
+            tell(Activity(_BACKWARD if backward else _FORWARD, on_trial=True))
+            examination = Examination(
+                comparer, variant, options, lambda: tell(Activity("Comparing"))
+            )
             seen = examination.seen
             if error := seen.error or seen.backward_error:
                 return replace(symptoms.of_error(error), in_backward=backward)
             check = examination.conclude()
-            is_slight = self.is_hasty and all(map(haste.is_slight, check.differences))
+            is_slight = self.is_quick and all(map(quick_comparison.is_slight, check.differences))
             if check.outcome != "mismatch" or (is_rough and is_slight):
                 return check
-            if any(map(haste.is_gross, check.differences)):
+            if any(map(quick_comparison.is_gross, check.differences)):
                 break
         marks = _differences(comparer, seen, check)
         return Symptom("mismatch", marks, _without_values(check), in_backward=backward)

@@ -58,7 +58,7 @@ class Script:
     """The inputs that have the user's values."""
     definitions: dict[str, Definition]
 
-    def text(self, assertion: str = "", hang_s: float = 0) -> str:
+    def text(self, assertion: str = "", hang_s: float = 0, waits: bool = False) -> str:
         """The whole script. With no `assertion`, it is enough that the compiled run ends."""
         if assertion:
             tail = f"expected = run(f)\nactual = run({self.compiling})\n{assertion}"
@@ -67,7 +67,8 @@ class Script:
         if hang_s:
             head = f"import faulthandler\n{head}"
             alarm = f"faulthandler.dump_traceback_later({hang_s:.0f}, exit=True)\n"
-        return f"{head}\n\n\nrun(f)  # Eager passes.\n{alarm}run({self.compiling})\n"
+        wait = "torch.cuda.synchronize()  # A kernel's fault is raised later.\n" if waits else ""
+        return f"{head}\n\n\nrun(f)  # Eager passes.\n{alarm}run({self.compiling})\n{wait}"
 
 
 def write(case: Case) -> Script:

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from jitlab.core.errors import Interrupted, first_line
 from jitlab.core.measure.timing.bench import require_budget
 from jitlab.core.progress import OnProgress, no_progress
-from jitlab.core.replay.isolated import require_timeout
+from jitlab.core.replay import processes
 from jitlab.core.report.measurements import Check
 from jitlab.core.report.reduction import KeptLine, Reduction
 from jitlab.core.source.locations import culprit_of, locate, text_at
+from jitlab.core.torch_api import device_asserts
 from jitlab.core.torch_api.options import backend_name
 from jitlab.core.trials.subject import Subject
 from jitlab.core.trials.trial import Trial, silence
@@ -39,6 +41,11 @@ _COMPILED_WHOLE = (
     "only if the call uses your compiled function."
 )
 
+_DEVICE_LOST = (
+    "No script of its graphs failed, so the call itself was run, in this process. Its fault has "
+    "ended the GPU context, and nothing on the GPU could be put back. Restart Python."
+)
+
 
 def reduce(
     fn: Callable[..., Any],
@@ -52,9 +59,9 @@ def reduce(
     """Shrink a call that crashes the compiler, or differs from eager, to a script that does too.
 
     The script imports only torch, and exits with an error while the bug stands. Compiled code runs
-    in other processes, and everything here is left as it was. No trial is started after `budget_s`,
-    and an interrupt keeps the smallest script so far. A compiled run that has not ended after
-    `timeout` seconds counts as a hang.
+    in other processes, and everything here is left as it was. No trial is started after `budget_s`.
+    Stop raises a `KeyboardInterrupt` whose `result` has the smallest script so far. A compiled run
+    that has not ended after `timeout` seconds counts as a hang.
 
     Example::
 
@@ -63,26 +70,45 @@ def reduce(
         print(result.issue)
     """
     require_budget(budget_s)
-    require_timeout(timeout)
-    with contextlib.closing(Subject(fn)) as subject, Trial(subject, args, kwargs) as trial:
-        progress("Running eager", None)
-        with silence():
-            original = Original(trial, timeout)
-        if error := original.forward.eager.error:
-            raise trial.raised(error) from error
-        result = Reduction(subject.name, call=trial.describe(), location=trial.location)
-        gpu = trial.device.type == "cuda" or torch.cuda.is_initialized()
-        generates_code = backend_name(subject.options) == "inductor"
-        with (
-            contextlib.closing(Trials(generates_code, gpu, budget_s, timeout)) as trials,
-            silence(),
-        ):
-            result.versions = issue_text.versions(gpu)
-            _Search(original, trials, result, timeout, progress).go()
-            result.trials, result.seconds = trials.count, trials.spent_s
-        result.notes = list(dict.fromkeys([*result.notes, *trial.state.caveats]))
-    subject.attach(replace(result, values=b""))
+    processes.require_timeout(timeout)
+    with contextlib.closing(Subject(fn)) as subject:
+        trial = Trial(subject, args, kwargs)
+        result = Reduction(subject.name, location=trial.location)
+        try:
+            with trial:
+                _reduce(trial, result, budget_s, timeout, progress)
+        except KeyboardInterrupt:
+            result.stopped_by = "interrupt"
+        except torch.AcceleratorError as error:
+            if result.call is None:  # It is the eager call that fails.
+                raise
+            result.kind, result.failure = "exception", result.failure or first_line(error)
+            result.notes += [_DEVICE_LOST] if device_asserts.is_device_lost() else []
+    result.notes = list(dict.fromkeys(result.notes))
+    if result.kind or result.stopped_by != "interrupt":
+        subject.attach(replace(result, values=b""))
+    if result.stopped_by == "interrupt":
+        raise Interrupted("The search", result)
     return result
+
+
+def _reduce(
+    trial: Trial, result: Reduction, budget_s: float, timeout_s: float, progress: OnProgress
+) -> None:
+    progress("Running eager", None)
+    with silence():
+        original = Original(trial, timeout_s)
+    if error := original.forward.eager.error:
+        raise trial.raised(error) from error
+    gpu = trial.device.type == "cuda" or torch.cuda.is_initialized()
+    result.call, result.versions = trial.describe(), issue_text.versions(gpu)
+    generates_code = backend_name(trial.subject.options) == "inductor"
+    with contextlib.closing(Trials(generates_code, gpu, budget_s, timeout_s)) as trials, silence():
+        try:
+            _Search(original, trials, result, timeout_s, progress).go()
+        finally:
+            result.trials, result.seconds = trials.count, trials.spent_s
+            result.notes += trial.state.caveats
 
 
 class _Search:
@@ -99,26 +125,52 @@ class _Search:
 
     def go(self) -> None:
         result, trials = self._result, self._trials
-        if (symptom := self._failure()) is None:
+        if (symptom := self._fatal_failure() or self._failure()) is None:
+            return
+        if device_asserts.is_device_lost():
+            result.notes.append(_DEVICE_LOST)
             return
         trials.expects_hang = symptom.kind == "hang"
         first, shrinker = FirstCase(self._original, symptom, trials, self._progress), None
-        with self._stoppable():
-            if found := first.find():
-                shrinker = Shrinker(trials, first.symptom, found, self._progress)
-                shrinker.shrink()
-        if shrinker is None:
-            if self._original.is_hasty and symptom.kind == "mismatch" and not result.stopped_by:
+        try:
+            with self._within_budget():
+                if found := first.find():
+                    result.ops_before = first.operations
+                    shrinker = Shrinker(trials, first.symptom, found, self._progress)
+                    shrinker.shrink()
+        finally:  # After Stop too, this is what has been found.
+            if shrinker and shrinker.history:
+                self._offer(shrinker.history[-1])
+        if shrinker is None or not shrinker.history:
+            if self._original.is_quick and symptom.kind == "mismatch" and not result.stopped_by:
                 self._original.be_thorough()
                 self._failure()
             result.notes += _why_not(first, result) if result.kind else []
             return
-        result.ops_before = first.operations
         found, log = self._confirm(shrinker.history)
         if result.script is None:
             return
         findings = self._blame(found.case, symptom)
         result.issue = issue_text.write(result, log, findings)
+
+    def _fatal_failure(self) -> Symptom | None:
+        """Where the process cannot be copied, scripts go first, since the call could end it."""
+        original, result = self._original, self._result
+        if processes.can_copy():
+            return None
+        for backward in (False, True) if original.forward.eager.differentiable else (False,):
+            self._progress("Trying its graphs in another process", None)
+            unknown = Symptom("exception", frozenset(), "", in_backward=backward)
+            with self._within_budget():
+                first = FirstCase(original, unknown, self._trials, self._progress)
+                if symptom := first.fatal_symptom():
+                    result.kind, result.failure = symptom.kind, symptom.text
+                    result.notes.append(
+                        "A script of one of its graphs failed in that way, so the call itself was "
+                        "not run compiled: this process would not have survived it."
+                    )
+                    return symptom
+        return None
 
     def _failure(self) -> Symptom | None:
         self._progress("Running it compiled", None)
@@ -132,56 +184,46 @@ class _Search:
         return verdict
 
     @contextlib.contextmanager
-    def _stoppable(self) -> Iterator[None]:
-        """A block that the budget or an interrupt may end. What it has found so far stands."""
+    def _within_budget(self) -> Iterator[None]:
+        """A block that the budget may end. What it has found so far stands."""
         try:
             yield
         except OutOfBudget:
-            self._result.stopped_by = self._result.stopped_by or "budget"
-        except KeyboardInterrupt:
-            self._result.stopped_by = "interrupt"
+            self._result.stopped_by = "budget"
 
     def _confirm(self, history: list[Found]) -> tuple[Found, str]:
         """Offer the smallest case that fails in a new process, and return it with its errors."""
         result, last = self._result, len(history) - 1
-        with self._stoppable():
-            for index in dict.fromkeys([last, last // 2, 0]):
-                self._progress("Running the script in a new process", None)
-                case, outcome = history[index]
-                if (
-                    outcome.assertion
-                    and is_large(case)
-                    and self._trials.run(case, is_final=True).passes
-                ):
-                    continue
-                script = self._offer(history[index])
-                assert result.script
-                path = self._trials.save(script, result.script)
-                limit_s = self._timeout_s + 4 * _START_S
-                status, errors = self._trials.worker.run_script(path, limit_s)
-                if log := _log_if_same(history[index], status, errors):
-                    result.confirmed = True
-                    if index != last:
-                        result.notes.append(
-                            "A smaller script failed once, but not in a new process."
-                        )
-                    return history[index], log
-            result.script, result.ops, result.lines, result.values = None, [], [], b""
-            result.real_inputs, result.needs_values = [], False
-            result.notes.append(
-                "Some scripts failed in the same way, but not when they were run again in a new "
-                "process. The difference may be rounding, or depend on what memory held before."
-            )
-            return history[last], ""
-        self._offer(history[last])
-        return history[last], result.script_failure
+        for index in dict.fromkeys([last, last // 2, 0]):
+            self._progress("Running the script in a new process", None)
+            case, outcome = found = history[index]
+            is_unsure = outcome.assertion and is_large(case)
+            if is_unsure and self._trials.run(case, is_final=True).passes:
+                continue
+            script = self._offer(found)
+            assert result.script
+            path = self._trials.save(script, result.script)
+            status, errors = self._trials.worker.run_script(path, self._timeout_s + 4 * _START_S)
+            if log := _log_if_same(found, status, errors):
+                result.confirmed, result.issue = True, issue_text.write(result, log, [])
+                if index != last:
+                    result.notes.append("A smaller script failed once, but not in a new process.")
+                return found, log
+        result.script, result.ops, result.lines, result.values = None, [], [], b""
+        result.real_inputs, result.needs_values, result.issue = [], False, ""
+        result.notes.append(
+            "Some scripts failed in the same way, but not when they were run again in a new "
+            "process. The difference may be rounding, or depend on what memory held before."
+        )
+        return history[last], ""
 
     def _offer(self, found: Found) -> Script:
         result, (case, outcome) = self._result, found
         script = write(case)
         assert outcome.symptom
         hang_s = self._trials.limit_s(case) + _START_S if outcome.symptom.kind == "hang" else 0
-        result.script = script.text(outcome.assertion, hang_s)
+        waits = outcome.symptom.loses_device and "cuda" in result.versions
+        result.script = script.text(outcome.assertion, hang_s, waits)
         result.script_failure = issue_text.without_folders(outcome.symptom.text)
         result.made_from = "graph" if isinstance(case.function, Steps) else "source"
         result.ops, result.lines = case.function.operations(case.definitions), _lines(case)
@@ -190,6 +232,7 @@ class _Search:
         if script.stored:
             torch.save(script.stored, file)
         result.values = file.getvalue()
+        result.issue = issue_text.write(result, result.script_failure, [])
         return script
 
     def _blame(self, case: Case, symptom: Symptom) -> list[str]:
@@ -201,19 +244,19 @@ class _Search:
         if result.stopped_by:
             return []
         findings: list[str] = []
-        with self._stoppable():
+        with self._within_budget():
             self._progress("Looking for the part at fault", trials.fraction)
             blame.name_stage(result, case, trials)
             blame.name_needs(result, case, self._original.trial)
             part = blame.find_part(result, case, trials)
             findings = list(result.blame)
-            if part and trials.fraction < 1:
+            if part and trials.fraction < 1 and (processes.can_copy() or not symptom.is_fatal):
                 self._progress(f"Trying your call without `{part.name}`", trials.fraction)
                 blame.try_on_call(result, part, self._original, symptom)
         return findings
 
 
-def _log_if_same(found: Found, status: int | None, errors: str) -> str:
+def _log_if_same(found: Found, status: int, errors: str) -> str:
     """The end of a script's errors, if they show that it failed as it did in its trial."""
     symptom = found.outcome.symptom
     assert symptom
@@ -226,7 +269,8 @@ def _log_if_same(found: Found, status: int | None, errors: str) -> str:
     if symptom.kind == "mismatch":
         _, raised, message = errors.rpartition("\nAssertionError")
         return f"{raised}{message}" if found.outcome.assertion in errors else ""
-    is_same = all(name in errors for name, _, _ in symptom.marks) and "run(torch.compile(" in errors
+    is_compiled = "run(torch.compile(" in errors or symptom.loses_device
+    is_same = is_compiled and all(name in errors for name, _, _ in symptom.marks)
     return symptom.traceback if is_same else ""
 
 

@@ -1,6 +1,7 @@
 """The statements that make a new process compile as this one does: settings, and replaced parts."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,17 @@ from jitlab.core.trials.subject import Options
 from jitlab.experiments.reduce.carry import Carrier
 from jitlab.experiments.reduce.definitions import Unwritable
 from jitlab.experiments.reduce.users_code import holds_users_code
+
+_PRECISIONS = {
+    "backends": "none",
+    "backends.cuda.matmul": "none",
+    "backends.cudnn.conv": "tf32",
+    "backends.cudnn.rnn": "tf32",
+    "backends.mkldnn.matmul": "none",
+    "backends.mkldnn.conv": "none",
+    "backends.mkldnn.rnn": "none",
+}
+"""Each owner of an `fp32_precision`, with its default."""
 
 
 class Setup(NamedTuple):
@@ -49,8 +61,21 @@ def _switches() -> Iterator[str]:
         yield f"torch.set_default_dtype({dtype})"
     if torch.are_deterministic_algorithms_enabled():
         yield "torch.use_deterministic_algorithms(True)"
-    if (precision := torch.get_float32_matmul_precision()) != "highest":
-        yield f"torch.set_float32_matmul_precision({precision!r})"
+    yield from _precisions()
+
+
+def _precisions() -> Iterator[str]:
+    """torch has an old and a new way to allow TF32, and refuses to read the old after the new."""
+    try:
+        old = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        old = "highest"
+    if old != "highest":
+        yield f"torch.set_float32_matmul_precision({old!r})"
+    for path, default in _PRECISIONS.items():
+        now = operator.attrgetter(path)(torch).fp32_precision
+        if now != default and (old == "highest" or not path.endswith("matmul")):
+            yield f"torch.{path}.fp32_precision = {now!r}"
 
 
 def _replacements(carrier: Carrier) -> Iterator[tuple[str, Callable[[], Setup]]]:

@@ -15,7 +15,7 @@ from jitlab.experiments.reduce.script import write
 from jitlab.experiments.reduce.source_cases import Statements
 from jitlab.experiments.reduce.steps import Steps
 from jitlab.experiments.reduce.symptoms import Symptom
-from jitlab.experiments.reduce.trials import Outcome, Trials
+from jitlab.experiments.reduce.trials import TrialResult, Trials
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ _SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384, 65536)
 
 class Found(NamedTuple):
     case: Case
-    outcome: Outcome
+    outcome: TrialResult
 
 
 def backend_of(case: Case) -> str:

@@ -25,7 +25,7 @@ def variable(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Step:
+class GraphStep:
     key: str
     code: str
     """An expression, or else a statement that gives no value."""
@@ -47,7 +47,7 @@ class Step:
 class Trace:
     """A whole graph."""
 
-    steps: list[Step]
+    steps: list[GraphStep]
     names: Mapping[str, str]
     """What the user calls each input."""
     outputs: Collection[str]
@@ -61,10 +61,10 @@ class Steps:
     """Some steps of a trace. The values that they read from the others are arguments."""
 
     trace: Trace
-    kept: tuple[Step, ...]
+    kept: tuple[GraphStep, ...]
     dropped_outputs: frozenset[str] = frozenset()
 
-    def keeping(self, steps: Collection[Step]) -> "Steps":
+    def keeping(self, steps: Collection[GraphStep]) -> "Steps":
         """These steps, and those whose values they need but cannot be given as arguments."""
         keys = {step.key for step in steps}
         for step in reversed(self.kept):
@@ -89,7 +89,7 @@ class Steps:
         return list(dict.fromkeys(k for step in self.kept for k in step.uses if k not in own))
 
     @functools.cached_property
-    def outputs(self) -> list[Step]:
+    def outputs(self) -> list[GraphStep]:
         """Each value that would else be dead. After a write, any value may be the one to see it."""
         own = {step.key for step in self.kept}
         read_here = {key for step in self.kept for key in step.uses}

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from jitlab.core.errors import first_line
-from jitlab.core.replay.isolated import Died
+from jitlab.core.replay.processes import Died
 from jitlab.core.report.reduction import FailureKind
 from jitlab.core.source.locations import is_generated, is_jitlab, is_library, is_torch
-from jitlab.core.torch_api import extensions
+from jitlab.core.torch_api import device_asserts, extensions
 
 _ENCLOSED = re.compile(
     r"""\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}|'[^']*'|"[^"]*"|`[^`]*`|\u2018.*?\u2019"""
@@ -38,6 +38,12 @@ class Symptom:
     text: str
     traceback: str = ""
     in_backward: bool = False
+    loses_device: bool = False
+    """After this exception, the process can never use its GPU again."""
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.loses_device or self.kind in ("death", "hang")
 
     def is_like(self, other: "Symptom | None") -> bool:
         return other is not None and other.kind == self.kind and bool(other.marks & self.marks)
@@ -56,17 +62,17 @@ def of_error(error: BaseException) -> Symptom:
     text = " ".join([first_line(inner), *(f"({each.strip()})" for each in telling)])
     stack = traceback.format_list([each for each in frames if not is_jitlab(each.filename)][-4:])
     message = "".join(traceback.format_exception_only(inner)).splitlines()[:_TRACEBACK_LINES]
-    return Symptom(
-        "exception",
-        frozenset([(type(inner).__name__, _place(last.filename, last.name), words)]),
-        text,
-        "".join(stack) + "\n".join(message),
-    )
+    # A device's fault is raised by whichever call comes next, so the place says nothing.
+    is_lost = device_asserts.is_device_lost()
+    place = "" if is_lost else _place(last.filename, last.name)
+    marks = frozenset([(type(inner).__name__, place, words)])
+    log = "".join(stack) + "\n".join(message)
+    return Symptom("exception", marks, text, log, loses_device=is_lost)
 
 
 def of_death(death: Died, limit_s: float) -> Symptom:
     """A death is known by its signal and its place, and a hang by the code that it is within."""
-    frames = [each for each in _DUMPED_FRAME.findall(death.output) if not is_jitlab(each[0])]
+    frames = [each for each in _DUMPED_FRAME.findall(death.stack) if not is_jitlab(each[0])]
     if not death.timed_out:
         place = _place(*frames[0]) if frames else ""
         return Symptom("death", frozenset([(death.status, place)]), death.cause)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 import re
 import runpy
 import time
@@ -14,19 +15,26 @@ import torch
 
 from jitlab.core.errors import first_line
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
-from jitlab.core.replay.isolated import Died, Parent, Step
+from jitlab.core.replay.processes import Activity, Died, Parent
 from jitlab.core.replay.worker import Worker
-from jitlab.core.torch_api import compiler_parts, extensions
+from jitlab.core.torch_api import compiler_parts, device_asserts, extensions
 from jitlab.core.torch_api.compiler_parts import CompilerPart, PartUse
 from jitlab.core.trials.subject import Subject
 from jitlab.core.trials.trial import Trial
-from jitlab.experiments.reduce import haste, symptoms
+from jitlab.experiments.reduce import quick_comparison, symptoms
 from jitlab.experiments.reduce.case import Case
 from jitlab.experiments.reduce.script import ASSERTIONS, Result, Script, write
 from jitlab.experiments.reduce.symptoms import Difference, Symptom
 
 Parts = Callable[[CompilerPart], bool]
 
+_VARIABLES = {
+    # These caches know nothing of a patched lowering, and would give one trial another's code.
+    "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
+    "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+    # On a busy machine, OpenMP's threads would spin away most of a trial's time.
+    "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "passive"),
+}
 _COMPARING_S = 600.0
 _HANG_S, _HANG_S_PER_OPERATION = 15.0, 0.5
 """While a hang is reduced, a trial is given this long, if that is less than the timeout."""
@@ -36,7 +44,7 @@ class OutOfBudget(Exception):
     """No more trials may be started."""
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     symptom: Symptom | None = None
     """None if the compiled run is right, or if the script is."""
     invalid: str = ""
@@ -54,11 +62,11 @@ class Outcome(NamedTuple):
 
 class Trials:
     def __init__(self, generates_code: bool, gpu: bool, budget_s: float, timeout_s: float) -> None:
-        self.worker = Worker(functools.partial(_warm_up, generates_code, gpu), gpu)
+        self.worker = Worker(functools.partial(_warm_up, generates_code, gpu), gpu, _VARIABLES)
         self.count = 0
         self.expects_hang = False
         self._budget_s, self._timeout_s, self._start = budget_s, timeout_s, time.monotonic()
-        self._known: dict[bytes, Outcome] = {}
+        self._known: dict[bytes, TrialResult] = {}
 
     def close(self) -> None:
         self.worker.close()
@@ -87,8 +95,8 @@ class Trials:
             torch.save(script.stored, path.with_suffix(".pt"))
         return path
 
-    def run(self, case: Case, without: Parts | None = None, is_final: bool = False) -> Outcome:
-        """`without` are parts to leave out. A final trial has no haste, and needs no budget."""
+    def run(self, case: Case, without: Parts | None = None, is_final: bool = False) -> TrialResult:
+        """`without` are parts to leave out. A final trial is never quick, and needs no budget."""
         script = write(case)
         key = hashlib.sha256((script.head + script.compiling).encode()).digest()
         is_known_by_text = without is None and not (script.stored or is_final)
@@ -97,16 +105,20 @@ class Trials:
         if self.fraction == 1 and not is_final:
             raise OutOfBudget
         path, limit_s = self.save(script, script.head), self.limit_s(case)
-        is_hasty = is_large(case) and not is_final
+        is_quick = is_large(case) and not is_final
         job = functools.partial(
-            _judge, str(path), script.compiling, script.results, without, limit_s, is_hasty
+            _judge, str(path), script.compiling, script.results, without, limit_s, is_quick
         )
         self.count += 1
         try:
             outcome = self.worker.run(job, self._timeout_s)
         except Died as death:
             symptom = symptoms.of_death(death, limit_s)
-            outcome = Outcome(symptom) if death.step.on_trial else Outcome(invalid=symptom.text)
+            outcome = (
+                TrialResult(symptom)
+                if death.activity.on_trial
+                else TrialResult(invalid=symptom.text)
+            )
         if is_known_by_text:
             self._known[key] = outcome
         return outcome
@@ -114,12 +126,13 @@ class Trials:
 
 def is_large(case: Case) -> bool:
     operands = case.operands(case.calls[-1]).values()
-    return sum(each.tensor.numel() for each in operands) > haste.LARGE
+    return sum(each.tensor.numel() for each in operands) > quick_comparison.LARGE
 
 
 def _warm_up(generates_code: bool, gpu: bool) -> None:
     """Import and set up all that any compile needs, so that each copy of the process has it."""
     if gpu:  # A compile would start its driver, which the copies could then not use.
+        extensions.load_compiler()
         return
     # Tracing gives a build for CUDA a pretend device. If autograd started after that, it would
     # start a thread for the device, and then refuse to run in any copy.
@@ -137,38 +150,40 @@ def _judge(
     results: list[Result],
     without: Parts | None,
     limit_s: float,
-    is_hasty: bool,
+    is_quick: bool,
     parent: Parent,
-) -> Outcome:
+) -> TrialResult:
     """Do as the script's last lines would."""
     try:
         names = runpy.run_path(path, run_name="repro")["run"].__globals__
         run, f = names["run"], names["f"]
         expected = run(f)
+        device_asserts.raise_late_errors()
     except Exception as error:
-        return Outcome(invalid=first_line(error))
+        return TrialResult(invalid=first_line(error))
     used: dict[CompilerPart, PartUse] = {}
-    parent.tell(Step("Running it compiled", on_trial=True), limit_s)
+    parent.tell(Activity("Running it compiled", on_trial=True), limit_s)
     try:
         with compiler_parts.without(without, used) if without else contextlib.nullcontext():
             compiled = eval(compiling, names)
             actual = run(compiled)
+            device_asserts.raise_late_errors()
     except Exception as error:
-        return Outcome(symptoms.of_error(error), used=tuple(used))
-    parent.tell(Step("Comparing"), _COMPARING_S)
+        return TrialResult(symptoms.of_error(error), used=tuple(used))
+    parent.tell(Activity("Comparing"), _COMPARING_S)
     failed = [each for each in ASSERTIONS if _verdict(each, actual, expected) is False]
     if not failed:
-        return Outcome(used=tuple(used))
+        return TrialResult(used=tuple(used))
     again = run(f)
     assertion = next((each for each in failed if _verdict(each, again, expected)), None)
     if assertion is None:
-        return Outcome(invalid="Two eager runs of it disagree.")
-    wrong = list(_beyond_rounding(run, compiled, results, is_hasty))
+        return TrialResult(invalid="Two eager runs of it disagree.")
+    wrong = list(_beyond_rounding(run, compiled, results, is_quick))
     if not wrong:
-        return Outcome(used=tuple(used))
+        return TrialResult(used=tuple(used))
     marks = frozenset(difference for _, difference, _ in wrong)
     pairs = tuple((code, difference) for code, difference, _ in wrong)
-    return Outcome(Symptom("mismatch", marks, wrong[0][2]), "", assertion, pairs, tuple(used))
+    return TrialResult(Symptom("mismatch", marks, wrong[0][2]), "", assertion, pairs, tuple(used))
 
 
 def _verdict(assertion: str, actual: Any, expected: Any) -> bool | None:
@@ -183,16 +198,16 @@ def _verdict(assertion: str, actual: Any, expected: Any) -> bool | None:
 
 
 def _beyond_rounding(
-    run: Callable[..., Any], compiled: Any, results: list[Result], is_hasty: bool
+    run: Callable[..., Any], compiled: Any, results: list[Result], is_quick: bool
 ) -> Iterator[tuple[str, Difference, str]]:
     """The results that `check` calls different, so that no bug shrinks to a rounding error."""
     subject = Subject(lambda: run(compiled))
     with Trial(subject, (), None) as trial:
-        comparer = haste.comparer(trial, False, is_hasty)
+        comparer = quick_comparison.comparer(trial, False, is_quick)
         seen = comparer.observe(subject.as_written())
         verdicts = comparer.verdicts(seen)
         wrong = [verdicts[key] for key in differing(verdicts)]
-        if is_hasty and wrong and not any(map(haste.is_gross, wrong)):
+        if is_quick and wrong and not any(map(quick_comparison.is_gross, wrong)):
             verdicts = RunComparer(trial, backward=False).verdicts(seen)
     for key in (key for key in verdicts if key in differing(verdicts) and key[0] == "output"):
         found = re.search(r"result\[(\d+)\]" if results[1:] else "result", key[1])

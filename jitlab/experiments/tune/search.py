@@ -18,6 +18,7 @@ from jitlab.core.measure.timing.bench import require_budget
 from jitlab.core.measure.timing.rounds import VariantTimer, block_length, run_rounds
 from jitlab.core.measure.timing.timed_call import TimedCall
 from jitlab.core.progress import OnProgress, no_progress
+from jitlab.core.replay import processes
 from jitlab.core.report.experiments import Tuning, TuningRow
 from jitlab.core.report.measurements import Timing
 from jitlab.core.targets.call_wrappers import is_stock
@@ -28,7 +29,6 @@ from jitlab.experiments.private_targets import PrivateTargets
 from jitlab.experiments.spelling import code_of, flags_of
 from jitlab.experiments.tune import choice
 from jitlab.experiments.tune.candidates import Candidate, Facts, candidates_for
-from jitlab.experiments.tune.isolation import death_of
 
 BUDGET_S = 120.0
 _GOALS = ("time", "memory", "compile")
@@ -238,7 +238,7 @@ class _Search:
         variant = replace(self._variant(candidate, options), name=name)
         if candidate.is_users:
             run = functools.partial(self._comparer.observe, variant)
-            row.error = death_of(run, max(self._left_s, _SHORTEST_PROBE_S))
+            row.error = _death_of(run, max(self._left_s, _SHORTEST_PROBE_S))
         try:
             if not row.error:
                 self._fill(row, variant)
@@ -330,3 +330,20 @@ class _Search:
             result.line = choice.jit_line([best.blocks] if best.blocks else names, best.options)
             result.code = choice.torch_code(names, best.blocks, are_stock, best.options)
         return result
+
+
+def _death_of(run: Callable[[], object], timeout_s: float) -> str:
+    """How `run` kills or hangs a copy of the process. It is empty if it does neither."""
+
+    def in_copy(_: object) -> None:
+        with contextlib.suppress(Exception):  # The real run will raise it again, and show it.
+            run()
+
+    try:
+        if processes.can_copy():
+            processes.run_in_copy(in_copy, timeout_s)
+    except processes.Died as death:
+        if death.timed_out:
+            return f"It had not finished after {timeout_s:.0f} s."
+        return f"It ends the process with {death.cause}."
+    return ""

@@ -10,8 +10,9 @@ from jitlab.core.capture.parse.graphs import sites
 from jitlab.core.capture.provenance.relate import relate_kernel
 from jitlab.core.errors import JitlabError, UsageError, unknown
 from jitlab.core.progress import OnProgress, no_progress
-from jitlab.core.replay import isolated
 from jitlab.core.replay.graph_spec import GraphSpec
+from jitlab.core.replay.processes import require_timeout
+from jitlab.core.replay.worker import Worker
 from jitlab.core.report import Graph, Kernel, Phase, Report
 from jitlab.core.report.base import detached
 from jitlab.core.targets.target import Target, target_for
@@ -55,7 +56,7 @@ def triton_preview(
         print(kernels[0].code, kernels[0].artifacts["ptx"], kernels[0].launch["registers"])
     """
     target = target_for(fn)
-    isolated.require_timeout(timeout)
+    require_timeout(timeout)
     if arch is not None and arch not in GPUS:
         raise UsageError(f"Unknown architecture {arch!r}. Choose from {', '.join(GPUS)}.")
     if backend is not None and backend not in GENERATORS:
@@ -85,7 +86,10 @@ def triton_preview(
         settings=settings_of(target.options),
         run=run,
     )
-    results = isolated.run(work, timeout, progress).value if portable else {}
+    results: dict[str, job.Previewed] = {}
+    if portable:
+        with Worker() as worker:
+            results = worker.run(work, timeout, progress)
     for graph in graphs:
         if graph.id in results:
             _add(preview, graph, results[graph.id])

@@ -15,7 +15,7 @@ from jitlab.core.capture.provenance.from_fx import FxLinker
 from jitlab.core.capture.provenance.relate import relate_stage
 from jitlab.core.errors import first_line
 from jitlab.core.replay import graph_spec, rebuild
-from jitlab.core.replay.isolated import Parent, Step
+from jitlab.core.replay.processes import Activity, Parent
 from jitlab.core.report import Kernel, Location, Node, Phase, Stage
 from jitlab.core.report.measurements import Comparison
 from jitlab.core.torch_api import pickling
@@ -53,15 +53,15 @@ def preview(
     fake_gpu.pretend(GPUS[arch])
     works = {name: _Work(graph, arch) for name, graph in graphs.items()}
     for done, (name, work) in enumerate(works.items()):
-        parent.tell(Step(f"Generating Triton for graph {name}", 0.4 * done / len(works)))
+        parent.tell(Activity(f"Generating Triton for graph {name}", 0.4 * done / len(works)))
         work.attempt(f"{generator} could not generate it", work.generate, generator, settings)
     kernels = [(w, k) for w in works.values() for k in w.result.kernels if k.language == "triton"]
     for done, (work, kernel) in enumerate(kernels):
-        parent.tell(Step(f"Compiling `{kernel.name}`", 0.4 + 0.6 * done / len(kernels)))
+        parent.tell(Activity(f"Compiling `{kernel.name}`", 0.4 + 0.6 * done / len(kernels)))
         work.attempt(f"Triton could not compile `{kernel.name}`", work.lower, kernel)
     if run:
         for name, work in works.items():
-            parent.tell(Step(f"Interpreting graph {name}"))
+            parent.tell(Activity(f"Interpreting graph {name}"))
             interpreter.start()
             work.attempt("it could not be interpreted", work.verify)
     return {name: work.result for name, work in works.items()}

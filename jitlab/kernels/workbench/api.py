@@ -7,7 +7,8 @@ from typing import Any
 
 from jitlab.core.errors import UsageError, unknown
 from jitlab.core.progress import OnProgress, no_progress
-from jitlab.core.replay import isolated
+from jitlab.core.replay.processes import Died, require_timeout
+from jitlab.core.replay.worker import Worker
 from jitlab.core.report import Location, Phase
 from jitlab.core.report.kernels import EditResult
 from jitlab.core.targets.target import Target, target_for
@@ -57,7 +58,7 @@ def edit_kernel(
     With `made_up=False`, it is tried on that alone.
     """
     if timeout is not None:
-        isolated.require_timeout(timeout)
+        require_timeout(timeout)
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise UsageError(f"`tolerance` is a relative error such as 1e-3, not {tolerance!r}.")
     if on is not None and not (isinstance(on, tuple) and len(on) in (2, 3) and callable(on[0])):
@@ -75,12 +76,12 @@ def edit_kernel(
         slot.pickled_program(), slot.kernel, source, tolerance, timeout, above, sizes, real, made_up
     )
     try:
-        (result, changes, library), printed = _try(request, progress, slot.on_gpu)
-    except isolated.Died as death:
-        if not death.step.on_trial:
+        result, changes, library = _try(request, progress, slot.on_gpu)
+    except Died as death:
+        if not death.activity.on_trial:
             raise
-        result, printed = _obituary(name, death), death.output
-    result.output = result.output or printed
+        result = _obituary(name, death)
+        result.output = death.output
     if result.line is not None:
         result.line_text = source.split("\n")[result.line - 1]
         result.line += above
@@ -95,18 +96,17 @@ def edit_kernel(
     return result
 
 
-def _try(
-    request: try_edit.Request, progress: OnProgress, gpu: bool
-) -> isolated.Answer[try_edit.TriedEdit]:
+def _try(request: try_edit.Request, progress: OnProgress, gpu: bool) -> try_edit.TriedEdit:
     """Starts again, without them, if some made-up inputs are fatal to the original."""
-    while True:
-        job = functools.partial(try_edit.try_edit, request=request)
-        try:
-            return isolated.run(job, try_edit.PATIENCE_S, progress, gpu)
-        except isolated.Died as death:
-            if not death.step.text.startswith(try_edit.RISKY):
-                raise
-            request = request._replace(fatal=request.fatal | {death.step.text})
+    with Worker(gpu=gpu) as worker:
+        while True:
+            job = functools.partial(try_edit.try_edit, request=request)
+            try:
+                return worker.run(job, try_edit.PATIENCE_S, progress)
+            except Died as death:
+                if not death.activity.text.startswith(try_edit.RISKY):
+                    raise
+                request = request._replace(fatal=request.fatal | {death.activity.text})
 
 
 def restore_kernel(
@@ -166,7 +166,7 @@ def _spelling(slot: Slot, slots: list[Slot]) -> str:
     return f"{kernel.name} --graph {kernel.graph} --phase {kernel.phase}"
 
 
-def _obituary(name: str, death: isolated.Died) -> EditResult:
+def _obituary(name: str, death: Died) -> EditResult:
     if death.timed_out:
         message = f"the edit of `{name}` did not return. If it is only slow, raise `--timeout`."
         return EditResult(name, "timed-out", message)

@@ -8,6 +8,7 @@ import math
 import pickle
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,9 +19,10 @@ from jitlab.core.errors import JitlabError, first_line
 from jitlab.core.measure.correctness.tolerance import distance
 from jitlab.core.measure.timing import stats
 from jitlab.core.measure.timing.machine import Crowding
-from jitlab.core.replay.isolated import Parent, Step
+from jitlab.core.replay.processes import Activity, Parent
 from jitlab.core.report import Kernel
 from jitlab.core.report.kernels import EditResult, Outcome
+from jitlab.core.torch_api import device_asserts
 from jitlab.core.trials.clock import Clock, device_among
 from jitlab.kernels.preview.gpus import GPUS
 from jitlab.kernels.preview.programs import PortableProgram
@@ -63,6 +65,12 @@ class TriedEdit(NamedTuple):
 
 
 def try_edit(parent: Parent, request: Request) -> TriedEdit:
+    tried = _build_and_judge(parent, request)
+    tried.result.output = tried.result.output or parent.printed()
+    return tried
+
+
+def _build_and_judge(parent: Parent, request: Request) -> TriedEdit:
     name, source = request.kernel.name, request.source
 
     def refusal(outcome: Outcome, error: Exception) -> TriedEdit:
@@ -75,7 +83,7 @@ def try_edit(parent: Parent, request: Request) -> TriedEdit:
 
         fake_gpu.pretend(GPUS[program.arch])
     namespace = program.load()
-    parent.tell(Step("Building the edit", 0.2, on_trial=True), PATIENCE_S)
+    parent.tell(Activity("Building the edit", 0.2, on_trial=True), PATIENCE_S)
     try:
         built = program.build(namespace, name, source)
         triton = request.kernel.language == "triton"
@@ -83,7 +91,7 @@ def try_edit(parent: Parent, request: Request) -> TriedEdit:
     except Exception as error:
         return refusal("compile-error", error)
 
-    parent.tell(Step("Running the original", 0.5), PATIENCE_S)
+    parent.tell(Activity("Running the original", 0.5), PATIENCE_S)
     if program.arch:
         interpreter.start()
     trial = _EditTrial(parent, request, program, namespace)
@@ -139,6 +147,11 @@ class _EditTrial:
 
     def _record(self, inputs: InputSet) -> list[GuardedArguments]:
         """The kernel's calls that the original survives when its program is given `inputs`."""
+        if (step := RISKY + inputs.name) in self._request.fatal:
+            self._refusal = f"the original does not survive {inputs.name}"
+            return []
+        device_asserts.raise_late_errors()  # One of the edit's must not be blamed on these inputs.
+        self._parent.tell(Activity(step, 0.7), PATIENCE_S)
         recorder, survived = Recorder(), 0
 
         def record(*args: Any, **kwargs: Any) -> None:
@@ -149,15 +162,13 @@ class _EditTrial:
 
         try:
             self._run(inputs, record)
+            device_asserts.raise_late_errors()
         except Exception as error:  # A division by zero, say. Other inputs may do.
+            if device_asserts.is_device_lost():
+                sys.exit(1)  # Only a new process can use it again, and that skips this step.
             self._refusal = first_line(error)
+        self._parent.tell(Activity("Running the original", 0.7), PATIENCE_S)
         return recorder.calls[:survived]
-
-    def _record_risky(self, inputs: InputSet) -> list[GuardedArguments]:
-        if (step := RISKY + inputs.name) in self._request.fatal:
-            return []
-        self._parent.tell(Step(step, 0.7), PATIENCE_S)
-        return self._record(inputs)
 
     def _made_up_calls(self) -> Iterator[tuple[InputSet, list[GuardedArguments]]]:
         """One set at a time, since each holds a copy of all the kernel's buffers."""
@@ -166,9 +177,9 @@ class _EditTrial:
         yield from self._ordinary
         sizes = self._request.sizes.input_sets(self._layouts)
         for inputs in (*input_sets.unusual_floats(self._layouts), *sizes):
-            yield inputs, self._record_risky(inputs)
+            yield inputs, self._record(inputs)
         for inputs in input_sets.larger_integers(self._layouts):
-            if not (calls := self._record_risky(inputs)):
+            if not (calls := self._record(inputs)):
                 return
             yield inputs, calls
 
@@ -196,7 +207,7 @@ class _EditTrial:
         ]
         if not self._interpreted:
             limit_s = 4 * stats.FEWEST_ROUNDS * self._limit_s
-            self._parent.tell(Step("Timing", 0.9, on_trial=True), limit_s)
+            self._parent.tell(Activity("Timing", 0.9, on_trial=True), limit_s)
             ordinary = [arguments for _, calls in self._ordinary for arguments in calls]
             self._time((request.real or ordinary)[-1], edited, result)
         result.notes += self._coverage(tried)
@@ -233,9 +244,10 @@ class _EditTrial:
         expected = arguments.after(self._original)
         usual_s = _LEAST_TIMEOUT_S + _SLOWDOWN * (time.perf_counter() - start)
         self._limit_s = self._request.timeout or usual_s
-        self._parent.tell(Step("Running the edit", 0.7, on_trial=True), self._limit_s)
+        self._parent.tell(Activity("Running the edit", 0.7, on_trial=True), self._limit_s)
         actual = arguments.after(edited)
-        self._parent.tell(Step("Comparing", 0.8, on_trial=True), PATIENCE_S)
+        device_asserts.raise_late_errors()
+        self._parent.tell(Activity("Comparing", 0.8, on_trial=True), PATIENCE_S)
         for number in expected:
             label = self._parameters.get(number, f"argument {number}")
             pair = (number, expected[number], actual[number], self._request.tolerance)

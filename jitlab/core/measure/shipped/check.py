@@ -14,6 +14,7 @@ from jitlab.core.measure.shipped.other_sizes import SizePlan, Values, label
 from jitlab.core.measure.shipped.subject import ShippedSubject
 from jitlab.core.progress import OnProgress
 from jitlab.core.report.measurements import Check, Culprit, SizeCheck
+from jitlab.core.torch_api.device_asserts import AssertsOnHost
 from jitlab.core.trials.trial import Trial, silence
 
 
@@ -56,7 +57,8 @@ def difference_at(subject: ShippedSubject, plan: SizePlan, values: Values, call:
     if culprit := _broken_condition(subject, plan, [values]):
         return culprit.text
     with Trial(subject, *call) as trial, silence():
-        comparer = RunComparer(trial, backward=False)
+        with AssertsOnHost():
+            comparer = RunComparer(trial, backward=False)
         if error := comparer.eager.error:
             raise trial.raised(error, subject.against) from error
         # A package has buffers of its own, which each call moves further from the model's.
@@ -120,7 +122,8 @@ def _check_at(
 ) -> tuple[SizeCheck, Check | None]:
     sizes = label(values)
     with Trial(subject, *plan.call_at(values)) as trial, silence():
-        comparer = RunComparer(trial, backward=False)
+        with AssertsOnHost():
+            comparer = RunComparer(trial, backward=False)
         # Where the model raises, a package may read out of bounds.
         if error := comparer.eager.error:
             return SizeCheck(sizes, "source-raises", first_line(error)), None

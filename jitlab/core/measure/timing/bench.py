@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jitlab.core.errors import JitlabError, UsageError, unknown
+from jitlab.core.errors import Interrupted, JitlabError, UsageError, unknown
 from jitlab.core.measure.shipped.check import difference_at
 from jitlab.core.measure.shipped.other_sizes import label
 from jitlab.core.measure.shipped.subject import ShippedSubject, subject_for
@@ -35,17 +35,6 @@ from jitlab.core.trials.trial import Trial, silence
 BUDGET_S = 2.0
 Backend = str | Callable[..., Any]
 SweepCall = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any] | None]
-
-
-class Interrupted(KeyboardInterrupt):
-    """A benchmark was stopped. `result` has the rounds so far, if they were enough to judge by."""
-
-    def __init__(self, result: Bench | None) -> None:
-        super().__init__("The benchmark was stopped, and everything is as it was before.")
-        self.result = result
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"KeyboardInterrupt: {self}"]
 
 
 def bench(
@@ -309,7 +298,7 @@ def _conclude(subject: Subject, result: Bench | None) -> Bench:
     if result:
         subject.attach(result)
     if result is None or result.interrupted:
-        raise Interrupted(result)
+        raise Interrupted("The benchmark", result)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Spares large tensors the dozen float64 runs with which a check samples rounding error.
+"""A quick comparison spares large tensors the float64 runs that sample rounding error.
 
 A difference counts without them only if it is gross. The script that is offered has had them all.
 """
@@ -8,13 +8,13 @@ from jitlab.core.report.measurements import Comparison
 from jitlab.core.trials.trial import Trial
 
 LARGE = 200_000
-"""Elements, in all the inputs together."""
+"""A comparison is quick if its inputs together have more elements than this."""
 _GROSS, SLIGHT = 1000, 10
-"""Times eager's own distance from float64."""
+"""A gross difference is at least this many times eager's rounding error, a slight one at most."""
 
 
-def comparer(trial: Trial, backward: bool, is_hasty: bool) -> RunComparer:
-    return RunComparer(trial, backward, samples=()) if is_hasty else RunComparer(trial, backward)
+def comparer(trial: Trial, backward: bool, is_quick: bool) -> RunComparer:
+    return RunComparer(trial, backward, samples=()) if is_quick else RunComparer(trial, backward)
 
 
 def is_gross(difference: Comparison) -> bool:
