@@ -37,6 +37,9 @@ def add_diff_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-p", "--patch", action="store_true", help="list every change, with its code"
     )
+    parser.add_argument(
+        "--trust", action="store_true", help="open a saved .pt2 program, which can run its code"
+    )
     parser.set_defaults(command=_diff)
 
 
@@ -66,7 +69,8 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    _print(diff_view.text(diff(arguments.a, arguments.b), patches=arguments.patch))
+    found = diff(arguments.a, arguments.b, trust=arguments.trust)
+    _print(diff_view.text(found, patches=arguments.patch))
     return 0
 
 

@@ -137,16 +137,16 @@ def _is_block(module: torch.nn.Module) -> bool:
     return call_wrappers.shared_entry(vars(module).get("_compiled_call_impl")) is not None
 
 
-def report(subject: Any = None) -> Report:
+def report(subject: Any = None, *, trust: bool = False) -> Report:
     """A snapshot of a target's report. With no argument, that of the latest `%%jit` cell.
 
     It also takes an `ExportedProgram`, or the path of a `.pt2` file. torch opens a saved program
-    with pickle, so give it only one that you trust.
+    with pickle, which can run its code, so that needs `trust=True`.
     """
     if isinstance(subject, Report):
         return subject
     if is_shipped(subject):
-        return report_of_shipped(subject)
+        return report_of_shipped(subject, trust)
     if subject is not None:
         own = getattr(subject, "jitlab_feed", None)
         return detached(own.report() if isinstance(own, Feed) else target_for(subject).report())

@@ -44,28 +44,29 @@ def load(path: str | os.PathLike[str]) -> Report:
     if is_pt2(source):
         raise NotAReport(
             f"{source} is an exported program or a package. Opening one can run its code, so "
-            "`load` does not. If you trust it, give it to `jitlab.inspect`, `report` or `diff`."
+            "`load` does not. Give it to `jitlab.inspect`, `report` or `diff`."
         )
     return _load_folder(source) if source.is_dir() else _load_file(source)
 
 
-def diff(a: object, b: object) -> Diff:
+def diff(a: object, b: object, *, trust: bool = False) -> Diff:
     """What changed from `a` to `b`. Each is a path for `load`, or whatever `report` takes."""
-    reports = [_report_of(a), _report_of(b)]
+    reports = [report_of(a, trust), report_of(b, trust)]
     if any(each.environment.has_hidden_numbers for each in reports):
         # A number that only one side has hidden is no difference.
         reports = [without_elements(each) for each in reports]
     return compare(*reports)
 
 
-def _report_of(subject: object) -> Report:
+def report_of(subject: object, trust: bool) -> Report:
+    """The report of a path for `load`, or of whatever `report` takes."""
     if isinstance(subject, Report):
         return subject
     if isinstance(subject, str | os.PathLike) and not is_pt2(subject):
         return load(subject)
     with uninterrupted():
         from jitlab.core import api
-    return api.report(subject)
+    return api.report(subject, trust=trust)
 
 
 def _load_file(path: Path) -> Report:

@@ -1,5 +1,6 @@
 """`%jit_inspect`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ class InspectMagics(Magics):
     def jit_inspect(self, line: str) -> None:
         """Show the inspector for a target, a report or a saved file.
 
-        With no argument, it shows the latest `%%jit` cell.
+        With no argument, it shows the latest `%%jit` cell. A `.pt2` file from `torch.export.save`
+        can run code when it is opened, so it needs `--trust`.
 
         Examples::
 
@@ -24,9 +26,10 @@ class InspectMagics(Magics):
             %jit_inspect reports[0]
             %jit_inspect runs/monday.json
         """
-        from jitlab.widgets.inspector import report_of
+        from jitlab.core.loading import report_of
 
-        display(report_of(self._subject(line.strip())))
+        text, trusts = re.subn(r"^--trust\s+|\s+--trust$", "", line.strip())
+        display(report_of(self._subject(text), trust=bool(trusts)))
 
     def _subject(self, text: str) -> Any:
         """A variable wins over a file of the same name, and a file over any other expression."""

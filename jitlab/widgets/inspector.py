@@ -2,7 +2,6 @@
 
 import functools
 import gzip
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +11,10 @@ import traitlets
 from IPython.core.getipython import get_ipython
 from IPython.utils.capture import capture_output
 
-import jitlab
 from jitlab.core.errors import UsageError
 from jitlab.core.feed import Feed, feed_of
+from jitlab.core.loading import report_of
 from jitlab.core.report import Evidence, Report
-from jitlab.core.report.disk import is_pt2
 from jitlab.core.report.redaction import without_elements
 from jitlab.widgets import snapshot
 
@@ -154,22 +152,12 @@ def host_metadata() -> dict[str, Any]:
     return metadata
 
 
-def inspect(subject: Any = None) -> Inspector:
+def inspect(subject: Any = None, *, trust: bool = False) -> Inspector:
     """The inspector for a target, a `Report`, an `ExportedProgram`, or a report's or `.pt2` path.
 
-    With no argument, it shows the latest `%%jit` cell.
+    With no argument, it shows the latest `%%jit` cell. `trust` lets torch unpickle a saved program.
     """
-    return Inspector(report_of(subject))
-
-
-def report_of(subject: Any) -> Report:
-    if isinstance(subject, Report):
-        return subject
-    if isinstance(subject, str | os.PathLike) and not is_pt2(subject):
-        report: Report = jitlab.load(subject)
-    else:
-        report = jitlab.report() if subject is None else jitlab.report(subject)
-    return report
+    return Inspector(report_of(subject, trust))
 
 
 _shown_by_cell: dict[str, tuple[str, list[Inspector]]] = {}

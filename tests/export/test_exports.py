@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import jitlab
+from jitlab.cli import main
 from jitlab.core.torch_api.trace_records import TRACE_LOGGER
 from tests.export.forwards import BATCH, module
 
@@ -86,12 +87,29 @@ def test_sizes_that_are_equal_are_fixed_by_one_line(strict, order):
     assert fixed.culprit_source == "return h.view(2, 5)"
 
 
+def test_a_saved_program_is_unpickled_only_on_request(shell, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    program, path = export(Pooled(), pooled_call()[0]), tmp_path / "pooled.pt2"
+    program.example_inputs = (Marker(),), {}
+    torch.export.save(program, path)
+    for call in (jitlab.report, jitlab.inspect, lambda each: jitlab.diff(each, each)):
+        with pytest.raises(jitlab.JitlabError, match="trust=True"):
+            call(path)
+    assert "--trust" in str(shell.run(f"%jit_inspect {path}").error)
+    assert main(["diff", str(path), str(path)]) == 2 and not (tmp_path / "ran").exists()
+    assert main(["diff", "--trust", str(path), str(path)]) == 0 and (tmp_path / "ran").exists()
+    assert "1 graph" in shell.run(f"%jit_inspect --trust {path}", may_fail=False).shown
+
+
 def test_a_program_that_was_not_recorded_or_was_saved(tmp_path):
     args, shapes = pooled_call()
     program = export(Pooled(), args, dynamic_shapes=shapes)
     torch.export.save(program, tmp_path / "pooled.pt2")
     for subject in (program, tmp_path / "pooled.pt2"):
-        report = jitlab.report(subject)
+        report = jitlab.report(subject, trust=True)
         [graph] = report.graphs
         assert (report.gaps, graph.function, graph.export.was_watched) == ([], "Pooled", False)
         assert [(d.is_fixed, d.high) for d in graph.export.dimensions] == [

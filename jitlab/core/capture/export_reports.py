@@ -29,7 +29,7 @@ def is_shipped(subject: object) -> bool:
     return is_pt2(subject) or isinstance(subject, ExportedProgram) or pt2.is_package(subject)
 
 
-def report_of_shipped(subject: object) -> Report:
+def report_of_shipped(subject: object, trust: bool = False) -> Report:
     if isinstance(subject, ExportedProgram):
         compiled = log_of(subject)
         parts = [Report(title=compiled.frame.name), compile_report(compiled), compiled.notes]
@@ -40,6 +40,11 @@ def report_of_shipped(subject: object) -> Report:
     archive = read_archive(path)
     reports = [report_of_model(model) for model in archive.built]
     if archive.has_programs and not archive.built:
+        if not trust:
+            raise FileError(
+                f"{path} is a saved program. torch opens one with pickle, which can run its code, "
+                "so it was not opened. If you trust it, give `trust=True` (`--trust`)."
+            )
         reports = [report_of_shipped(program) for program in load_programs(path)]
     for number, graph in enumerate((g for each in reports for g in each.graphs), start=1):
         graph.id = graph.frame = f"export {number}"
