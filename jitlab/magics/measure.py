@@ -290,6 +290,7 @@ class MeasureMagics(Magics):
     )
     @argument("--save", metavar="FILE", help="Also write the script to this .py file.")
     @argument("--overwrite", action="store_true", help="Let --save replace a file that exists.")
+    @_EFFECTS
     @_RETURN
     @_CODE
     @line_magic
@@ -325,6 +326,7 @@ class MeasureMagics(Magics):
                     *request.call(),
                     budget_s=BUDGET_S if options.budget is None else options.budget,
                     timeout=TIMEOUT_S if options.timeout is None else options.timeout,
+                    allow_effects=options.allow_effects,
                     progress=progress,
                 )
         except Interrupted as interrupt:

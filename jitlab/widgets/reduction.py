@@ -70,9 +70,24 @@ def _caveats(reduction: Reduction) -> list[str]:
             "a `.pt` file that `save` writes beside it" if reduction.needs_values else "its text"
         )
         caveats.append(f"{why}The script has your real values for {names}, in {where}.")
-    if reduction.made_from == "source":
+    if held := ", and ".join(filter(None, _holdings(reduction))):
+        caveats.append(f"The script and the text for an issue hold {held}.")
+    elif reduction.made_from == "source":  # A report from before these were listed.
         caveats.append("The script is made of your own source and constants, not of a graph.")
     return caveats
+
+
+def _holdings(reduction: Reduction) -> list[str]:
+    source, strings = reduction.own_source, [*map(repr, reduction.own_strings)]
+    return [
+        f"your source of {_listed(source)}" if source else "",
+        f"the string{'s' if strings[1:] else ''} {_listed(strings)}" if strings else "",
+    ]
+
+
+def _listed(names: list[str]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _record(reduction: Reduction) -> list[str]:

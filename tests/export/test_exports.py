@@ -93,7 +93,7 @@ def test_a_saved_program_is_unpickled_only_on_request(shell, tmp_path):
             return (tmp_path / "ran").touch, ()
 
     program, path = export(Pooled(), pooled_call()[0]), tmp_path / "pooled.pt2"
-    program.example_inputs = (Marker(),), {}
+    program._example_inputs = (Marker(),), {}
     torch.export.save(program, path)
     for call in (jitlab.report, jitlab.inspect, lambda each: jitlab.diff(each, each)):
         with pytest.raises(jitlab.JitlabError, match="trust=True"):

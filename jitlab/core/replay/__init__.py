@@ -1,1 +1,1 @@
-"""Graphs as plain data, made-up inputs for them, and a subprocess to run them in."""
+"""Graphs as plain data, made-up inputs for them, and other processes to run them in."""

@@ -13,6 +13,7 @@ _NUMBER = r"(?<![\w.])((?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?)"
 _END = r"(?=(?:[fFj]|[uU]?[lL]*)(?!\w|\.\d))"
 _TOKEN = re.compile("|".join([_PLACE, _COUNT, _SHAPE, _FIGURE, _NUMBER + _END]))
 """Only its last form is a number. The others match first, so that their digits are left alone."""
+_SIGN = re.compile(rf"(?<![\w)\]{HIDDEN}])-(?={HIDDEN})")
 
 
 def numbers_in(texts: Iterable[str]) -> set[float]:
@@ -24,7 +25,7 @@ def hide(text: str, is_hidden: Callable[[float], bool]) -> str:
     def shown(found: re.Match[str]) -> str:
         return HIDDEN if found[1] and is_hidden(float(found[1])) else found[0]
 
-    return _TOKEN.sub(shown, text)
+    return _SIGN.sub("", _TOKEN.sub(shown, text))
 
 
 def two_digits(number: float) -> float:

@@ -47,8 +47,12 @@ class Reduction(Shown):
     """Sentences on what the experiments showed."""
     real_inputs: list[str] = []
     """The script's inputs that have the user's values, as seeded ones did not fail."""
+    own_source: list[str] = []
+    """The user's functions, classes and operators whose source is in the script."""
+    own_strings: list[str] = []
+    """The strings in that source, and in the user's values that the script has."""
     needs_values: bool = False
-    """Some of those are too large to write out, so the script reads a file beside it."""
+    """Some real inputs are too large to write out, so the script reads a file beside it."""
     values: bytes = b""
     """That file. A report does not keep it."""
     confirmed: bool = False

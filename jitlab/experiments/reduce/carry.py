@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 
-from jitlab.core.source.locations import is_library
 from jitlab.core.targets.target import find
 from jitlab.core.torch_api import compiled_calls, extensions
+from jitlab.core.trials.state import object_members
+from jitlab.core.trials.state.code_names import is_users
 from jitlab.experiments.reduce import library_names, objects, operands, registrations
 from jitlab.experiments.reduce.definitions import OPERATOR, Definition, Unwritable, unused
 from jitlab.experiments.reduce.users_code import (
@@ -50,6 +51,8 @@ class Carrier:
 
     def spell(self, value: Any) -> str:
         """An expression for `value`."""
+        if object_members.is_stand_in(value):
+            raise Unwritable(f"A `{value.__class__.__name__}` {_CANNOT}.")
         if (plain := self._literal(value)) is not None:
             return plain
         if isinstance(value, torch.Tensor):
@@ -188,7 +191,7 @@ class Carrier:
                 return Definition.of(f"from {module} import {path}{_as(path, name)}")
         elif isinstance(value, type):
             return self._class(name, value)
-        elif inspect.isfunction(value) and not is_library(value.__code__.co_filename):
+        elif inspect.isfunction(value) and is_users(value):
             return self.function_definition(name, value)
         elif inspect.isroutine(value) and not isinstance(value, types.MethodType):
             return self._made_by_a_library(name, value)
@@ -199,8 +202,8 @@ class Carrier:
         inner = inspect.unwrap(function)
         if lowering := extensions.registered_lowering(function):
             inner = None
-        is_users = inspect.isfunction(inner) and not is_library(inner.__code__.co_filename)
-        if is_users and getattr(function_source(inner), "decorator_list", None):
+        is_own = inspect.isfunction(inner) and is_users(inner)
+        if is_own and getattr(function_source(inner), "decorator_list", None):
             return self.function_definition(name, inner, is_decorated=True)
         if not (holds_users_code(function) and not lowering):
             for slot in extensions.slots():
@@ -271,7 +274,7 @@ class Carrier:
 
     def _carry_names(self, node: ast.AST, variables: dict[str, Any], held: dict[str, Any]) -> None:
         """Define what `node` reads from outside itself, and rename where a name is taken."""
-        renamed = {}
+        renamed, held = {}, held | _inline_module_members(node, variables | held)
         for name in free_names(node):
             if name in held or name in variables:
                 value = held[name] if name in held else variables[name]
@@ -350,6 +353,21 @@ class Carrier:
             code += f"\n{name}.register_autograd({rules})"
         self.definitions[name] = Definition.of(code, qualified)
         return name
+
+
+def _inline_module_members(node: ast.AST, values: dict[str, Any]) -> dict[str, Any]:
+    """Write `settings.RATE` as `settings_RATE`, since no script can import the user's modules."""
+    known, members = {name: values.get(name) for name in free_names(node)}, dict[str, Any]()
+    for each in reversed(list(ast.walk(node))):  # `a.b` comes before `a.b.c`.
+        match each:
+            case ast.Attribute(value=ast.Name(id=owner), attr=member, ctx=ast.Load()):
+                module: Any = (known | members).get(owner)
+                is_module = type(module) is types.ModuleType
+                if is_module and is_users(module) and member in vars(module):
+                    each.__class__ = ast.Name  # type: ignore[assignment]
+                    vars(each)["id"] = name = f"{owner}_{member}"
+                    members[name] = vars(module)[member]
+    return members
 
 
 def _uncompiled(value: Any) -> Any:

@@ -9,6 +9,7 @@ from jitlab.core.errors import first_line
 from jitlab.core.progress import OnProgress
 from jitlab.core.torch_api.options import for_torch
 from jitlab.experiments.reduce import graph_cases, setup, source_cases
+from jitlab.experiments.reduce.carried_values import CarriedValues
 from jitlab.experiments.reduce.carry import Carrier
 from jitlab.experiments.reduce.case import Call, Case, Function, Modes
 from jitlab.experiments.reduce.definitions import Unwritable
@@ -120,6 +121,12 @@ class FirstCase:
 
     def _fails(self, case: Case, is_whole: bool = False) -> Found | None:
         outcome = self._trials.run(case)
+        while outcome.effect_line:
+            carried = CarriedValues(case)
+            if not (effects := carried.statements_at(outcome.effect_line)):
+                break
+            case = carried.without(effects)
+            outcome = self._trials.run(case)
         symptom = outcome.symptom
         # What follows a graph may turn its wrong value into a NaN, a shape or a Python number.
         is_wrong = symptom is not None and symptom.kind == self.symptom.kind == "mismatch"

@@ -27,7 +27,9 @@ def versions(gpu: bool) -> dict[str, str]:
     if gpu:
         found |= {"cuda": str(torch.version.cuda), "gpu": torch.cuda.get_device_name()}
     given = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
-    return found | {name: value for name, value in given.items() if not name.endswith("_DIR")}
+    # Any other value may be an address or a password.
+    shown = {name: value if value.isdecimal() else "(set)" for name, value in given.items()}
+    return found | {name: value for name, value in shown.items() if not name.endswith("_DIR")}
 
 
 def write(result: Reduction, log: str, findings: list[str]) -> str:

@@ -175,13 +175,26 @@ def _drawn(values: torch.Tensor, fill: Fill, seen: list[torch.Tensor]) -> str:
     if values.is_floating_point():
         empty = f"torch.empty({shape}{_keywords(values, torch.get_default_dtype())})"
         return f"{empty}.uniform_({low:.2g}, {high:.2g})"
+    # The least and the greatest are elements of the user's, unless they say only a size.
+    if high >= len(every):
+        low, high = _first_two_digits(low), _first_two_digits(high)
     are_distinct = values.dim() == 1 and len(every.unique()) == len(every) >= len(values)
-    if are_distinct and low >= 0 and high < _MOST_SHUFFLED and values.dtype == torch.int64:
+    if (
+        are_distinct
+        and low >= 0
+        and len(values) <= high + 1 <= _MOST_SHUFFLED
+        and values.dtype == torch.int64
+    ):
         # Indices that repeat would make the result of a scatter undefined.
         drawn = f"torch.randperm({int(high) + 1}{_keywords(values, torch.int64)})"
         return drawn if len(values) == high + 1 else f"{drawn}[:{len(values)}]"
     bounds = f"{int(low)}, {int(high) + 1}" if low else str(int(high) + 1)
     return f"torch.randint({bounds}, {sizes}{_keywords(values, torch.int64)})"
+
+
+def _first_two_digits(number: float) -> int:
+    unit = 10 ** max(len(str(abs(int(number)))) - 2, 0)
+    return int(number / unit) * int(unit)
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:

@@ -12,6 +12,7 @@ from jitlab.core.replay import processes
 from jitlab.core.replay.processes import Activity, Died, Parent
 from jitlab.core.report.measurements import Check
 from jitlab.core.torch_api import compiler_parts
+from jitlab.core.trials.effects.guard import Guard
 from jitlab.core.trials.subject import Options, Variant
 from jitlab.core.trials.trial import Trial
 from jitlab.experiments.reduce import quick_comparison, symptoms
@@ -61,7 +62,13 @@ class Original:
             return found
 
         def in_copy(parent: Parent) -> Verdict:
-            return job(lambda step: parent.tell(step, self._limit_s if step.on_trial else math.inf))
+            def tell(doing: Activity) -> None:
+                parent.tell(doing, self._limit_s if doing.on_trial else math.inf)
+
+            # The copy never leaves the trial, so it needs a guard of its own to report an effect.
+            is_allowed = self.trial.subject.allow_effects
+            with contextlib.nullcontext() if is_allowed else Guard().covering():
+                return job(tell)
 
         try:
             found = processes.run_in_copy(in_copy, self._limit_s) if processes.can_copy() else None

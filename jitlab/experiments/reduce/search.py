@@ -21,11 +21,13 @@ from jitlab.core.torch_api.options import backend_name
 from jitlab.core.trials.subject import Subject
 from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.reduce import blame, issue_text
+from jitlab.experiments.reduce.carried_values import CarriedValues
 from jitlab.experiments.reduce.case import Case
 from jitlab.experiments.reduce.first_case import FirstCase
 from jitlab.experiments.reduce.original import Original
 from jitlab.experiments.reduce.script import Script, write
 from jitlab.experiments.reduce.shrink import Found, Shrinker
+from jitlab.experiments.reduce.source_cases import Statements
 from jitlab.experiments.reduce.steps import Steps
 from jitlab.experiments.reduce.symptoms import Symptom
 from jitlab.experiments.reduce.trials import OutOfBudget, Trials, is_large
@@ -54,6 +56,7 @@ def reduce(
     *,
     budget_s: float = BUDGET_S,
     timeout: float = TIMEOUT_S,
+    allow_effects: bool = False,
     progress: OnProgress = no_progress,
 ) -> Reduction:
     """Shrink a call that crashes the compiler, or differs from eager, to a script that does too.
@@ -61,7 +64,8 @@ def reduce(
     The script imports only torch, and exits with an error while the bug stands. Compiled code runs
     in other processes, and everything here is left as it was. No trial is started after `budget_s`.
     Stop raises a `KeyboardInterrupt` whose `result` has the smallest script so far. A compiled run
-    that has not ended after `timeout` seconds counts as a hang.
+    that has not ended after `timeout` seconds counts as a hang. `allow_effects` lets each run of
+    the call repeat its writes, which no script does.
 
     Example::
 
@@ -71,7 +75,7 @@ def reduce(
     """
     require_budget(budget_s)
     processes.require_timeout(timeout)
-    with contextlib.closing(Subject(fn)) as subject:
+    with contextlib.closing(Subject(fn, allow_effects=allow_effects)) as subject:
         trial = Trial(subject, args, kwargs)
         result = Reduction(subject.name, location=trial.location)
         try:
@@ -211,6 +215,7 @@ class _Search:
                 return found, log
         result.script, result.ops, result.lines, result.values = None, [], [], b""
         result.real_inputs, result.needs_values, result.issue = [], False, ""
+        result.own_source, result.own_strings = [], []
         result.notes.append(
             "Some scripts failed in the same way, but not when they were run again in a new "
             "process. The difference may be rounding, or depend on what memory held before."
@@ -228,6 +233,11 @@ class _Search:
         result.made_from = "graph" if isinstance(case.function, Steps) else "source"
         result.ops, result.lines = case.function.operations(case.definitions), _lines(case)
         result.real_inputs, result.needs_values = script.real, bool(script.stored)
+        own = dict(script.definitions)
+        if isinstance(case.function, Statements):
+            own["f"] = case.function.definition
+        result.own_source = sorted(name for name, each in own.items() if each.file or each.operator)
+        result.own_strings = CarriedValues(case).strings()
         file = io.BytesIO()
         if script.stored:
             torch.save(script.stored, file)
@@ -289,7 +299,7 @@ def _lines(case: Case) -> list[KeptLine]:
 
 def _why_not(first: FirstCase, result: Reduction) -> list[str]:
     if result.stopped_by:
-        return ["No script had failed in the same way by then."]
+        return ["By then, no script had both failed in the same way and shed your unread values."]
     if first.is_in_tracing:
         result.stage = "dynamo"
         lead = (

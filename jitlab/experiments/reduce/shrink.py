@@ -1,6 +1,7 @@
 """Makes a failing case smaller, for as long as it fails in the same way."""
 
 import ast
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jitlab.core.progress import OnProgress
 from jitlab.experiments.reduce import operands, source_edits
+from jitlab.experiments.reduce.carried_values import CarriedValues, Removal
 from jitlab.experiments.reduce.case import Case, Code, Modes
 from jitlab.experiments.reduce.definitions import Definition
 from jitlab.experiments.reduce.operands import Operand
@@ -67,17 +69,22 @@ class Shrinker:
         self, trials: Trials, symptom: Symptom, first: Found, progress: OnProgress
     ) -> None:
         self._trials, self._symptom, self._progress = trials, symptom, progress
-        self.history = [first]
-        """Each case that has failed, the smallest last."""
+        self._failed, self._first_offered = [first], math.inf
         self._doing, self._last = "", first.outcome
 
     @property
     def best(self) -> Case:
-        return self.history[-1].case
+        return self._failed[-1].case
+
+    @property
+    def history(self) -> list[Found]:
+        """Each case that has failed and has no unread value of the user's, the smallest last."""
+        return [each for n, each in enumerate(self._failed) if n >= self._first_offered]
 
     def shrink(self) -> None:
         for doing, step in (
             ("the backend", self._backend),
+            ("unread values", self._unread_values),
             ("calls", self._calls),
             ("operations", self._operations),
             ("results", self._results),
@@ -88,6 +95,7 @@ class Shrinker:
             ("sizes", self._sizes),
             ("values", self._values),
             ("the backend", self._backend),
+            ("your values and strings", self._carried_values),
         ):
             self._doing = doing
             step()
@@ -100,19 +108,36 @@ class Shrinker:
         )
         outcome = self._last = self._trials.run(case)
         if is_same := self._symptom.is_like(outcome.symptom):
-            self.history.append(Found(case, outcome))
+            self._failed.append(Found(case, outcome))
         return is_same
 
     def _try(self, case: Case) -> bool:
         """As `_keeps`, for a change that may make no difference to the script."""
-        old, new = write(self.best), write(case)
-        return (old.head, old.compiling) != (new.head, new.compiling) and self._keeps(case)
+        return not _is_same_script(case, self.best) and self._keeps(case)
 
     def _backend(self) -> None:
         """With no kernels to build, each later trial is quicker."""
         for backend in reversed(sooner_backends(self.best)):
             if not self._keeps(with_backend(self.best, backend)):
                 return
+
+    def _unread_values(self) -> None:
+        self._carried_values(likely_only=True)
+        self._first_offered = len(self._failed) - 1
+
+    def _carried_values(self, likely_only: bool = False) -> None:
+        """Taking out a method may leave more values unread, so this goes on until none can go."""
+        before = None
+        while before is not self.best:
+            before, carried = self.best, CarriedValues(self.best)
+            removals = carried.likely_unread() if likely_only else carried.removals
+            fewer(removals, functools.partial(self._needs_only, carried, removals))
+
+    def _needs_only(
+        self, carried: CarriedValues, removals: list[Removal], kept: list[Removal]
+    ) -> bool:
+        case = carried.without(set(removals) - set(kept))
+        return _is_same_script(case, self.best) or self._keeps(case)
 
     def _calls(self) -> None:
         *earlier, last = self.best.calls
@@ -169,7 +194,7 @@ class Shrinker:
         else:
             self._try(self.best.with_values(lambda _, value: _without_grad(value)))
             self._try(self.best.with_values(lambda _, value: _plain_leaf(value)))
-        wrong = (code for code, how in self.history[-1].outcome.wrong if how in self._symptom.marks)
+        wrong = (code for code, how in self._failed[-1].outcome.wrong if how in self._symptom.marks)
         self._try(replace(self.best, watched=next(wrong, "out")))
 
     def _options(self) -> None:
@@ -241,6 +266,11 @@ class Shrinker:
             if not self._last.invalid:
                 return False
         return False
+
+
+def _is_same_script(first: Case, second: Case) -> bool:
+    one, other = write(first), write(second)
+    return (one.head, one.compiling) == (other.head, other.compiling)
 
 
 def _sizes_of(case: Case) -> set[int]:

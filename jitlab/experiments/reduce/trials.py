@@ -9,16 +9,19 @@ import runpy
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from jitlab.core.errors import first_line
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
-from jitlab.core.replay.processes import Activity, Died, Parent
+from jitlab.core.replay.processes import Activity, Died, Job, Parent
 from jitlab.core.replay.worker import Worker
+from jitlab.core.source import locations
 from jitlab.core.torch_api import compiler_parts, device_asserts, extensions
 from jitlab.core.torch_api.compiler_parts import CompilerPart, PartUse
+from jitlab.core.trials.effects.guard import EffectError, Guard
+from jitlab.core.trials.effects.system_calls import system_calls_stopped
 from jitlab.core.trials.subject import Subject
 from jitlab.core.trials.trial import Trial
 from jitlab.experiments.reduce import quick_comparison, symptoms
@@ -54,6 +57,8 @@ class TrialResult(NamedTuple):
     wrong: tuple[tuple[str, Difference], ...] = ()
     """The results that differ."""
     used: tuple[CompilerPart, ...] = ()
+    effect_line: str = ""
+    """The line of the script that was stopped before it could write, remove or connect."""
 
     @property
     def passes(self) -> bool:
@@ -111,7 +116,9 @@ class Trials:
         )
         self.count += 1
         try:
-            outcome = self.worker.run(job, self._timeout_s)
+            outcome = self.worker.run(
+                functools.partial(_guarded, job, path.parent), self._timeout_s
+            )
         except Died as death:
             symptom = symptoms.of_death(death, limit_s)
             outcome = (
@@ -142,6 +149,27 @@ def _warm_up(generates_code: bool, gpu: bool) -> None:
     with contextlib.suppress(RuntimeError):
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2, requires_grad=True))
     extensions.forget_warm_up()
+
+
+class _ScriptGuard(Guard):
+    line = ""
+
+    def stop(self, action: str) -> NoReturn:
+        place = locations.locate(locations.current_stack())
+        self.line = self.line or (locations.text_at(place).strip() if place else "")
+        super().stop(action)
+
+
+def _guarded(job: Job[TrialResult], folder: Path, parent: Parent) -> TrialResult:
+    """A script is edited code, so its effects are never the ones that the user has allowed."""
+    os.chdir(folder)
+    guard = _ScriptGuard()
+    try:
+        with system_calls_stopped(), guard.covering():
+            return job(parent)
+    except EffectError:
+        why = f"`{guard.line}` would have an effect outside the process."
+        return TrialResult(invalid=why, effect_line=guard.line)
 
 
 def _judge(
@@ -201,7 +229,7 @@ def _beyond_rounding(
     run: Callable[..., Any], compiled: Any, results: list[Result], is_quick: bool
 ) -> Iterator[tuple[str, Difference, str]]:
     """The results that `check` calls different, so that no bug shrinks to a rounding error."""
-    subject = Subject(lambda: run(compiled))
+    subject = Subject(lambda: run(compiled), allow_effects=True)  # `_guarded` stops them.
     with Trial(subject, (), None) as trial:
         comparer = quick_comparison.comparer(trial, False, is_quick)
         seen = comparer.observe(subject.as_written())

@@ -23,6 +23,7 @@ from jitlab.core.report.experiments import Tuning, TuningRow
 from jitlab.core.report.measurements import Timing
 from jitlab.core.targets.call_wrappers import is_stock
 from jitlab.core.torch_api.options import check_options
+from jitlab.core.trials.effects.guard import Stopped
 from jitlab.core.trials.subject import Options, Subject, Variant, variable_name
 from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.private_targets import PrivateTargets
@@ -255,10 +256,8 @@ class _Search:
             raise error
         check = examination.conclude()
         row.outcome = check.outcome
-        row.error = next(
-            iter([each.text for each in check.differences] or ([] if check.ok else check.caveats)),
-            "",
-        )
+        reasons = [f"`{each.subject}` differs from eager." for each in check.differences]
+        row.error = next(iter(reasons or ([] if check.ok else check.caveats)), "")
         timer = self._timers[row.name] = VariantTimer(self._timed, variant)
         timer.warm_up(block_length(_ROW_S, 2))
         timing = self._beside_default(timer, _ROW_S)
@@ -336,7 +335,7 @@ def _death_of(run: Callable[[], object], timeout_s: float) -> str:
     """How `run` kills or hangs a copy of the process. It is empty if it does neither."""
 
     def in_copy(_: object) -> None:
-        with contextlib.suppress(Exception):  # The real run will raise it again, and show it.
+        with contextlib.suppress(Exception, Stopped):  # The real run will raise it again.
             run()
 
     try:
