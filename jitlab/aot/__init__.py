@@ -51,8 +51,8 @@ def aot_function(
     once per rank and broadcast pattern, unless the trace depends on a size.
 
     Arguments are tensors and None, in tuples, lists and dicts. Anything else must be listed in
-    `static_argnums`, and gets a graph per value. Values that `fn` reads from closures and globals
-    are fixed at trace time; `jitlab.jit` guards those too.
+    `static_argnums`, and gets a graph per value. So does each value that `fn` reads from a closure
+    or a global.
     """
     _require_callable(fn=fn)
     subject = Module(fn) if isinstance(fn, torch.nn.Module) else Function(fn)

@@ -33,21 +33,22 @@ class Cache:
 
     def run(self, subject: Function, call: AotCall) -> Any:
         __tracebackhide__ = True
-        key = tuple(call.facts)
+        key = (*call.facts, *subject.outer_facts())
         entry = self._find(key, call)
         if entry is None:
             with Cache._compiling:
-                entry = self._find(key, call) or self._compile(subject, key, call)
+                entry = self._find(key, call) or self._compile(subject, call)
         return entry.program(call.tensors)
 
     def _find(self, key: Key, call: AotCall) -> CacheEntry | None:
         return next((e for e in self._entries.get(key, ()) if e.program.fits(call.tensors)), None)
 
-    def _compile(self, subject: Function, key: Key, call: AotCall) -> CacheEntry:
+    def _compile(self, subject: Function, call: AotCall) -> CacheEntry:
         __tracebackhide__ = True
         paths = {id(module): path for path, module in subject.modules().items()}
         function = functools.partial(subject.run, call)
         program = compile_program(function, call.tensors, call.dynamic, self._toolchain, paths)
+        key = (*call.facts, *subject.outer_facts())  # The trace may have changed some of them.
         entry = self.history.add(key, program, call)
         self._entries.setdefault(key, []).append(entry)
         Cache.compiles += 1

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from jitlab.aot.calls import AotCall, Fact
-from jitlab.aot.static_keys import StaticKey
+from jitlab.aot.static_keys import keys_within
 from jitlab.core.torch_api.aot.source_tracker import AotError
 
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_SETTINGS = (type(None), int, float, str, tuple, torch.dtype, torch.device)
 
 
 class Function:
@@ -26,6 +24,14 @@ class Function:
 
     def add_state(self, call: AotCall) -> None:
         """Add to `call` what the subject brings to it."""
+
+    def outer_facts(self) -> Iterator[Fact]:
+        """The Python values that a trace would compile in, apart from the arguments."""
+        inputs = set(map(id, self.modules().values()))
+        root = "self" if inputs else "" if inspect.ismethod(self.callable) else self.name
+        for name, key in keys_within([(root, self.callable)], inputs):
+            is_own = bool(inputs) and name.startswith("self")
+            yield Fact(name, "value", "`{}`", key, "module" if is_own else "global")
 
     def run(self, call: AotCall, tensors: Sequence[torch.Tensor]) -> Any:
         args, kwargs = call.arguments(tensors)
@@ -55,11 +61,6 @@ class Module(Function):
             call.facts.append(Fact(path, "type", "the class of `{}`", type(module), "module"))
             if hooks := tuple(number for kind in _HOOKS for number in getattr(module, kind)):
                 call.facts.append(Fact(path, "hooks", "the hooks of `{}`", hooks, "module"))
-            for name, value in vars(module).items():
-                is_setting = isinstance(value, _SETTINGS) or inspect.isroutine(value)
-                if is_setting and name not in _MODULE_INTERNALS:
-                    setting = Fact(f"{path}.{name}", "value", "`{}`", StaticKey.of(value), "module")
-                    call.facts.append(setting)
 
     def run(self, call: AotCall, tensors: Sequence[torch.Tensor]) -> Any:
         given = call.stand_in(dict(self._tensors()), tensors)

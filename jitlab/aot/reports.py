@@ -69,7 +69,7 @@ class CacheEntry:
         guards = [
             Guard(fact.source, "CACHE_KEY", f"{_subject(fact)} is {_words(fact)}", "", fact.group)
             for fact in sorted(self.key, key=lambda fact: fact.group != "argument")
-            if (fact.subject, str(fact.value)) != (STRUCTURE, "_")
+            if (fact.subject, str(fact.value)) != (STRUCTURE, "_") and str(fact.value)
         ]
         if self.program.placement is not None or self.program.mutated or self.program.uses_offsets:
             guards.insert(0, Guard("memory", "CACHE_KEY", f"{_MEMORY} is the same", "", "argument"))
@@ -105,7 +105,7 @@ def _changed(graph: str, cached: Key, wanted: Key) -> GuardFailure:
     )
     subject = _subject(fact)
     expected, actual = _words(before.get(subject)), _words(now.get(subject))
-    change = f" from {expected} to {actual}" if expected != actual else ""
+    change = f" from {expected} to {actual}" if expected and actual and expected != actual else ""
     text = f"{subject} changed{change}"
     return GuardFailure(graph, fact.source, fact.cause, text, "", fact.group, expected, actual)
 

@@ -143,13 +143,6 @@ class TestAutograd:
         agrees(aot_function(lambda x: inner(x) * 2, nop), lambda x: x.sin() * 2, leaf(3))
         assert num_of_recompilations() == 1
 
-    def test_closures_are_fixed_at_trace_time(self):
-        factor, shift = 2, torch.ones(2)
-        compiled = aot_function(lambda x: x * factor + shift, nop, hasher_type="DynamicShapeHasher")
-        assert compiled(torch.ones(2)).tolist() == [3, 3]
-        factor, shift = 5, torch.zeros(2)
-        assert compiled(torch.ones(2)).tolist() == [3, 3]
-
     def test_shapes_that_depend_on_data(self, agrees):
         def positive(x):
             return x[x > 0] * 2
