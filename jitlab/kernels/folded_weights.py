@@ -1,16 +1,31 @@
-"""What a frozen program has worked out from its weights, kept from call to call."""
+"""What a frozen program has worked out from its weights, kept from call to call.
 
+torch counts most writes to a tensor, and an entry holds each weight's count. Three things cover
+the writes that it does not count. An optimizer's step drops the entries of its parameters, so does
+a trial that winds a count back, and some elements of each weight are compared at every call.
+"""
+
+import ctypes
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from jitlab.core.torch_api import tensor_internals
 from jitlab.kernels import internals
+
+_SAMPLED_WORDS = 8
 
 
 class _Entry(NamedTuple):
     stamps: list[tuple[int, int]]
+    windows: list[memoryview]
+    """Each looks at a few words of a weight's own memory, so it is read only if `stamps` hold."""
+    sampled: list[bytes]
+    storages: set[int]
     values: tuple[Any, ...]
     watchers: list[weakref.ref[torch.Tensor]]
 
@@ -22,9 +37,11 @@ class FoldedWeights:
         self._entries: dict[tuple[int, ...], _Entry] = {}
 
     def get(self, weights: Sequence[torch.Tensor]) -> tuple[Any, ...] | None:
-        """The values that were kept, unless torch has seen a weight change since."""
+        """The values that were kept, unless a weight has been seen to change since."""
         entry = self._entries.get(tuple(map(id, weights)))
-        return entry.values if entry and entry.stamps == _stamps(weights) else None
+        if entry is None or entry.stamps != _stamps(weights):
+            return None
+        return entry.values if entry.sampled == [*map(bytes, entry.windows)] else None
 
     def keep(self, weights: Sequence[torch.Tensor], values: tuple[Any, ...]) -> tuple[Any, ...]:
         key, owner = tuple(map(id, weights)), weakref.ref(self)
@@ -33,14 +50,60 @@ class FoldedWeights:
             if alive := owner():
                 alive._entries.pop(key, None)
 
+        _listen_for_uncounted_writes()
+        _keepers.add(self)
         watchers = [weakref.ref(weight, forget) for weight in weights]
-        self._entries[key] = _Entry(_stamps(weights), values, watchers)
+        windows = [_window(weight) for weight in weights if weight.is_cpu and weight.numel()]
+        sampled, storages = [*map(bytes, windows)], _storages(weights)
+        self._entries[key] = _Entry(_stamps(weights), windows, sampled, storages, values, watchers)
         return values
+
+    def drop(self, storages: set[int]) -> None:
+        for key, entry in list(self._entries.items()):
+            if not entry.storages.isdisjoint(storages):
+                self._entries.pop(key, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process has other weights."""
         return FoldedWeights, ()
 
 
+_keepers: weakref.WeakSet[FoldedWeights] = weakref.WeakSet()
+
+
+@functools.cache
+def _listen_for_uncounted_writes() -> None:
+    register_optimizer_step_post_hook(_after_step)
+    tensor_internals.on_version_set.append(lambda tensor: _drop_entries_of([tensor]))
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A fused optimizer counts none of its writes. A compiled one counts them all."""
+    if not torch.compiler.is_compiling():
+        _drop_entries_of(each for group in optimizer.param_groups for each in group["params"])
+
+
+def _drop_entries_of(tensors: Iterable[torch.Tensor]) -> None:
+    if keepers := list(_keepers):
+        storages = _storages(tensors)
+        for keeper in keepers:
+            keeper.drop(storages)
+
+
+def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
+    plain = filter(tensor_internals.has_plain_storage, tensors)
+    return {tensor.untyped_storage().data_ptr() for tensor in plain}
+
+
 def _stamps(weights: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     return [(weight.data_ptr(), internals.version(weight)) for weight in weights]
+
+
+def _window(weight: torch.Tensor) -> memoryview:
+    """Some words that are spread over a weight. An odd step keeps them out of one column."""
+    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
+    nbytes = (last + 1) * weight.element_size()
+    memory = memoryview((ctypes.c_char * nbytes).from_address(weight.data_ptr())).cast("B")
+    if nbytes <= 8 * _SAMPLED_WORDS:
+        return memory
+    return memory[: nbytes // 8 * 8].cast("Q")[:: nbytes // 8 // _SAMPLED_WORDS | 1]

@@ -247,3 +247,20 @@ def test_check_and_profile_work_on_it():
     assert jitlab.check(compiled, (x,)).ok
     names = {row.name for row in jitlab.profile(compiled, (x,)).kernels}
     assert names == {"c_fused_mm_0", "c_fused_softmax_1", "aten_cumsum_0"}
+
+
+def test_a_probability_out_of_range_raises_as_in_eager():
+    loss = torch.compile(torch.nn.functional.binary_cross_entropy, backend="jitlab")
+    torch.testing.assert_close(loss(torch.tensor([0.5]), torch.ones(1)), torch.tensor(2.0).log())
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        loss(torch.tensor([1.5]), torch.ones(1))
+
+
+@pytest.mark.parametrize(("product", "batch"), [(torch.addmm, ()), (torch.baddbmm, (2,))])
+def test_a_product_with_a_factor_of_zero_treats_nan_as_eager_does(product, batch):
+    def f(bias, a, b):
+        return product(bias, a, b, alpha=0)
+
+    inputs = randn(*batch, 4, 8), torch.full((*batch, 4, 16), torch.nan), randn(*batch, 16, 8)
+    actual = torch.compile(f, backend="jitlab")(*inputs)
+    torch.testing.assert_close(actual, f(*inputs), equal_nan=True)

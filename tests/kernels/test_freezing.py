@@ -112,3 +112,49 @@ def test_the_new_passes_are_stages_and_check_agrees(x):
     assert "Runs once for these weights" in stages["frozen forward"].code
     assert "in place, and packs" in stages["tiled forward"].code
     assert all(node.location for node in stages["laid out forward"].nodes)
+
+
+class Product(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.randn(64, 64))
+
+    def forward(self, x):
+        return x @ self.w.cos()
+
+
+def step_of_one_element(model, **options):
+    """Only one element changes, and it is not among those that are compared at each call."""
+    model.w.grad = torch.zeros_like(model.w)
+    model.w.grad[0, 5] = 1
+    torch.optim.SGD(model.parameters(), lr=1, **options).step()
+
+
+def test_a_frozen_program_follows_a_fused_optimizer(x):
+    model, x = Product(), torch.ones(2, 64)
+    run = compiled(model, freezing=True)
+    run(x)
+    step_of_one_element(model, fused=True)
+    torch.testing.assert_close(run(x), model(x))
+
+
+def test_a_frozen_program_keeps_nothing_of_a_trial(x):
+    def shift(by):
+        model.w[0, 5] += by
+        return run(x)
+
+    model, x = Product(), torch.ones(2, 64)
+    run = compiled(model, freezing=True)
+    run(x)
+    assert jitlab.check(shift, (1.0,)).ok
+    torch.testing.assert_close(shift(2.0), model(x))
+
+
+def test_a_frozen_program_follows_a_dense_write_that_torch_does_not_count(x):
+    model = Net()
+    run = compiled(model, freezing=True)
+    run(x)
+    model.head.data.mul_(2)
+    torch.testing.assert_close(run(x), model(x))
+    torch.batch_norm(model.stem(x), None, None, *[*model.norm.buffers()][:2], True, 0.5, 0, False)
+    torch.testing.assert_close(run(x), model(x))

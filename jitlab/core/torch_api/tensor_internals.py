@@ -1,7 +1,7 @@
 """The private state of tensors, operators and autograd nodes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -67,8 +67,14 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+on_version_set: list[Callable[[torch.Tensor], None]] = []
+"""Whatever has kept a tensor's version is told here that the same number may come again."""
+
+
 def set_version(tensor: torch.Tensor, count: int) -> None:
     _unsafe_set_version_counter((tensor,), (count,))
+    for listener in on_version_set:
+        listener(tensor)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -100,7 +100,7 @@ def _for_time(facts: Facts) -> Iterator[Candidate]:
     yield Candidate({"backend": "jitlab"}, installed, topic="backend")
     if can_freeze:
         changes = {"backend": "jitlab", "options": {"freezing": True}}
-        unseen = "Frozen weights miss updates through `.data`."
+        unseen = "Frozen weights can miss a write to a few elements through `.data` or NumPy."
         yield Candidate(changes, f"{installed} {unseen}", topic="backend")
     if len({graph.frame for graph in graphs}) == 1:
         yield inductor("wrapper", "It compiles for longer.", options={"cpp_wrapper": True})

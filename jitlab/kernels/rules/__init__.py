@@ -36,10 +36,11 @@ _NORMS = """
     native_group_norm native_group_norm_backward native_layer_norm native_layer_norm_backward
 """
 _LOSSES = """
-    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss
+    binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss
     huber_loss_backward mse_loss mse_loss_backward nll_loss2d_backward nll_loss2d_forward
     nll_loss_backward nll_loss_forward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
 """
+"""`binary_cross_entropy` is left to ATen, since its decomposition drops the test of its range."""
 _STATISTICS = """
     _euclidean_dist all aminmax count_nonzero dist linalg_vector_norm logsumexp nansum norm
 """

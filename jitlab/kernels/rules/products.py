@@ -87,7 +87,10 @@ def _mm(build: Builder, a: View, b: View, *_: Any) -> View:
 
 @lowers("addmm", "baddbmm")
 def _addmm(build: Builder, bias: View, a: View, b: View, *factors: Any) -> View:
-    total, (beta, alpha) = _product(build, a, b), factors[-2:]
+    beta, alpha = factors[-2:]
+    if alpha == 0:
+        raise Unsupported("with `alpha=0`, the library decides whether a NaN in the product counts")
+    total = _product(build, a, b)
 
     def element(at: Coordinates) -> Expr:
         scaled = total.at(at) * read(alpha, at, build.dtype)
