@@ -58,6 +58,7 @@ class MeasureMagics(Magics):
         action=argparse.BooleanOptionalAction,
         help="Insist on gradients, or leave them out. By default, they are compared if any exist.",
     )
+    @argument("--steps", type=int, metavar="N", help="Make N calls in a row, and compare each.")
     @_AGAINST
     @_EFFECTS
     @_RETURN
@@ -74,6 +75,7 @@ class MeasureMagics(Magics):
 
             %jit_check step(x)
             %jit_check --no-backward F.cross_entropy(model(x), y)
+            %jit_check --steps 100 train_step(x, y)
             result = %jit_check --against reference step(x)
         """
         from jitlab.core.measure.check import check
@@ -84,6 +86,7 @@ class MeasureMagics(Magics):
             result = check(
                 *request.call(),
                 backward=backward,
+                steps=request.options.steps,
                 against=request.against(),
                 allow_effects=request.options.allow_effects,
                 progress=progress,

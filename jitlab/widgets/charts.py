@@ -1,4 +1,4 @@
-"""Plotly figures for a benchmark or a profile. They use only bar and scatter traces."""
+"""Plotly figures for the results of measurements. They use only bar and scatter traces."""
 
 import html
 import itertools
@@ -8,9 +8,9 @@ import textwrap
 
 import plotly.graph_objects as go
 
-from jitlab.core.report import Bench, Profile
+from jitlab.core.report import Bench, Check, Profile
 from jitlab.core.report.experiments import Tuning, TuningRow
-from jitlab.core.report.measurements import Machine, ProfileRow
+from jitlab.core.report.measurements import Losses, Machine, ProfileRow
 from jitlab.core.report.memory import Memory, MemoryTrace
 from jitlab.widgets.profile import slowest_lines
 from jitlab.widgets.units import nbytes, roughly, seconds
@@ -28,8 +28,11 @@ _BARS, _PHASES = 15, 8
 _TIME = {"ticksuffix": "s", "exponentformat": "SI", "minexponent": 0}
 
 
-def figures(result: Bench | Profile | Tuning) -> list[go.Figure]:
-    """The charts of a result's times."""
+def figures(result: Bench | Check | Profile | Tuning) -> list[go.Figure]:
+    """The charts of a result's times, or of a check's steps."""
+    if isinstance(result, Check):
+        drawn = [_drift(result)] if result.drift else []
+        return drawn + ([_losses(result.losses, result.first_bad_step)] if result.losses else [])
     if isinstance(result, Bench):
         return [_sweep(result) if result.sweep else _timings(result)] if result.timings else []
     if isinstance(result, Tuning):
@@ -42,7 +45,7 @@ def figures(result: Bench | Profile | Tuning) -> list[go.Figure]:
     return drawn
 
 
-def display_with_charts(result: Bench | Profile | Tuning) -> None:
+def display_with_charts(result: Bench | Check | Profile | Tuning) -> None:
     from IPython.display import display
 
     display(result._repr_mimebundle_(), raw=True)
@@ -77,6 +80,58 @@ def _label_rows(figure: go.Figure, labels: list[str]) -> None:
         xaxis={**_TIME, "rangemode": "tozero"},
         yaxis={**ticks, "autorange": "reversed", "showgrid": False},
     )
+
+
+def _drift(check: Check) -> go.Figure:
+    figure = _figure("Error of each step, as a multiple of what rounding explains", 280)
+    # A log scale has no zero, so a step with no error at all lies on the floor.
+    floor = min([0.01, *filter(None, check.drift)])
+    figure.add_scatter(
+        x=list(range(1, len(check.drift) + 1)),
+        y=[max(error, floor) for error in check.drift],
+        mode="lines+markers",
+        line={"color": _COLOURS[0], "width": 1},
+        marker={"color": [_COLOURS[4 if error > 1 else 0] for error in check.drift], "size": 5},
+        hovertext=[f"step {n}: {error:.2g}" for n, error in enumerate(check.drift, 1)],
+        hoverinfo="text",
+    )
+    band = {"fillcolor": _COLOURS[2], "opacity": 0.12, "line_width": 0, "layer": "below"}
+    figure.add_shape(type="rect", x0=0, x1=1, xref="paper", y0=floor / 2, y1=1, **band)
+    figure.add_annotation(
+        x=0, xref="paper", xanchor="left", y=0, yanchor="bottom", showarrow=False,
+        text="rounding explains up to here", font={"color": _COLOURS[2]},
+    )  # fmt: skip
+    top = math.log10(max(*check.drift, 3.0))
+    span = [math.log10(floor / 2), top + 0.1 * (top - math.log10(floor))]
+    figure.update_layout(yaxis={"type": "log", "range": span, "exponentformat": "power"})
+    figure.update_layout(yaxis_dtick=math.ceil((span[1] - span[0]) / 6), showlegend=False)
+    return _by_step(figure, check.first_bad_step)
+
+
+def _losses(losses: Losses, first_bad_step: int | None) -> go.Figure:
+    figure = _figure("Loss when each side runs by itself", 280)
+    sides = (("eager", losses.eager, _GREY, 3), ("compiled", losses.compiled, _COLOURS[0], 1.5))
+    for name, values, colour, width in sides:
+        figure.add_scatter(
+            x=list(range(1, len(values) + 1)),
+            y=[each if math.isfinite(each) else None for each in values],
+            name=name,
+            mode="lines" if values[1:] else "markers",
+            line={"color": colour, "width": width},
+        )
+    figure.update_layout(legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1.15})
+    return _by_step(figure, first_bad_step)
+
+
+def _by_step(figure: go.Figure, first_bad_step: int | None) -> go.Figure:
+    if step := first_bad_step:
+        line = {"color": _COLOURS[4], "dash": "dot", "width": 1}
+        figure.add_shape(type="line", x0=step, x1=step, y0=0, y1=1, yref="paper", line=line)
+        figure.add_annotation(
+            x=step, xanchor="right", y=1, yref="paper", showarrow=False,
+            text=f"first bad step: {step:,}", font={"color": _COLOURS[4]},
+        )  # fmt: skip
+    return figure.update_layout(xaxis={"title": {"text": "step"}})
 
 
 def _timings(bench: Bench) -> go.Figure:

@@ -1,8 +1,9 @@
 """The wording and columns of a `Check`."""
 
 import collections
+from collections.abc import Iterator
 
-from jitlab.core.findings.mismatch import CUT_FIX, cut_message, fix_of
+from jitlab.core.findings.mismatch import CUT_FIX, cut_message, fix_of, onset
 from jitlab.core.report import Check
 from jitlab.core.report.measurements import Comparison, SizeCheck, program_of, reference_of
 from jitlab.widgets.measured import Remark, Row, Sheet, Tone, number
@@ -27,7 +28,8 @@ def _headline(check: Check) -> str:
     if check.outcome == "inconclusive":
         return f"Inconclusive: {name} is not shown to match {other}, nor to differ."
     if check.outcome == "mismatch":
-        return f"Mismatch: {name} differs from {other} in {count(len(check.differences), 'place')}."
+        places = count(len(check.differences), "place")
+        return f"Mismatch: {name} differs from {other} in {places}{onset(check)}."
     compared = [each for each in check.comparisons if each.agreement != "not-comparable"]
     aspects = collections.Counter(each.aspect for each in compared if each.aspect != "aliasing")
     parts = ", ".join(count(total, _NOUNS.get(kind, kind)) for kind, total in aspects.items())
@@ -36,7 +38,8 @@ def _headline(check: Check) -> str:
     rest = f" {count(left_out, 'value')} could not be compared." if left_out else ""
     if matching := sum(each.outcome == "match" for each in check.sizes):
         rest += f" So it does at {count(matching, 'other size')}."
-    return f"{name} matches {other}{exception}: {parts}.{rest}"
+    steps = f" at each of {count(len(check.drift), 'step')}" if check.drift else ""
+    return f"{name} matches {other}{steps}{exception}: {parts}.{rest}"
 
 
 def sheet_of(check: Check) -> Sheet:
@@ -54,12 +57,31 @@ def sheet_of(check: Check) -> Sheet:
         sheet.blocks.append(Remark(culprit.text, "", fix_of(check), place))
     if check.cut_outputs and not check.differences:
         sheet.blocks.append(Remark(cut_message(check), "warning", CUT_FIX))
+    sheet.blocks += [Remark(text, "muted") for text in _course(check)]
     if check.sizes:
         sheet.add_table(list(map(_size_row, check.sizes)))
     sheet.add_small_print(check.caveats, check.notes)
     ordered = sorted(check.comparisons, key=lambda each: each.agreement != "different")
     sheet.add_table(list(map(_row, ordered[:_LISTED])), folded=count(len(ordered), "comparison"))
     return sheet
+
+
+def _course(check: Check) -> Iterator[str]:
+    """What the charts of a check with `steps` show, in words."""
+    good = check.drift[: (check.first_bad_step or len(check.drift) + 1) - 1]
+    if good:
+        before = f"Before step {check.first_bad_step:,}" if check.first_bad_step else "At any step"
+        yield (
+            "Eager took each step from the state that compiled code had reached. "
+            f"{before}, the largest error is {max(good):.0%} of what rounding explains."
+        )
+    if check.losses and (steps := min(len(check.losses.eager), len(check.losses.compiled))):
+        eager, compiled = check.losses.eager[steps - 1], check.losses.compiled[steps - 1]
+        growth = " Rounding errors add up over steps, so these may part." if check.ok else ""
+        yield (
+            f"When each side runs by itself, the loss at step {steps:,} is {compiled:.5g} "
+            f"compiled and {eager:.5g} in eager.{growth}"
+        )
 
 
 def _size_row(check: SizeCheck) -> Row:

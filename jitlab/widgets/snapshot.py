@@ -73,13 +73,15 @@ def pack(report: Report) -> str:
 
 
 def _sheet(result: Measurement, report: Report) -> Sheet:
-    if isinstance(result, Check):
+    if isinstance(result, Check) and not result.drift:
         return check.sheet_of(result)
     if isinstance(result, Reduction):
         return reduction.sheet_of(result)
     from jitlab.widgets import charts  # plotly is slow to import, and most reports need none.
 
-    if isinstance(result, Tuning):
+    if isinstance(result, Check):
+        sheet = check.sheet_of(result)
+    elif isinstance(result, Tuning):
         sheet = tuning.sheet_of(result)
     else:
         sheet = bench.sheet_of(result) if isinstance(result, Bench) else profile.sheet_of(result)

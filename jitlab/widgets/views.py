@@ -53,7 +53,7 @@ def mimebundle(result: object) -> Any:
     return (forms, metadata) if metadata else forms
 
 
-def display_with_charts(result: Bench | Profile | Tuning) -> None:
+def display_with_charts(result: Bench | Check | Profile | Tuning) -> None:
     from jitlab.widgets import charts  # It needs plotly and IPython.
 
     charts.display_with_charts(result)

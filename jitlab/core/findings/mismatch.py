@@ -22,6 +22,8 @@ def rule(report: Report) -> Iterator[Finding]:
         calls = sum(check.calls for check in checks)
         total = sum(check.calls for check in standing if check.target == target)
         scope = f" in {calls:,} of {total:,} checked calls" if total > 1 else ""
+        if not scope and checks[-1].drift:
+            scope = f" at each of {len(checks[-1].drift):,} steps"
         message = " ".join([f"`{target}` matches {other}{scope}.", *notes])
         yield Finding("checked", "info", message, checks[-1].location, evidence=Evidence("timing"))
 
@@ -35,6 +37,7 @@ def _cleared(check: Check, later: list[Check]) -> bool:
         other.ok
         and (other.target, other.fingerprint) == (check.target, check.fingerprint)
         and reference_of(other) == reference_of(check)
+        and max(len(other.drift), 1) >= (check.first_bad_step or 1)
         and not any(
             c.subject in wrong and c.agreement == "not-comparable" for c in other.comparisons
         )
@@ -80,10 +83,22 @@ def fix_of(check: Check) -> str:
     return fix if check.call and check.call.against else f"{fix} {REDUCE}".lstrip()
 
 
+def onset(check: Check) -> str:
+    """Where among several steps or calls a mismatch begins, as the end of a sentence."""
+    if check.first_bad_step:
+        return f", first at step {check.first_bad_step:,} of {len(check.drift):,}"
+    if check.first_bad_call and (check.first_bad_call > 1 or check.calls > 1):
+        return f", first in call {check.first_bad_call:,}"
+    return ""
+
+
 def _mismatch(check: Check) -> Finding:
     first, *others = check.differences
     calls = f" in {check.calls:,} calls" if check.calls > 1 else ""
-    parts = [f"`{check.target}` differs from {reference_of(check)}{calls}.", first.text]
+    parts = [
+        f"`{check.target}` differs from {reference_of(check)}{calls}{onset(check)}.",
+        first.text,
+    ]
     if others:
         parts.append(f"So {'does 1 more value' if len(others) == 1 else f'do {len(others)} more'}.")
     finding = Finding("mismatch", "error", "", check.location, evidence=Evidence("timing"))

@@ -148,6 +148,7 @@ class _TargetWatch:
                     earlier.fingerprint = ""
             else:
                 result.culprit = culprit_of(examination)
+                result.first_bad_call = self._calls + 1 if result.differences else None
                 self._checks[key] = result
             culprit = self._checks[key].culprit
             if culprit and culprit.cause and culprit.cause.kind == "backward-autocast":

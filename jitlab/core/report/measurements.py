@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -95,6 +96,13 @@ class SizeCheck(Data):
     max_error: float | None = None
 
 
+class Losses(Data):
+    """The loss at each step, when each side goes on from its own results."""
+
+    eager: list[float]
+    compiled: list[float]
+
+
 class Check(Shown):
     """Whether compiled code does what eager does."""
 
@@ -121,6 +129,19 @@ class Check(Shown):
     private: bool = False
     """The whole callable was compiled for this measurement, which the user's program is not."""
     sizes: list[SizeCheck] = []
+    first_bad_step: int | None = None
+    """With `steps`, the first one that differs, counted from 1. The comparisons are that step's."""
+    drift: list[float] = []
+    """With `steps`, the largest error of each, as a multiple of what rounding explains."""
+    losses: Losses | None = None
+    """A loss is an element of a tensor, so a stored report has none."""
+    first_bad_call: int | None = None
+    """Under `%%jit --check`, the first of the target's calls that differed, counted from 1."""
+
+    @property
+    def _ipython_display_(self) -> Callable[[], None] | None:
+        """Only a check with `steps` has charts, which are outputs of their own in a notebook."""
+        return (lambda: display.views().display_with_charts(self)) if self.drift else None
 
     def __post_init__(self) -> None:
         # A report from before there was an `outcome` has only `ok`, which was true in these cases.

@@ -109,6 +109,7 @@ class _Redaction:
             yield from _texts_under(getattr(report, name), _ABOUT_A_RUN)
 
     def _comparisons(self, check: Check) -> None:
+        check.losses = None
         for each in check.comparisons:
             if each.agreement == "different":
                 each.text = self._quoting(each.text)

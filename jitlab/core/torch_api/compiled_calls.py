@@ -17,6 +17,8 @@ from torch._dynamo.utils import counters
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from jitlab.core.torch_api import dynamo
+
 
 def uncompiled(fn: Any) -> Callable[..., Any] | None:
     """What `torch.compile` or `Module.compile` was given to make `fn`, if either was."""
@@ -96,16 +98,22 @@ class CompileCounter:
 
 
 @contextlib.contextmanager
-def backward_passes() -> Iterator[list[None]]:
-    """Yields a list that gets an item for each `backward()` and `autograd.grad` in the block."""
-    passes: list[None] = []
+def backward_passes() -> Iterator[list[torch.Tensor | None]]:
+    """Yields a list that gets an item for each `backward()` and `autograd.grad` in the block.
+
+    The item is the loss that the pass starts from, or None if that is not one number.
+    """
+    passes: list[torch.Tensor | None] = []
     names = vars(torch.autograd)
     run = names["_engine_run_backward"]
 
-    def counting(*args: Any, **kwargs: Any) -> Any:
-        passes.append(None)
-        return run(*args, **kwargs)
+    def counting(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        is_loss = len(roots) == 1 and type(roots[0]) is torch.Tensor and roots[0].dim() == 0
+        passes.append(roots[0].detach() if is_loss else None)
+        return run(roots, *args, **kwargs)
 
+    # After a graph break at `backward()`, this runs while Dynamo is on.
+    dynamo.never_trace(counting.__code__)
     names["_engine_run_backward"] = counting
     try:
         yield passes

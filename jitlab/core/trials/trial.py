@@ -55,8 +55,10 @@ class Trial:
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None,
         waits: bool = True,
+        also: Sequence[tuple[str, Any]] = (),
     ) -> None:
-        self.subject, self._waits = subject, waits
+        """`also` has further named objects that may be used within the trial."""
+        self.subject, self._waits, self._also = subject, waits, list(also)
         self.stop_button, self._guard = StopButton(), Guard()
         self._left_alone: set[tuple[int, str]] = set()
         self.location = locations.locate(locations.current_stack())
@@ -80,6 +82,10 @@ class Trial:
             found = self._without_opaque(found)
         self.state = Snapshot(found, self._left_alone)
         self.state.caveats += shared
+        self._first = self.state
+        self._take_stock()
+
+    def _take_stock(self) -> None:
         self.device = device_among(tensor.device for _, tensor in self.state.tensors)
         self.clock = Clock(self.device)
         self.inputs = [
@@ -115,6 +121,23 @@ class Trial:
                 raise EffectError(f"The call may {use_of(name, value)}.")
         return found
 
+    def go_on(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None, repeats: bool) -> None:
+        """Make these the call's arguments. If it `repeats`, runs start from the present state.
+
+        The trial's end still puts back the first one.
+        """
+        self.arguments, self._also = Arguments(self.subject.fn, args, kwargs), []
+        self.state = self._first  # So that the last step's copies are freed before the next's.
+        if repeats:
+            self.state = self.snapshot()
+            self.state.caveats = self._first.caveats
+            self._take_stock()
+
+    def start_over(self) -> None:
+        """Put back the state that the trial began with."""
+        self.state = self._first
+        self.state.restore()
+
     def snapshot(self) -> Snapshot:
         return Snapshot(self._reach(self._subjects()), self._left_alone)
 
@@ -123,7 +146,9 @@ class Trial:
 
     def _reach(self, subjects: list[Subject]) -> Reach:
         callees = [(subject.name, subject.fn) for subject in subjects]
-        return Reach([*self.arguments.named, *self.arguments.leaves.values(), *callees])
+        return Reach(
+            [*self.arguments.named, *self.arguments.leaves.values(), *callees, *self._also]
+        )
 
     def _shared_names(self) -> set[str]:
         reaches = []

@@ -22,7 +22,7 @@ from jitlab.core.torch_api import devices
 from jitlab.core.torch_api.options import backend_name
 from jitlab.core.trials.subject import Options, Variant
 
-NOTE = (
+_NOTE = (
     "The call has random ops, and Inductor draws other numbers than eager from the same seed. That "
     "is no bug. What depends on them equals a fresh compile's, and a compile with "
     "`fallback_random=True` was compared with eager."
@@ -101,7 +101,7 @@ class Chance:
             if each.max_error is None or not 0 < each.max_error <= explained:
                 found[key] = each
         if any(each.agreement != "not-comparable" for each in found.values()):
-            self.notes += [] if differing(found) else [NOTE]
+            self.notes += [] if differing(found) else [_NOTE]
         return found
 
     def _draw(self, unequal: set[Key]) -> tuple[set[Key], dict[Key, Comparison]]:

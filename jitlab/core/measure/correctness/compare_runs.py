@@ -60,7 +60,10 @@ class RunComparer:
         backward: bool,
         samples: Sequence[Sample] = SAMPLES,
         reference: Variant | None = None,
+        float64_first: bool = True,
     ) -> None:
+        """`float64_first` gives a small call each value's distance from float64."""
+        self._float64_first = float64_first
         if trial.device.type == "mps":
             raise JitlabError(
                 "Results are compared in float64, which MPS lacks. Make the call on the CPU."
@@ -184,7 +187,8 @@ class RunComparer:
             return [*self._samples[:most]]
         tensors = [*(each for _, each in self.trial.state.tensors), *self.eager.values.values()]
         elements = sum(each.numel() for each in tensors if isinstance(each, torch.Tensor))
-        return [None, *self._samples] if elements <= SMALL_CALL else [*self._samples, None]
+        is_first = self._float64_first and elements <= SMALL_CALL
+        return [None, *self._samples] if is_first else [*self._samples, None]
 
     @contextlib.contextmanager
     def eager_again(

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 
 from jitlab.core.errors import first_line
-from jitlab.core.measure.correctness.chance import NOTE as CHANCE_NOTE
 from jitlab.core.measure.correctness.chance import Chance, with_eagers_numbers
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
 from jitlab.core.measure.correctness.graph_outputs import GraphComparer, LooseEnds, reworded
@@ -61,6 +60,7 @@ class Examination:
         self.comparer, self.variant = comparer, variant
         self._subject = comparer.trial.subject
         self.options = self._subject.options if options is None else options
+        self._given_options = self.options
         graphs, ends = compiled_calls.graphs_made(), LooseEnds()
         with compiled_calls.cache_lookups() as hits, ends.watching():
             self.seen = observe(comparer.trial, variant, comparer.backward, ends.tie)
@@ -102,6 +102,11 @@ class Examination:
         else:
             hidden = set()
         self._verdicts = {key: each for key, each in self._verdicts.items() if key not in hidden}
+
+    @property
+    def on_eagers_numbers(self) -> bool:
+        """Whether `options` have become those of a compile that draws eager's random numbers."""
+        return self.options == with_eagers_numbers(self.options) != self._given_options
 
     @property
     def differs(self) -> bool:
@@ -157,12 +162,12 @@ class Examination:
         if not ends.names:
             return []
         comparer = GraphComparer(trial, ends.names)
-        if CHANCE_NOTE in self._notes:
+        if self.on_eagers_numbers:
             variant = subject.variant(self.options)
         seen = comparer.observe(variant)
         keys = comparer.lined_up(seen)
         verdicts = comparer.verdicts(seen, keys) if keys else {}
-        if differing(verdicts) and self.comparer.random and CHANCE_NOTE not in self._notes:
+        if differing(verdicts) and self.comparer.random and not self.on_eagers_numbers:
             # Only these values follow the seed, so they too are compared on eager's numbers.
             self.options = with_eagers_numbers(self.options)
             seen = comparer.observe(variant := subject.variant(self.options))

@@ -36,6 +36,8 @@ ONE_SIDE = 0.7
 """A sample's distance from eager holds the rounding errors of both. This part is one side's."""
 _JUMP = 8
 """An error this many times an element's usual one comes from a near tie that fell the other way."""
+_TIES = 256
+"""Errors of this many units in the last place may all be from near ties."""
 _LOST = 0.25
 """With errors of this part of the values, a wrong result could not be told from a right one."""
 _NEGLIGIBLE = 1e-3
@@ -77,7 +79,7 @@ class RoundingError:
         self._eps = torch.finfo(eager.dtype).eps if self._rtol else 0.0
         self.samples = 0
         self._length = self._largest = self._second = self._jumps = magnitude(self.eager).zero_()
-        self._grows = False
+        self._grows = self._is_all_ties = False
         self.worst = 0.0
         """The largest error that a fine sample has had, among these elements or any others."""
         self.peers: torch.Tensor | None = None
@@ -101,6 +103,13 @@ class RoundingError:
         usual = self._usual()
         growth = rms(error[self._typical]) / (rms(usual[self._typical]) or math.inf)
         self._grows |= growth > 1 + (coarser - 1) / 8
+        # Twice the rounding tips twice the ties, and their errors add up as a root. Where ties
+        # make nearly all of the error, compiled code that rounds a little worse is like this.
+        is_large = rms(usual[self._typical]) > _TIES * self._eps * rms(magnitude(self.eager[self._typical]))
+        if is_large and coarser > LEEWAY and 0 < growth < 1.5 * math.sqrt(coarser):
+            self._is_all_ties = True
+            self._count(error)
+            return
         # Few elements can grow that much by luck.
         luck = 1.5 + 6 / math.sqrt(len(error[self._typical]))
         worst = max(self.worst, largest(usual))
@@ -125,8 +134,8 @@ class RoundingError:
         return mean.maximum(stored_error(self._centre, self.eager.dtype).to(mean.dtype))
 
     def explained(self) -> tuple[float, float]:
-        """The largest difference from eager that would pass: in root mean square, and at most."""
-        usual = self._usual().maximum(self._jumps / 2)
+        """The difference that passes with no near tie: in root mean square, and at most."""
+        usual = self._usual()
         return LEEWAY * rms(usual[self._typical]), LEEWAY * max(self.worst, largest(usual))
 
     def judge(self, compiled: torch.Tensor, scale: float, step: Stepped = NOT_STEPPED) -> Standing:
@@ -195,6 +204,8 @@ class RoundingError:
         worst = max(self.worst, largest(usual))
         peers = usual[self._typical].median() if self.peers is None else self.peers
         allowed = (UNLUCKY_LEEWAY * usual).minimum(PEER_LEEWAY * peers).maximum(OWN_LEEWAY * usual)
+        if self._is_all_ties:  # Any element may meet the next one.
+            allowed, usual = allowed.clamp_(min=LEEWAY * worst), usual.maximum(peers)
         outside = excess > allowed.clamp_(max=LEEWAY * worst)
         self.unexplained = outside if outside.any() else excess > LEEWAY * usual
         if outside.any() and not self._are_like_the_ties_met(excess[outside], outside):

@@ -177,17 +177,26 @@ class Rerounding(tensor_internals.TorchDispatchMode):
         else:
             args[first] = self._changed(operand, self._bits_in(operand.dtype))
         result = op(*args, **kwargs)
-        main = result[0] if isinstance(result, tuple | list) and result else result
-        if not _is_plain(main) or not main.numel():
-            return result
-        if plan.cancels:
-            self._cancel(main, operand, "backward" in op.__name__)
-        # A kernel that adds its terms one by one loses more than torch's, which adds them in a
-        # tree. Half precision is summed in float32.
-        terms = operand.numel() / main.numel() / _FEW_TERMS
-        if terms > 1 and main.itemsize >= 4 and not plan.library:
-            self._change(main, int(math.log2(terms) / 2))
+        results = list(filter(_is_plain, result if isinstance(result, tuple | list) else [result]))
+        if plan.cancels and results:
+            self._cancel(results[0], operand, "backward" in op.__name__)
+        if not plan.library:
+            is_norm = "norm" in op.__name__ and "backward" not in op.__name__
+            written = tensor_internals.written_arguments(op, args, kwargs) if is_norm else []
+            self._sum_otherwise(operand, [*results, *filter(_is_plain, written)], is_norm)
         return result
+
+    def _sum_otherwise(self, operand: torch.Tensor, results: list[torch.Tensor], is_norm: bool) -> None:
+        """A kernel that adds its terms one by one loses more than torch's, which adds in a tree."""
+        # Half precision is summed in float32.
+        results = [each for each in results if each.numel() and each.itemsize >= 4]
+        ratios = (operand.numel() / each.numel() / _FEW_TERMS for each in results)
+        bits = [int(math.log2(max(each, 1)) / 2) for each in ratios]
+        if is_norm and bits:  # Its statistics pass their errors on to all that they scale.
+            bits[0] = max(bits[0], max(bits) - 1)
+        for result, more in zip(results, bits, strict=True):
+            if more:
+                self._change(result, more + self._sample.bits // 2)
 
     def _as_tf32(self, operand: torch.Tensor) -> torch.Tensor:
         """A library may round to TF32 or cut down to it, and the second has a bias."""
@@ -211,10 +220,10 @@ class Rerounding(tensor_internals.TorchDispatchMode):
         limit = result.abs()
         result.add_(size.mul_(noise).mul_(scale).clamp_(-limit, limit).to(result.dtype))
 
-    def _change(self, tensor: torch.Tensor, more_bits: int = 0) -> None:
+    def _change(self, tensor: torch.Tensor, least_bits: int = 0) -> None:
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         form = _FORMATS[real.dtype]
-        bits, whole = self._bits_in(real.dtype) + more_bits, real.view(form.integer)
+        bits, whole = max(self._bits_in(real.dtype), least_bits), real.view(form.integer)
         is_long = whole.numel() > _CHUNK and whole.is_cpu and whole.is_contiguous()
         for part in whole.view(-1).split(_CHUNK) if is_long else [whole]:
             part.bitwise_xor_(self._flips(part, form, bits))

@@ -85,6 +85,13 @@ class Observation:
             values |= self.changes[piece]
         return self.values | values | self.returned
 
+    def copied(self) -> "Observation":
+        """One that holds when the state is put back."""
+        made: dict[object, torch.Tensor] = {}
+        changes = {piece: _copies(values, made) for piece, values in self.changes.items()}
+        values, returned = _copies(self.values, made), {**self.returned}
+        return replace(self, values=values, changes=changes, returned=returned, is_live=False)
+
     def forget(self, keys: Collection[Key]) -> None:
         """Frees these values."""
         for values in (self.values, self.returned, *self.changes.values()):
@@ -97,12 +104,7 @@ def observe(
 ) -> Observation:
     """Run the call and put everything back."""
     with live_run(trial, variant, backward, on_compared=on_compared) as run:
-        made: dict[object, torch.Tensor] = {}
-        changes = {piece: _copies(values, made) for piece, values in run.changes.items()}
-        values = _copies(run.values, made)
-        return replace(
-            run, values=values, changes=changes, returned={**run.returned}, is_live=False
-        )
+        return run.copied()
 
 
 @contextlib.contextmanager
@@ -120,21 +122,22 @@ def live_run(
     """
     seen = None
     try:
-        yield (seen := _run(trial, variant, backward, mode, around, on_compared))
+        yield (seen := run_on(trial, variant, backward, mode, around, on_compared))
     finally:
         if seen:  # The caller's variable may outlive the block, and must not keep the gradients.
             seen.values, seen.changes, seen.returned = {}, {}, {}
         trial.state.restore()
 
 
-def _run(
+def run_on(
     trial: Trial,
     variant: Variant,
     backward: bool,
-    mode: tensor_internals.TorchDispatchMode | None,
-    around: contextlib.AbstractContextManager[None] | None,
-    on_compared: OnCompared,
+    mode: tensor_internals.TorchDispatchMode | None = None,
+    around: contextlib.AbstractContextManager[None] | None = None,
+    on_compared: OnCompared = lambda _: None,
 ) -> Observation:
+    """Run the call, and leave the state as it ends."""
     seen, state = Observation(is_live=True), trial.state
     reference = mode if isinstance(mode, Float64Reference) else None
     returns = _Returns(trial, reference, on_compared)

@@ -197,7 +197,10 @@ class Reach:
             self._unknown.append((name, value))
         else:
             container, record = self._container(name, value), self._record(name, value)
-            if container or record:
+            if isinstance(value, torch.optim.Optimizer):
+                # Its parameters are to have the names that their modules give them.
+                self._last += children(name, value)
+            elif container or record:
                 self._follow(() if _has_only_atoms(value) else children(name, value))
             elif not object_members.is_inert(value):
                 self._unknown.append((name, value))
