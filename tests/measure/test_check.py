@@ -379,3 +379,24 @@ def test_nan_that_only_compiled_code_has_is_a_mismatch_with_its_cure():
     assert "is NaN compiled, but finite in eager" in result.differences[0].text
     assert "emulate_precision_casts" in result.culprit.fix
     assert result.culprit.locations[0].line == norm.__code__.co_firstlineno + 1
+
+
+def test_a_late_hook_under_plain_compile_is_named_by_its_line():
+    def early(module, args, out):
+        return out * 2
+
+    def late(module, args, out):
+        return out + 1
+
+    def harmless(module, args):
+        return None
+
+    net, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(3, 4)
+    net[0].register_forward_hook(early)
+    model = torch.compile(lambda x: net(x), backend="aot_eager")
+    model(x)
+    net[1].register_forward_hook(late)
+    net[2].register_forward_pre_hook(harmless)
+    culprit = jitlab.check(model, (x,)).culprit
+    assert [each.line for each in culprit.locations] == [late.__code__.co_firstlineno]
+    assert "It skips the hook on `net[1]`" in culprit.text and len(net[1]._forward_hooks) == 1

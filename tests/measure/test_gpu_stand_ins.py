@@ -1,6 +1,8 @@
 """What a GPU does differently, as far as the CPU can be made to do the same."""
 
+import _thread
 import functools
+import queue
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +14,9 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 import jitlab
 from jitlab.core.measure.correctness import compare_runs
 from jitlab.core.measure.correctness.float64_reference import Float64Reference
+from jitlab.core.measure.correctness.rounding_samples import SAMPLES, Rerounding
 from jitlab.core.trials.clock import Clock, device_among
+from jitlab.core.trials.trial import silence
 
 
 def test_attention_with_no_float64_form_is_not_blamed_for_rounding(monkeypatch):
@@ -103,3 +107,85 @@ def test_other_accelerators_are_waited_for(kind, monkeypatch):
     assert events[at - 1] == events[at + 1] == device
     with pytest.raises(jitlab.JitlabError, match="cannot measure on `xla:0`"):
         device_among([torch.device("xla", 0)])
+
+
+def test_a_call_that_makes_its_own_tensors_is_timed_on_their_device(monkeypatch):
+    """The clock is told that `meta` is an accelerator."""
+    waits = []
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("xpu"))
+    monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
+    monkeypatch.setattr(
+        "jitlab.core.trials.trial.device_among",
+        lambda found: torch.device("xpu" if any(each.type == "meta" for each in found) else "cpu"),
+    )
+    rows = jitlab.jit(lambda n: len(torch.ones(n, n, device="meta").sin()), backend="eager")
+    assert jitlab.bench(rows, (8,), budget_s=0.05).device == "xpu" and waits
+
+
+def test_a_hook_is_silenced_on_autograds_own_thread(capsys):
+    def backward():
+        x = torch.ones(1, requires_grad=True)
+        x.register_hook(lambda _: print("in a hook"))
+        x.sum().backward()
+        print("outside backward")
+        done.put(None)
+
+    done = queue.Queue()
+    with silence():
+        _thread.start_new_thread(backward, ())
+        done.get(timeout=60)
+    assert capsys.readouterr().out == "outside backward\n"
+
+
+def test_a_check_replays_the_forward_graph_and_not_the_backward(monkeypatch):
+    manager, modes = Pool(monkeypatch).manager, []
+    manager.id_to_mode[1] = cudagraph_trees.CompilationMode.BACKWARD
+    manager.id_to_compile_id[1] = None
+    manager.ids_to_funcs = {1: SimpleNamespace(model=lambda inputs: modes.append("bypassed"))}
+
+    class Graph(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return manager.run([x], 0)[0].clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            manager.run([gradient], 1)
+            return gradient * ctx.saved_tensors[0].cos()
+
+    target = jitlab.jit(lambda x: x.sin(), backend=lambda *_: lambda x: [Graph.apply(x)])
+    assert jitlab.check(target, (torch.ones(8, requires_grad=True),)).ok
+    assert set(modes) == {"bypassed"} and not manager.running_forwards_with_pending_backwards
+
+
+def cut_to_tf32(x):
+    return (x.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("precision", "factor", "outcome"),
+    [("ieee", 1, "mismatch"), ("tf32", 1, "match"), ("tf32", 1.05, "mismatch")],
+)
+def test_tf32_is_rounding_only_where_it_is_allowed(precision, factor, outcome, monkeypatch):
+    def product(a, b):
+        if torch.compiler.is_compiling():
+            return cut_to_tf32(a) @ cut_to_tf32(b) * factor
+        return a @ b
+
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    args = torch.rand(32, 256), torch.rand(256, 16)
+    result = jitlab.check(jitlab.jit(product, backend="eager"), args)
+    assert result.outcome == outcome and result.ok == any("TF32" in each for each in result.notes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_sample_gives_an_operator_a_probability_above_one(dtype):
+    """On the CPU the operator raises, where on CUDA it would end the process's context."""
+    logits = torch.randn(64, 50).to(dtype) * 8
+    for mode in (Float64Reference(), *map(Rerounding, SAMPLES)):
+        with mode:
+            nearly_one = logits.softmax(-1).sum(-1)
+            F.binary_cross_entropy(logits.sigmoid(), torch.ones_like(logits))
+            assert F.binary_cross_entropy(nearly_one, torch.ones_like(nearly_one)) < 0.1

@@ -11,7 +11,7 @@ import torch
 from torch._C._dynamo.eval_frame import set_guard_complete_hook
 from torch._dynamo import pgo
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.callback import callback_handler
+from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.utils import counters
 from torch._functorch import config as functorch_config
@@ -77,6 +77,7 @@ class CompileCounter:
 
     count = 0
     seconds = 0.0
+    _is_compiling = False
 
     def __enter__(self) -> "CompileCounter":
         callback_handler.register_start_callback(self._started)
@@ -88,12 +89,14 @@ class CompileCounter:
             callback_handler.remove_start_callback(self._started)
             callback_handler.remove_end_callback(self._ended)
 
-    def _started(self, _: object) -> None:
-        self.count += 1
+    def _started(self, event: CallbackArgs) -> None:
+        # torch runs the same callbacks when it records a CUDA graph.
+        self._is_compiling = event.callback_trigger is not CallbackTrigger.CUDAGRAPH_RECORDING
+        self.count += self._is_compiling
         self._start = time.perf_counter()
 
     def _ended(self, _: object) -> None:
-        if self.count:
+        if self._is_compiling:
             self.seconds += time.perf_counter() - self._start
 
 

@@ -6,6 +6,7 @@ returned, gradients included, and a replay launches its kernels without Python.
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,11 +26,21 @@ def has_live_outputs() -> bool:
     return any(node is not None and not node.all_outputs_are_dead() for node in nodes)
 
 
+def is_about_held_outputs(error: Exception) -> bool:
+    """Whether a recorded backward has refused to run because an output is still held."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) == (_TREES, "check_invariants")
+        for frame in frames
+    )
+
+
 @contextlib.contextmanager
-def bypassed() -> Iterator[set[object]]:
+def bypassed(is_apart: bool = True) -> Iterator[set[object]]:
     """Each graph's program runs as Python, outside the pool. Yields a set of those that have.
 
-    Inductor does the same for a call that it cannot record.
+    Inductor does the same for a call that it cannot record. Unless the block `is_apart` from what
+    ran before, a backward in it ends the wait of a forward that was replayed.
     """
     ran: set[object] = set()
     if (trees := sys.modules.get(_TREES)) is None:
@@ -46,5 +57,5 @@ def bypassed() -> Iterator[set[object]]:
         yield ran
     finally:
         trees.CUDAGraphTreeManager._run = usual
-        for manager, was_pending in flags:
+        for manager, was_pending in flags if is_apart else ():
             manager.running_forwards_with_pending_backwards = was_pending

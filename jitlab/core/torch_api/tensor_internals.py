@@ -1,6 +1,7 @@
 """The private state of tensors, operators and autograd nodes."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -41,6 +42,18 @@ def global_hook_tables() -> dict[str, dict[int, Any]]:
         for name, table in vars(module).items()
         if name.startswith("_global_") and name.endswith("_hooks")
     }
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The tables of the hooks that a module's call runs, or sets up for backward."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return [table for name in names if isinstance(table := vars(module).get(name), dict)]
+
+
+def is_autograds_thread() -> bool:
+    """Whether this is one of the threads on which autograd runs a GPU's backward."""
+    is_native = type(threading.current_thread()).__name__ == "_DummyThread"
+    return is_native and torch._C._current_graph_task_id() != -1
 
 
 def custom_operators() -> dict[str, Any]:

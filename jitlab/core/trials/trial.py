@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ import torch
 from jitlab.core.errors import JitlabError, UsageError, first_line
 from jitlab.core.report.measurements import Call
 from jitlab.core.source import locations
-from jitlab.core.torch_api import compiled_calls, cuda_graphs, dynamo
+from jitlab.core.torch_api import compiled_calls, cuda_graphs, dynamo, tensor_internals
 from jitlab.core.trials.clock import Clock, device_among
 from jitlab.core.trials.describe_call import describe_call
 from jitlab.core.trials.effects.guard import EffectError, Guard, Stopped
@@ -86,8 +86,7 @@ class Trial:
         self._take_stock()
 
     def _take_stock(self) -> None:
-        self.device = device_among(tensor.device for _, tensor in self.state.tensors)
-        self.clock = Clock(self.device)
+        self.set_devices(tensor.device for _, tensor in self.state.tensors)
         self.inputs = [
             (name, tensor)
             for name, tensor in self.state.tensors
@@ -120,6 +119,11 @@ class Trial:
             if found.is_mentioned(name):
                 raise EffectError(f"The call may {use_of(name, value)}.")
         return found
+
+    def set_devices(self, devices: Iterable[torch.device]) -> None:
+        """Take the call to work on `devices`, and choose the clock for that."""
+        self.device = device_among(devices)
+        self.clock = Clock(self.device)
 
     def go_on(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None, repeats: bool) -> None:
         """Make these the call's arguments. If it `repeats`, runs start from the present state.
@@ -306,20 +310,22 @@ def silence() -> Iterator[None]:
 
 
 class _Muted:
-    """A stream that drops what one thread writes to it."""
+    """A stream that drops what one thread writes to it, and what its backward does on a GPU."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self.thread: int | None = threading.get_ident()
 
     def write(self, text: str) -> Any:
-        return len(text) if threading.get_ident() == self.thread else self._stream.write(text)
+        return self._stream.write(text) if self.lets_through(text) else len(text)
 
     def lets_through(self, _: object) -> bool:
-        return threading.get_ident() != self.thread
+        if self.thread is None:
+            return True
+        return threading.get_ident() != self.thread and not tensor_internals.is_autograds_thread()
 
     def flush(self) -> None:
-        if threading.get_ident() != self.thread:
+        if self.lets_through(None):
             self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:

@@ -319,7 +319,7 @@ class _Search:
         )
         result.call, result.location = trial.describe(), trial.location
         result.target = result.target if self._subject.parts else self._names()[0]
-        result.notes += trial.state.caveats
+        result.notes += trial.timing_caveats()
         if self._pinned:
             result.notes.append(f"Every row has `{' '.join(flags_of(self._pinned))}`.")
         if best:

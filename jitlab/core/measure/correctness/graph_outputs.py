@@ -18,6 +18,7 @@ from jitlab.core.measure.correctness.run_once import Key, Observation
 from jitlab.core.report.measurements import Comparison
 from jitlab.core.torch_api import graph_runs, tensor_internals
 from jitlab.core.torch_api.graph_runs import LiveGraph
+from jitlab.core.trials.state.reach import autograd_nodes
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial
 
@@ -26,18 +27,19 @@ _MOST_RUNS = 1000
 
 
 class LooseEnds:
-    """Which outputs of graphs have gone neither into a later graph, nor into what is compared."""
+    """Which outputs of graphs go neither into a later graph, nor into what is compared."""
 
     def __init__(self) -> None:
         self._runs = 0
         self._by_memory: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+        self._by_edge: dict[tuple[int, int], str] = {}
         self.names: set[str] = set()
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         return graph_runs.wrapped(self._run)
 
     def _run(self, graph: LiveGraph, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
-        self.tie(inputs)
+        self._tie_memory(inputs)
         given = {each.untyped_storage() for each in _tensors(inputs)}
         outputs = run()
         self._runs += 1
@@ -45,9 +47,18 @@ class LooseEnds:
             if tensor.untyped_storage() not in given:
                 self._by_memory.setdefault(tensor.untyped_storage(), set()).add(name)
                 self.names.add(name)
+                if tensor.grad_fn is not None:
+                    self._by_edge[_edge(tensor.grad_fn, tensor.output_nr)] = name
         return outputs
 
     def tie(self, values: Sequence[Any]) -> None:
+        """`values` will be compared. Autograd shows which outputs eager code computed them from."""
+        self._tie_memory(values)
+        if self.names.intersection(self._by_edge.values()):
+            edges = (edge for n in autograd_nodes(_tensors(values)) for edge in n.next_functions)
+            self.names -= {self._by_edge.get(_edge(*edge)) for edge in edges if edge[0]}
+
+    def _tie_memory(self, values: Sequence[Any]) -> None:
         for tensor in _tensors(values):
             self.names -= self._by_memory.pop(tensor.untyped_storage(), set())
 
@@ -121,6 +132,10 @@ def _named(graph: LiveGraph, number: int, outputs: Any) -> dict[str, torch.Tenso
     function = re.sub(r"_\d+$", "", function)
     tensors = _tensors(outputs) if number <= _MOST_RUNS else []
     return {f"output {n} of graph {number} in {function}": t for n, t in enumerate(tensors, 1)}
+
+
+def _edge(node: Any, output: int) -> tuple[int, int]:
+    return tensor_internals.autograd_node_number(node), output
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:

@@ -105,7 +105,9 @@ class RoundingError:
         self._grows |= growth > 1 + (coarser - 1) / 8
         # Twice the rounding tips twice the ties, and their errors add up as a root. Where ties
         # make nearly all of the error, compiled code that rounds a little worse is like this.
-        is_large = rms(usual[self._typical]) > _TIES * self._eps * rms(magnitude(self.eager[self._typical]))
+        is_large = rms(usual[self._typical]) > _TIES * self._eps * rms(
+            magnitude(self.eager[self._typical])
+        )
         if is_large and coarser > LEEWAY and 0 < growth < 1.5 * math.sqrt(coarser):
             self._is_all_ties = True
             self._count(error)

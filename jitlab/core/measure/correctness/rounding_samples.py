@@ -186,7 +186,9 @@ class Rerounding(tensor_internals.TorchDispatchMode):
             self._sum_otherwise(operand, [*results, *filter(_is_plain, written)], is_norm)
         return result
 
-    def _sum_otherwise(self, operand: torch.Tensor, results: list[torch.Tensor], is_norm: bool) -> None:
+    def _sum_otherwise(
+        self, operand: torch.Tensor, results: list[torch.Tensor], is_norm: bool
+    ) -> None:
         """A kernel that adds its terms one by one loses more than torch's, which adds in a tree."""
         # Half precision is summed in float32.
         results = [each for each in results if each.numel() and each.itemsize >= 4]

@@ -18,7 +18,7 @@ from jitlab.core.measure.correctness.float64_reference import Float64Reference
 from jitlab.core.measure.correctness.tolerance import spread
 from jitlab.core.measure.correctness.unused_outputs import Sources, sources_of
 from jitlab.core.report.measurements import Aspect
-from jitlab.core.torch_api import tensor_internals
+from jitlab.core.torch_api import cuda_graphs, tensor_internals
 from jitlab.core.trials.state import object_members, pieces
 from jitlab.core.trials.state.reach import autograd_nodes
 from jitlab.core.trials.state.snapshot import Snapshot
@@ -161,7 +161,9 @@ def run_on(
         gradients: list[Named] = []
         if backward and seen.differentiable:
             try:
-                with variant.stance(), trial.backward_autocast():
+                # A recorded backward demands that the same outputs are freed as when it was
+                # recorded, and all of them are held here.
+                with variant.stance(), trial.backward_autocast(), cuda_graphs.bypassed(False):
                     gradients = _gradients(trial, outputs)
             except Exception as error:
                 seen.backward_error = error
@@ -178,6 +180,7 @@ def run_on(
     seen.changes = {piece: _read(piece, state, reference) for piece in state.changes()}
     seen.returned = returns.apart_from([output for _, output in outputs])
     seen.returned_differentiable = returns.require_grad
+    on_compared([output for _, output in outputs])
     on_compared([v for values in (seen.values, *seen.changes.values()) for v in values.values()])
     return seen
 

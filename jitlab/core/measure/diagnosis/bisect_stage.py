@@ -14,6 +14,7 @@ from jitlab.core.measure.correctness.examination import Examination
 from jitlab.core.measure.correctness.run_once import TANGENT, Key, Observation
 from jitlab.core.measure.diagnosis.bisect_kernel import KernelBisector
 from jitlab.core.measure.diagnosis.experiments import Experiments
+from jitlab.core.measure.diagnosis.late_hook import LateHook, late_hook
 from jitlab.core.measure.diagnosis.narrow import narrow
 from jitlab.core.measure.diagnosis.wrong_line import (
     WrongLine,
@@ -156,6 +157,8 @@ def _bisect(
         elif not (
             variant.programs() and _texts(subject.variant(options).graphs()) <= _texts(graphs)
         ):
+            if variant.foreign and (hook := late_hook(comparer, seen, wrong)):
+                return _skipped(hook)
             return _stale(graphs, subject.variant(options).graphs())
     tracing = {"dynamic": options["dynamic"]} if "dynamic" in options else {}
     experiments = Experiments(comparer.trial, options, is_not_cured)
@@ -211,6 +214,21 @@ def _stale(cached: list[Graph], fresh: list[Graph]) -> Culprit:
         fix = "Read the variable outside the compiled function, and pass its value in."
         return replace(_STALE, text=text, fix=fix, locations=[read, line], cause=cause)
     return replace(_STALE, text=text, locations=[line], cause=Cause("stale-line"))
+
+
+def _skipped(hook: LateHook) -> Culprit:
+    what = f"the hook on `{hook.module}` ({hook.location})"
+    how = (
+        f"It skips {what}: without that hook, eager gives the graph's values."
+        if hook.is_tested
+        else f"The likely reason is {what}, which is the newest."
+    )
+    fix = (
+        "Register the hook before the first call, or call `torch.compiler.reset()` after it. "
+        "`torch._dynamo.config.skip_nnmodule_hook_guards = False` makes Dynamo notice new hooks."
+    )
+    text = f"{_STALE.text} {how}"
+    return replace(_STALE, text=text, fix=fix, locations=[hook.location], cause=Cause("stale-line"))
 
 
 def _dropped_backward(line: Location) -> Culprit:

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable
 
 from jitlab.core.measure.timing.timed_call import TimedCall
-from jitlab.core.torch_api import allocator
+from jitlab.core.torch_api import allocator, cuda_graphs
 from jitlab.core.trials.subject import Variant
 
 
@@ -24,7 +24,8 @@ def levels(events: Iterable[allocator.Event]) -> dict[int, int]:
 def peak_nbytes(timed: TimedCall, variant: Variant) -> int | None:
     if not allocator.can_record(timed.trial.device):
         return None
-    with variant.stance():
+    # A replay asks nothing of the allocator, though the graph's pool holds its buffers for good.
+    with variant.stance(), cuda_graphs.bypassed():
         work = timed.prepare(variant)
         with allocator.recording(timed.trial.device, addresses=False) as events:
             work()

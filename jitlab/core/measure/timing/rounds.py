@@ -11,7 +11,7 @@ from jitlab.core.measure.timing import stats
 from jitlab.core.measure.timing.machine import Crowding, Waiting, page_fault_s
 from jitlab.core.measure.timing.timed_call import Block, TimedCall
 from jitlab.core.report.measurements import Timing
-from jitlab.core.torch_api import compiled_calls
+from jitlab.core.torch_api import compiled_calls, cuda_graphs
 from jitlab.core.torch_api.graph_runs import GraphRecorder
 from jitlab.core.trials.subject import Variant
 
@@ -53,11 +53,18 @@ class VariantTimer:
 
     def warm_up(self, block_s: float) -> None:
         """Compile, if need be, and find how many calls fill `block_s`."""
-        timed, variant = self.timed, self.variant
+        timed, variant, call_s = self.timed, self.variant, 0.0
         for _ in range(_WARM_UPS):
-            compiles, call_s = self.compiles, self._run_watched()
-            if self.compiles == compiles:
-                break
+            compiles = self.compiles
+            try:
+                call_s = self._run_watched()
+            except RuntimeError as error:
+                if not (timed.holds_outputs and cuda_graphs.is_about_held_outputs(error)):
+                    raise
+                timed.holds_outputs = False
+            else:
+                if self.compiles == compiles:
+                    break
         if call_s < _LONGEST_PROFILED_S and not timed.trial.subject.uses_threads:
             self.peak_nbytes = peak_nbytes(timed, variant)
         self.is_long = call_s >= max(_LONG_CALL_S, block_s)

@@ -8,17 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
-from jitlab.core.errors import JitlabError
-from jitlab.core.measure.correctness.run_once import cotangent, differentiable
+from jitlab.core.errors import JitlabError, first_line
+from jitlab.core.measure.correctness.run_once import cotangent, differentiable, flatten
 from jitlab.core.measure.timing.machine import own_waiting, page_faults
-from jitlab.core.torch_api import compiled_calls, profiler
+from jitlab.core.torch_api import compiled_calls, compiler_parts, profiler
+from jitlab.core.torch_api.tensor_internals import tree_leaves
 from jitlab.core.trials.state import pieces
 from jitlab.core.trials.subject import Subject, Variant
 from jitlab.core.trials.trial import Trial
 
 T = TypeVar("T")
 _STREAK = 3
+_ON_META = "Its results are on the `meta` device, which computes nothing. Only Python was timed."
 
 
 class Block(NamedTuple):
@@ -34,7 +37,7 @@ class TimedCall:
     """A call that has been rehearsed in eager mode, which shows what it reaches and changes."""
 
     def __init__(self, trial: Trial, backward: bool) -> None:
-        self.trial, self.clock, self.backward = trial, trial.clock, backward
+        self.trial, self.backward = trial, backward
         self._inputs = [tensor for _, tensor in trial.inputs]
         self._cotangents: dict[str, torch.Tensor] = {}
         self._state = trial.state
@@ -43,6 +46,11 @@ class TimedCall:
         self.in_a_row = 1
         """How many calls of a block may follow each other before `dirty` is put back."""
         self.notes: list[str] = []
+        self.holds_outputs = True
+        """Whether the results live through backward. A CUDA graph that was recorded while they did
+        not, refuses that."""
+        self._find_device()
+        self.clock = trial.clock
         self._rehearse()
         self.skips_first_call = self._settle()
         self.learn()
@@ -50,6 +58,26 @@ class TimedCall:
             self.notes.append(
                 "The first call sets up state that later ones reuse. A later one is timed."
             )
+
+    def _find_device(self) -> None:
+        """With no GPU's tensor in reach, the call may yet make some, and must be waited for."""
+        trial, devices = self.trial, set[torch.device]()
+        if trial.clock.is_gpu or not torch.accelerator.is_available():
+            return
+
+        def see(result: Any) -> None:
+            devices.update(each.device for each in tree_leaves(result) if torch.is_tensor(each))
+
+        try:
+            with compiler_parts.watching_results(see):
+                trial.run(trial.subject.eager)
+        except Exception as error:  # Some code refuses to run under a dispatch mode.
+            self.notes.append(
+                f"The devices that it works on are not all known: {first_line(error)}"
+            )
+        finally:
+            trial.state.restore()
+        trial.set_devices(devices)
 
     def _settle(self) -> bool:
         """If the first call built something for good, such as a table or an optimizer's state,
@@ -93,6 +121,8 @@ class TimedCall:
             result = trial.run(subject.eager)
         except Exception as error:
             raise trial.raised(error, subject) from error
+        if _is_all_meta(result, trial) and _ON_META not in trial.state.caveats:
+            trial.state.caveats.append(_ON_META)
         if not self.backward:
             return set()
         try:
@@ -201,7 +231,17 @@ class TimedCall:
             if name not in self._cotangents or self._cotangents[name].shape != root.shape:
                 self._cotangents[name] = cotangent(name, root)
         sent = [self._cotangents[name] for name in roots]
-        return self.trial.backward([*roots.values()], self._inputs, sent)
+        if self.holds_outputs:
+            return self.trial.backward([*roots.values()], self._inputs, sent)
+        edges = [get_gradient_edge(root) for root in roots.values()]
+        del result, roots, root
+        return torch.autograd.grad(edges, self._inputs, sent, allow_unused=True)
+
+
+def _is_all_meta(result: Any, trial: Trial) -> bool:
+    parts = flatten("result", result, trial.state.objects)
+    tensors = [part for _, part in parts if isinstance(part, torch.Tensor)]
+    return bool(tensors) and all(each.is_meta for each in tensors)
 
 
 def _without_compiling(variant: Variant) -> contextlib.AbstractContextManager[Any]:

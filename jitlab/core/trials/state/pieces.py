@@ -160,6 +160,10 @@ class Entries(Holder):
     def _read(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return list(self.owner), list(self.owner.values())
 
+    def changed(self) -> bool:
+        # Each module has a dozen tables of hooks, and nearly all are empty.
+        return bool(self._keys or self.owner) and super().changed()
+
     def hold(self, members: Members) -> None:
         if not _identical(self.owner, [key for key, _ in members]):
             self.owner.clear()
