@@ -111,6 +111,8 @@ def test_other_accelerators_are_waited_for(kind, monkeypatch):
 
 def test_a_call_that_makes_its_own_tensors_is_timed_on_their_device(monkeypatch):
     """The clock is told that `meta` is an accelerator."""
+    rows = jitlab.jit(lambda n: len(torch.ones(n, n, device="meta").sin()), backend="eager")
+    rows(8)
     waits = []
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("xpu"))
@@ -119,7 +121,6 @@ def test_a_call_that_makes_its_own_tensors_is_timed_on_their_device(monkeypatch)
         "jitlab.core.trials.trial.device_among",
         lambda found: torch.device("xpu" if any(each.type == "meta" for each in found) else "cpu"),
     )
-    rows = jitlab.jit(lambda n: len(torch.ones(n, n, device="meta").sin()), backend="eager")
     assert jitlab.bench(rows, (8,), budget_s=0.05).device == "xpu" and waits
 
 
@@ -156,7 +157,8 @@ def test_a_check_replays_the_forward_graph_and_not_the_backward(monkeypatch):
             return gradient * ctx.saved_tensors[0].cos()
 
     target = jitlab.jit(lambda x: x.sin(), backend=lambda *_: lambda x: [Graph.apply(x)])
-    assert jitlab.check(target, (torch.ones(8, requires_grad=True),)).ok
+    target(x := torch.ones(8, requires_grad=True))
+    assert jitlab.check(target, (x,)).ok
     assert set(modes) == {"bypassed"} and not manager.running_forwards_with_pending_backwards
 
 
@@ -168,13 +170,17 @@ def cut_to_tf32(x):
     ("precision", "factor", "outcome"),
     [("ieee", 1, "mismatch"), ("tf32", 1, "match"), ("tf32", 1.05, "mismatch")],
 )
-def test_tf32_is_rounding_only_where_it_is_allowed(precision, factor, outcome, monkeypatch):
+def test_tf32_is_rounding_only_where_it_is_allowed(precision, factor, outcome, request):
     def product(a, b):
         if torch.compiler.is_compiling():
             return cut_to_tf32(a) @ cut_to_tf32(b) * factor
         return a @ b
 
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    switch = torch.backends.cuda.matmul
+    request.addfinalizer(
+        functools.partial(setattr, switch, "fp32_precision", switch.fp32_precision)
+    )
+    switch.fp32_precision = precision
     args = torch.rand(32, 256), torch.rand(256, 16)
     result = jitlab.check(jitlab.jit(product, backend="eager"), args)
     assert result.outcome == outcome and result.ok == any("TF32" in each for each in result.notes)

@@ -84,5 +84,7 @@ def _size(value: Any) -> float:
         return 0.0
     some = magnitude(spread(value))
     if 2 * int(some.count_nonzero()) < len(some) < value.numel():
-        return float(torch.linalg.vector_norm(wide(value)).nan_to_num(0, 0)) / value.numel() ** 0.5
+        return float(torch.linalg.vector_norm(wide(value)).nan_to_num(0, 0)) / math.sqrt(
+            value.numel()
+        )
     return ordinary_size(some)
