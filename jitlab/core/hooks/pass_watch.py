@@ -88,7 +88,7 @@ class PassWatch:
         if frame is not None:
             self._running.append(_Running(id(frame), step))
 
-    def go_deaf(self) -> None:
+    def events_stopped(self) -> None:
         """Nothing that a watch holds depends on the events."""
 
     def hear(self, frame: FrameType, event: str, value: Any) -> None:

@@ -40,7 +40,7 @@ class Definition:
         return found[1] if found else ""
 
 
-def names_in(code: str) -> set[str]:
+def names_needed_by(code: str) -> set[str]:
     """The variables that `code` reads, and the operators that it names."""
     nodes = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name))
     names = {node.id for node in nodes if isinstance(node.ctx, ast.Load)}
@@ -50,14 +50,14 @@ def names_in(code: str) -> set[str]:
 def needed(definitions: Mapping[str, Definition], codes: Iterable[str]) -> dict[str, Definition]:
     """The definitions that `codes` need, directly or not, in their own order."""
     found: set[str] = set()
-    wanted = set[str]().union(*map(names_in, codes))
+    wanted = set[str]().union(*map(names_needed_by, codes))
     while new := [
         name
         for name, each in definitions.items()
         if name not in found and wanted & {name, each.operator}
     ]:
         found.update(new)
-        wanted = wanted.union(*(names_in(definitions[name].text) for name in new))
+        wanted = wanted.union(*(names_needed_by(definitions[name].text) for name in new))
     return {name: each for name, each in definitions.items() if name in found}
 
 

@@ -19,7 +19,7 @@ class Follower(Protocol):
 
     def hear(self, frame: FrameType, event: str, value: Any) -> None: ...
 
-    def go_deaf(self) -> None:
+    def events_stopped(self) -> None:
         """The events have stopped, for a while or for good."""
 
 
@@ -85,7 +85,7 @@ def _is_listening() -> bool:
 
 def _on_dropped(reference: object) -> None:
     for follower in _thread.followers:
-        follower.go_deaf()
+        follower.events_stopped()
 
 
 def _dispatch(frame: FrameType, event: str, value: Any) -> None:

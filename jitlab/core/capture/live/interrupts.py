@@ -17,7 +17,7 @@ _PATIENCE_S = 60.0
 """After this long Stop goes through, as what it waits for may have hung."""
 
 
-class _Patient:
+class _DeferringHandler:
     """A handler of SIGINT that tries again shortly, if the compiler must not be left just now."""
 
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
@@ -79,15 +79,15 @@ def _stop_again_if_lost() -> None:
 def guard_compile(compiled: CompileLog) -> None:
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is threading.main_thread() and callable(handler):
-        patient = handler if isinstance(handler, _Patient) else _Patient(handler)
-        patient.compiles.add(compiled.torch_id)
-        signal.signal(signal.SIGINT, patient)
+        deferring = handler if isinstance(handler, _DeferringHandler) else _DeferringHandler(handler)
+        deferring.compiles.add(compiled.torch_id)
+        signal.signal(signal.SIGINT, deferring)
 
 
 def end_guard(compiled: CompileLog) -> None:
     handler = signal.getsignal(signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
-    if is_main and isinstance(handler, _Patient) and not compiled.is_under_way:
+    if is_main and isinstance(handler, _DeferringHandler) and not compiled.is_under_way:
         handler.compiles.discard(compiled.torch_id)
         handler.leave_if_idle()
 

@@ -101,7 +101,7 @@ class _Count:
         if self._running:
             self._count_for(self._running[-1][1])
 
-    def go_deaf(self) -> None:
+    def events_stopped(self) -> None:
         self._count_for(None)
 
     def _enter(self, frame: FrameType) -> None:
