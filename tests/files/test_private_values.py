@@ -72,6 +72,18 @@ def item_within_the_graph():
     return f
 
 
+def item_as_a_size():
+    def fill(x, n):
+        size = n.item()
+        made = x.new_ones(2, size)
+        torch._dynamo.graph_break()
+        return made * 2, x.new_ones(n.item())
+
+    f = jitlab.jit(fill, backend="aot_eager")
+    f(torch.ones(3), planted(dtype=torch.int64))
+    return f
+
+
 def tensor_as_text():
     def label(x, n):
         text = f"{n}"
@@ -144,6 +156,7 @@ def stored_forms(report, folder):
         item_after_a_break,
         item_through_an_attribute,
         item_within_the_graph,
+        item_as_a_size,
         tensor_as_text,
         frozen_weights,
         error_message,

@@ -9,17 +9,17 @@ is hidden unless the report's source or sizes account for it.
 import itertools
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
-from jitlab.core.report.base import Location, detached
+from jitlab.core.report.base import Location, Shape, detached
 from jitlab.core.report.causes import Cause
-from jitlab.core.report.graphs import Graph, Symbol
+from jitlab.core.report.graphs import Graph, Node, Symbol
 from jitlab.core.report.guards import Guard, GuardFailure, LimitHit, Recompile
 from jitlab.core.report.measurements import Check
-from jitlab.core.report.numbers_in_text import hide, is_short, numbers_in, two_digits
+from jitlab.core.report.numbers_in_text import HIDDEN, hide, is_short, numbers_in, two_digits
 from jitlab.core.report.reduction import Reduction
 from jitlab.core.report.report import Report
 
@@ -28,6 +28,7 @@ _PROBLEMS = ("breaks", "eager", "recompiles", "limits", "failures", "warnings")
 _ABOUT_A_RUN = ("error", "reason", "notes", "caveats", "detail", "blame")
 """The fields of a result that may quote an exception or a comparison."""
 _NAMES = ("file", "graph", "site", "follows", "frame", "id", "name", "subject", "versions")
+_WORD = re.compile(r"[A-Za-z_]\w*")
 _NOT_AN_ELEMENT = re.compile(r"\blen\(|\.(size|stride|storage_offset|dim)\(|\.shape\b")
 
 _CHECK_OF_A_KIND = re.compile(r"\b(?!___as_tensor|item)\w+\(")
@@ -55,8 +56,12 @@ class _Redaction:
 
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._sizes = _sizes(report)
-        self._public = self._sizes | numbers_in(_source_lines(report))
+        self._spelt = numbers_in(_source_lines(report))
+        own = (source.lines.values() for source in report.sources.values() if not source.library)
+        self._users_words = {
+            word for lines in own for line in lines for word in _WORD.findall(line)
+        }
+        self._sizes = _sizes(report, itertools.filterfalse(_is_after_a_read, report.graphs), set())
         self._private: set[float] = set()
         """The long numbers that may be elements. They are hidden wherever they are repeated."""
         self._sentences: dict[str, str] = {}
@@ -76,9 +81,10 @@ class _Redaction:
         self._note_private(*self._messages())
         for name in ("findings", "gaps", *_PROBLEMS, *_RESULTS):
             _edit_texts(getattr(report, name), self._prose)
+            self._hide_sizes(getattr(report, name) if self._private else None)
 
     def _is_unexplained(self, number: float) -> bool:
-        return not is_short(number) and number not in self._public
+        return not (is_short(number) or number in self._spelt or number in self._sizes)
 
     def _note_private(self, *texts: str) -> None:
         self._private.update(filter(self._is_unexplained, numbers_in(texts)))
@@ -149,10 +155,16 @@ class _Redaction:
         firsts = itertools.filterfalse(_is_after_a_read, report.graphs)
         given = {guard.code for graph in firsts for guard in graph.guards}
         taken: dict[str, set[float]] = {graph.id: set() for graph in later}
+        for found in (each for each in report.breaks if each.follows):
+            self._note_private(found.context, *_values_in(found.cause))
+        earlier_sizes = self._sizes
         for graph in later:
+            # A size that first appears within this graph may itself be an element.
+            self._sizes = earlier_sizes | _products(n.shape for n in _inputs(graph))
             for guard in (each for each in graph.guards if each.code not in given):
                 taken[graph.id] |= self._guarded(guard)
             taken[graph.id] |= set().union(*map(self._open_number, graph.symbols))
+        self._sizes = _sizes(report, report.graphs, self._private) - self._private
         events: list[Recompile | LimitHit] = [*report.recompiles, *report.limits]
         for event in events:
             graph_id = getattr(event, "graph", "")
@@ -161,11 +173,9 @@ class _Redaction:
                 taken.setdefault(graph_id, set()).update(numbers)
                 if reason := getattr(event, "reason", ""):
                     self._sentences[reason] = hide(reason, numbers.__contains__)
-        for found in (each for each in report.breaks if each.follows):
-            self._note_private(found.context, *_values_in(found.cause))
         for graph in later:
-            if numbers := taken[graph.id]:
-                self._compiled_for(graph, numbers)
+            if taken[graph.id] or self._has_private_size(graph):
+                self._compiled_for(graph, taken[graph.id])
         for finding in report.findings:
             graph_id = finding.evidence.graph or "" if finding.evidence else ""
             if (numbers := taken.get(graph_id, set())) and finding.cause:
@@ -181,8 +191,10 @@ class _Redaction:
         texts = [re.sub(r"\[\d+\]", "", guard.code)]
         texts += [guard.expected, guard.actual] if isinstance(guard, GuardFailure) else []
         numbers = numbers_in(texts)
-        if guard.group != "argument":  # A layer's settings are read after a break too.
-            numbers = set(filter(self._is_unexplained, numbers))
+        if guard.group != "argument":  # A library's layers read their settings after a break too.
+            names = _WORD.findall(guard.source)[-1:]
+            is_users = not self._users_words.isdisjoint(names)
+            numbers = set(filter(self._is_unexplained, numbers)) if is_users else set()
         self._private.update(filter(self._is_unexplained, numbers))
         text = guard.text
         _edit_texts(guard, lambda each: _hide_but_indices(each, numbers))
@@ -197,6 +209,9 @@ class _Redaction:
         self._private.update(filter(self._is_unexplained, [number]))
         return {number}
 
+    def _has_private_size(self, graph: Graph) -> bool:
+        return any(size in self._private for node in _nodes(graph) for size in node.shape or ())
+
     def _compiled_for(self, graph: Graph, numbers: set[float]) -> None:
         """A compiler may have computed further numbers from `numbers`, such as a reciprocal."""
         plain = numbers - self._sizes - {0, 1}
@@ -207,6 +222,15 @@ class _Redaction:
         previews = [kernel for kernel in self._report.previews if kernel.graph == graph.id]
         _edit_texts([graph.stages, graph.kernels, graph.programs, graph.saved, previews], stored)
         graph.bytecode = hide(graph.bytecode, self._private.__contains__)
+        _edit_texts(graph.guards, lambda text: hide(text, self._private.__contains__))
+        self._hide_sizes(graph)
+
+    def _hide_sizes(self, data: Any) -> None:
+        for key, value in _fields(data):
+            if key == "shape" and isinstance(value, tuple):
+                data.shape = tuple(HIDDEN if size in self._private else size for size in value)
+            else:
+                self._hide_sizes(value)
 
     def _folded_constants(self, graph: Graph) -> None:
         """The first two stages name a constant tensor. The later ones may spell out its values."""
@@ -230,29 +254,39 @@ def _is_after_a_read(graph: Graph) -> bool:
 
 def _has_constants(graph: Graph) -> bool:
     """Whether the backend may have known a tensor's values: a frozen weight's, or an export's."""
-    nodes = (node for stage in graph.stages.values() for node in stage.all_nodes())
     is_built = bool(graph.export and (graph.kernels or graph.programs))
-    return is_built or any(node.op == "get_attr" and node.dtype for node in nodes)
+    return is_built or any(node.op == "get_attr" and node.dtype for node in _nodes(graph))
 
 
-def _sizes(report: Report) -> set[float]:
-    """Each size of a tensor, and each product of adjacent ones, which is a stride or a count."""
-    shapes = {
-        node.shape
-        for graph in report.graphs
-        for stage in graph.stages.values()
-        for node in stage.all_nodes()
-    }
+def _nodes(graph: Graph) -> Iterator[Node]:
+    return (node for stage in graph.stages.values() for node in stage.all_nodes())
+
+
+def _inputs(graph: Graph) -> list[Node]:
+    traced = graph.stages["dynamo"].nodes if "dynamo" in graph.stages else []
+    return [node for node in traced if node.op == "placeholder"]
+
+
+def _sizes(report: Report, graphs: Iterable[Graph], private: set[float]) -> set[float]:
+    """The sizes in some graphs and in the rest of the report, but for shapes with a private one."""
+    shapes = {node.shape for graph in graphs for node in _nodes(graph)}
     shapes |= {port.shape for g in report.graphs if g.export for port in g.export.signature}
     shapes |= {each.shape for failure in report.failures for each in failure.cause.operands}
     symbols = (symbol for graph in report.graphs for symbol in graph.symbols)
     found = {float(s.example or 0) for s in symbols if _NOT_AN_ELEMENT.search(s.source)}
+    found |= _products(shape for shape in shapes if private.isdisjoint(shape or ()))
+    calls = (result.call for result in report.results())
+    return found | numbers_in(size for call in calls if call for size in call.sizes)
+
+
+def _products(shapes: Iterable[Shape | None]) -> set[float]:
+    """Each size, and each product of adjacent ones, which is a stride or a count."""
+    found: set[float] = set()
     for shape in filter(None, shapes):
         fixed = [size for size in shape if isinstance(size, int)]
         for start in range(len(fixed)):
             found.update(itertools.accumulate(fixed[start:], operator.mul))
-    calls = (result.call for result in report.results())
-    return found | numbers_in(size for call in calls if call for size in call.sizes)
+    return found
 
 
 def _source_lines(report: Report) -> Iterator[str]:
@@ -262,7 +296,7 @@ def _source_lines(report: Report) -> Iterator[str]:
 
 
 def _values_in(cause: Cause) -> list[str]:
-    return [each.value for each in cause.operands] + [each.value for each in cause.conditions]
+    return list(_texts_under(cause, ("value",)))
 
 
 def _hide_but_indices(text: str, numbers: set[float]) -> str:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitlab.core.source.locations import Frame, is_library
+from jitlab.core.source.locations import Frame
 from jitlab.core.targets.target import Target
+from jitlab.core.trials.state.code_names import is_users
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial
 from jitlab.experiments.reduce import operands
@@ -193,7 +194,7 @@ def _function(
 
 
 def _has_plain_signature(callee: Any) -> bool:
-    if not inspect.isfunction(callee) or is_library(callee.__code__.co_filename):
+    if not inspect.isfunction(callee) or not is_users(callee):
         return False
     parameters = inspect.signature(callee, follow_wrapped=False).parameters.values()
     return not hasattr(callee, "__wrapped__") and all(

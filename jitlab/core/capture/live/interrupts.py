@@ -79,7 +79,9 @@ def _stop_again_if_lost() -> None:
 def guard_compile(compiled: CompileLog) -> None:
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is threading.main_thread() and callable(handler):
-        deferring = handler if isinstance(handler, _DeferringHandler) else _DeferringHandler(handler)
+        deferring = (
+            handler if isinstance(handler, _DeferringHandler) else _DeferringHandler(handler)
+        )
         deferring.compiles.add(compiled.torch_id)
         signal.signal(signal.SIGINT, deferring)
 
