@@ -1,51 +1,34 @@
-"""`jitlab run --fix`: a script as a program that can be run again, changed."""
+"""`jitlab run --fix`: fixes are tried on the calls that the script has made."""
 
-import ast
-import contextlib
-import functools
 import os
 import sys
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
-import torch
-
-import jitlab
+from jitlab.core.errors import Interrupted
+from jitlab.core.report import Report
 from jitlab.core.report.disk import write_whole
 from jitlab.core.report.experiments import Repair
 from jitlab.core.source.edits import Text
-from jitlab.core.source.locations import current_stack, is_jitlab, is_torch, locate
-from jitlab.experiments.fix.programs import Make, SourceProgram
-from jitlab.experiments.fix.search import repair
+from jitlab.core.trials.recording.recorder import CallRecorder
+from jitlab.experiments.fix.search import fix_recorded
 from jitlab.widgets.markup import printable
 
-_NOTICE = (
-    "jitlab: running {} again to try fixes. Whatever it writes or sends, it does so at each run."
-)
 
-
-def repair_script(script: Path, patch: Path, folder: Path) -> Repair:
-    """The script runs in `folder`, to which the patch's file names are relative."""
-    print(printable(_NOTICE.format(script.name)), file=sys.stderr)
-    namespace: dict[str, Any] = {"__name__": "__main__", "__file__": str(script)}
-
-    def execute(tree: ast.Module, file: str, names: list[str], make: Make) -> None:
-        with contextlib.chdir(folder), contextlib.ExitStack() as stack:
-            for owner, name in ((torch, "compile"), (jitlab, "jit")):
-                real = getattr(owner, name)
-                stand_in = functools.wraps(real)(functools.partial(_compile, make, real))
-                stack.enter_context(mock.patch.object(owner, name, stand_in))
-            try:
-                exec(compile(tree, file, "exec"), namespace)
-            except SystemExit as stop:
-                if stop.code:
-                    raise RuntimeError(f"The script exits with {stop.code!r}.") from None
-
-    def progress(text: str, _: float | None) -> None:
-        print(printable(f"jitlab: {text}"), file=sys.stderr)
-
-    result = repair(SourceProgram(Text.read(str(script)), namespace, execute), progress)
+def repair_script(
+    script: Path,
+    calls: CallRecorder,
+    report: Report,
+    patch: Path,
+    folder: Path,
+    allow_effects: bool,
+) -> Repair:
+    """The patch's file names are relative to `folder`."""
+    own, namespace = Text.read(str(script)), vars(sys.modules["__main__"])
+    try:
+        result = fix_recorded(own, namespace, calls, report, allow_effects, _say)
+    except Interrupted as stop:
+        print(repr(stop.result), file=sys.stderr)
+        raise
     for each in result.edited if result.patch else ():
         name = os.path.relpath(each.file, folder)
         for old, new in (
@@ -56,21 +39,9 @@ def repair_script(script: Path, patch: Path, folder: Path) -> Repair:
     print(repr(result), file=sys.stderr)
     if result.patch:
         write_whole(patch, result.patch.encode())
-        print(
-            printable(f"jitlab: wrote {patch}. `patch -p1` or `git apply` takes it."),
-            file=sys.stderr,
-        )
+        _say(f"wrote {patch}. `patch -p1` or `git apply` takes it.")
     return result
 
 
-def _compile(make: Make, real: Any, subject: Any = None, /, **options: Any) -> Any:
-    """Makes a private target of what the script compiles. What torch compiles stays torch's."""
-    caller = sys._getframe(1).f_code
-    is_machinery = is_torch(caller.co_filename) or is_jitlab(caller.co_filename)
-    if is_machinery and caller.co_qualname != "Module.compile":
-        return real(subject, **options)
-    if subject is None and "model" not in options:
-        return functools.partial(_compile, make, real, **options)
-    subject = options.pop("model", subject)
-    name = getattr(subject, "__name__", type(subject).__name__)
-    return make(subject, name, options, locate(current_stack()))
+def _say(text: str, fraction: float | None = None) -> None:
+    print(printable(f"jitlab: {text}"), file=sys.stderr)

@@ -33,8 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fix",
         action="store_true",
-        help="then run the script again, several times, to try fixes; writes a .patch file beside "
-        "the report, and changes no other",
+        help="then try fixes on the calls that the script has made into compiled code; writes a "
+        ".patch file beside the report, and changes no other",
+    )
+    parser.add_argument(
+        "--allow-effects",
+        action="store_true",
+        help="let --fix repeat the writes and other effects of those calls",
     )
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m`")
     parser.add_argument("script", nargs=argparse.PARSER, help="the script, then its own arguments")
@@ -54,7 +59,7 @@ def _run(arguments: argparse.Namespace) -> int:
     # A path that cannot be written should not cost a whole run.
     of_this_rank(Report(title=script.name)).save(output)
 
-    recorder = Recorder(script.name, workers, output)
+    recorder = Recorder(script.name, workers, output, keeps_calls=arguments.fix)
     with _recording_workers(workers):
         status = as_python.execute(argv, arguments.module, recorder.explain)
         if not arguments.fix:  # The trials need a Python that is not shutting down.
@@ -68,10 +73,13 @@ def _run(arguments: argparse.Namespace) -> int:
         if arguments.fix and status != as_python.INTERRUPTED:
             from jitlab.cli.repair import repair_script
 
-            sys.argv = list(argv)
             patch = output.with_name(f"{output.name.partition('.')[0]}.patch")
-            report.repair = repair_script(script, patch, start)
+            report.repair = repair_script(
+                script, recorder.calls, report, patch, start, arguments.allow_effects
+            )
             report.save(output)
+    except KeyboardInterrupt:
+        return as_python.INTERRUPTED
     except FileError as error:
         print(printable(f"jitlab: {error}"), file=sys.stderr)
         return status or 2

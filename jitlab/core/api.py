@@ -10,7 +10,6 @@ from typing import Any, TypeVar, overload
 import torch
 
 from jitlab.core.capture import record_block
-from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.export_reports import is_shipped, report_of_shipped
 from jitlab.core.errors import UsageError
 from jitlab.core.feed import Feed
@@ -22,25 +21,10 @@ from jitlab.core.targets import call_wrappers, explain_exceptions
 from jitlab.core.targets.target import Target, container_of, find, target_for
 from jitlab.core.torch_api import dynamo
 from jitlab.core.torch_api.options import check_options
-from jitlab.core.torch_api.trace_records import Kind
 
 Subject = TypeVar("Subject", bound=Callable[..., Any])
 
 latest_cell: Feed | None = None
-
-
-def _draft_export(compiled: CompileLog) -> None:
-    if not compiled.succeeded:
-        from jitlab.core.measure.diagnosis.export_draft import draft_export
-
-        draft_export(compiled)
-        record_block.refill_reports(compiled)
-
-
-BLOCK_OBSERVERS = OBSERVERS._replace(
-    at_export=[*OBSERVERS.at_export, ([Kind.END], _draft_export, "the other obstacles to export")]
-)
-"""Those of a `record()` block, a cell or a script, which also look into an export that fails."""
 
 
 @overload
@@ -95,10 +79,10 @@ def make_target(subject: Any, name: str, options: dict[str, Any], location: Loca
     return target.install()
 
 
-def _investigate(target: Target, *call_and_failure: Any) -> bool:
+def _investigate(target: Target, *graph_and_failure: Any) -> None:
     from jitlab.core.measure.diagnosis.crash import investigate
 
-    return investigate(target, *call_and_failure)
+    investigate(target, *graph_and_failure)
 
 
 def is_compiled(subject: Any) -> bool:
@@ -162,7 +146,7 @@ def record() -> Iterator[Report]:
     with jitlab.record() as report:
         torch.compile(step)(x)
     """
-    with record_block.recording(BLOCK_OBSERVERS) as filled:
+    with record_block.recording(OBSERVERS) as filled:
         try:
             yield filled
         except Exception as error:

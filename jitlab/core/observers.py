@@ -17,7 +17,14 @@ from jitlab.core.capture.live import (
 from jitlab.core.capture.live import observers as live
 from jitlab.core.hooks import observers as hooks
 from jitlab.core.hooks import to_report, watches
-from jitlab.core.targets import compiled_autograd, edits, eviction, stale_methods, target
+from jitlab.core.targets import (
+    compiled_autograd,
+    edits,
+    eviction,
+    failed_graphs,
+    stale_methods,
+    target,
+)
 from jitlab.core.targets.call_wrappers import running_target
 from jitlab.core.torch_api.trace_records import ENDS, OBSTACLES, STAGES, Kind
 
@@ -32,6 +39,7 @@ OBSERVERS = Observers(
         ([Kind.BEGIN], live.read_frame, "the frame that was compiled"),
         ([Kind.BEGIN], live.read_settings, "the compiler's settings"),
         ([Kind.BEGIN], target.name_variables, "the names of the variables"),
+        ([Kind.BEGIN], target.tell_of_compile, "the record of the call"),
         ([Kind.BEGIN], live.find_followed, "the break that led to a compile"),
         ([Kind.RECOMPILE], changed_values.read_changed_values, "the values that changed"),
         ([Kind.START], torch_warnings.listen, "torch's warnings"),
@@ -55,6 +63,7 @@ OBSERVERS = Observers(
         ([Kind.GUARDS], hooks.place_hooks, "the hooks"),
         ([Kind.GUARDS], eviction.take_over_globals, "the means to free the graph"),
         ([Kind.ERROR], live.read_error_scene, "the line of the error"),
+        ([Kind.ERROR], failed_graphs.keep_with_error, "the experiments on an error"),
         (ENDS, live.find_live_programs, "the live kernels"),
         ([Kind.END], hooks.end_compile, "the hooks"),
         ([Kind.END], watches.watch_recompiled_call, "the order of the hooks"),

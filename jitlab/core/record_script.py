@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -20,6 +21,7 @@ from jitlab.core.torch_api.trace_records import ENDS, TRACE_LOGGER, Kind
 if TYPE_CHECKING:
     from jitlab.core.capture.compile_log import CompileLog
     from jitlab.core.capture.journal import Journal
+    from jitlab.core.trials.recording.recorder import CallRecorder
 
 WORKERS_VARIABLE = "JITLAB_RUN_WORKERS"
 """It names the folder in which each process that the script starts leaves its report."""
@@ -31,7 +33,9 @@ class Recorder(logging.Handler):
     Many scripts set environment variables that torch reads on import, so it cannot be sooner.
     """
 
-    def __init__(self, title: str, workers: Path, output: Path | None = None) -> None:
+    def __init__(
+        self, title: str, workers: Path, output: Path | None = None, keeps_calls: bool = False
+    ) -> None:
         """With no `output`, this process is a worker. So is any that is forked from it."""
         super().__init__()
         self._title, self._workers = title, workers
@@ -39,8 +43,15 @@ class Recorder(logging.Handler):
         self.file = GrowingFile(output or workers, self.report)
         self._journal: Journal | None = None
         self._stack = contextlib.ExitStack()
-        self._has_failed = False
+        self._has_failed, self._keeps_calls = False, keeps_calls
         logging.getLogger(TRACE_LOGGER).addHandler(self)
+
+    @functools.cached_property
+    def calls(self) -> "CallRecorder":
+        """The script's calls into compiled code, if it was asked to keep them."""
+        from jitlab.core.trials.recording.recorder import CallRecorder
+
+        return CallRecorder(keeps_alive=True)
 
     def stop(self) -> None:
         logging.getLogger(TRACE_LOGGER).removeHandler(self)
@@ -73,7 +84,7 @@ class Recorder(logging.Handler):
     def _become_worker(self) -> None:
         from multiprocessing.util import Finalize
 
-        self._process, self._journal = os.getpid(), None
+        self._process, self._journal, self._keeps_calls = os.getpid(), None, False
         self.file = GrowingFile(self._workers / f"process_{os.getpid()}.json", self.report)
         # A process that `multiprocessing` forks ends without its `atexit` handlers.
         Finalize(None, self._finish_worker, exitpriority=0)
@@ -88,15 +99,17 @@ class Recorder(logging.Handler):
                 self._complain(error)
 
     def _start(self) -> None:
-        from jitlab.core.api import BLOCK_OBSERVERS
         from jitlab.core.capture.journal import Journal
         from jitlab.core.capture.listener import listener
+        from jitlab.core.observers import OBSERVERS
 
         inherited, self._stack = self._stack, contextlib.ExitStack()
-        self._journal = Journal(BLOCK_OBSERVERS)
+        self._journal = Journal(OBSERVERS)
         inherited.close()
         self._stack.enter_context(listener.recording(self._journal))
         self._stack.enter_context(listener.following(self._after))
+        if self._keeps_calls:
+            self._stack.enter_context(self.calls.following_all())
         print_error = threading.excepthook
 
         def explain_and_print(raised: Any) -> None:

@@ -24,12 +24,12 @@ from jitlab.core.errors import UsageError
 from jitlab.core.feed import Feed
 from jitlab.core.observers import OBSERVERS
 from jitlab.core.report import LeftAlone, Location, Report
-from jitlab.core.report.experiments import Repair
 from jitlab.core.source import cells, locations
 from jitlab.core.targets import explain_exceptions
 from jitlab.core.torch_api.options import backend_names, check_options
 from jitlab.magics import _rerun_diff, _session
 from jitlab.magics._bindings import CALLBACK, announce_bindings
+from jitlab.magics._cell_repair import CellRepair
 from jitlab.magics._selection import Selection
 
 _COMPILE_OPTIONS = ("backend", "mode", "dynamic", "fullgraph", "options", "guard_hooks", "settings")
@@ -138,16 +138,14 @@ class CellRun:
 
     async def run_awaiting(self, last_runs: _rerun_diff.LastRuns) -> None:
         __tracebackhide__ = True
-        if self.arguments.fix:
-            raise UsageError("`--fix` cannot run a cell that awaits. `%jit_fix` takes one call.")
-        with self._running(last_runs, can_repair=False):
+        with self._running(last_runs):
             for code in self.codes:
                 started = eval(code, self.shell.user_global_ns, self.shell.user_ns)
                 if _awaits(code):
                     await started
 
     @contextlib.contextmanager
-    def _running(self, last_runs: _rerun_diff.LastRuns, can_repair: bool = True) -> Iterator[None]:
+    def _running(self, last_runs: _rerun_diff.LastRuns) -> Iterator[None]:
         __tracebackhide__ = True
         feed = api.latest_cell = _feed(self.journals, self.selection.left_alone)
 
@@ -159,13 +157,9 @@ class CellRun:
         cell = _session.running
         cell.quiet = bool(self.arguments.quiet)
         cell.follow_compiles()
-        if can_repair and not self.arguments.compiled_autograd:
-            request = (self.shell, self.file, self.arguments.names, self.options)
-            feed.repair = functools.partial(_repair, *request)
-        # The trials come first, so that they start from the state that the cell itself does.
-        if self.arguments.fix:
-            feed.attach(repair := _repair(*request, has_run=False, progress=cell.progress.show))
-            self.selection.on_target.append(lambda target: target.attach(repair))
+        repair = CellRepair(feed, self.file, self.shell.user_ns, self.arguments)
+        if not self.arguments.compiled_autograd:
+            self.selection.on_target.append(repair.follow)
         self.shell.user_ns[CALLBACK] = self.selection.bound
         try:
             with contextlib.ExitStack() as stack:
@@ -186,8 +180,12 @@ class CellRun:
                 print(_no_target_message(self.selection.left_alone), file=sys.stderr)
         except Exception as error:
             explain_exceptions.explain_late(error)
+            repair.after_own_cell()
             raise
+        else:
+            repair.after_own_cell()
         finally:
+            repair.close()
             self.shell.user_ns.pop(CALLBACK, None)
             if self.journals and not cell.quiet:
                 cell.end_progress()
@@ -199,7 +197,7 @@ class CellRun:
 
 @contextlib.contextmanager
 def _recording_exports(join: Callable[[Journal], None]) -> Iterator[None]:
-    journal = Journal(api.BLOCK_OBSERVERS)
+    journal = Journal(OBSERVERS)
     try:
         with listener.recording_exports(journal):
             yield
@@ -216,12 +214,6 @@ def _ends_in_semicolon(source: str) -> bool:
     tokens = tokenize.generate_tokens(io.StringIO(source).readline)
     words = [t.string for t in tokens if t.string.strip() and t.type != tokenize.COMMENT]
     return words[-1:] == [";"]
-
-
-def _repair(*request: Any, **more: Any) -> Repair:
-    from jitlab.magics._cell_repair import repair_cell
-
-    return repair_cell(*request, **more)
 
 
 def _feed(journals: list[Journal], left_alone: dict[str, LeftAlone]) -> Feed:

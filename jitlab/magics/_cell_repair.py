@@ -1,63 +1,68 @@
-"""`%%jit --fix`: a cell as a program that can be run again, changed, in private."""
+"""`%%jit --fix` and Try a fix: fixes are tried on the recorded calls of a cell's targets."""
 
-import ast
-import re
-import time
+import argparse
+import weakref
 from typing import Any
 
-from IPython.utils.capture import capture_output
-
-from jitlab.core.errors import JitlabError
+from jitlab.core.errors import Interrupted
+from jitlab.core.feed import Feed
 from jitlab.core.progress import OnProgress, no_progress
-from jitlab.core.report import Location
 from jitlab.core.report.experiments import Repair
 from jitlab.core.source.edits import Text
-from jitlab.experiments.fix.programs import Make, SourceProgram
-from jitlab.experiments.fix.search import repair
-from jitlab.magics._bindings import CALLBACK, announce_bindings, exports
-from jitlab.magics._selection import Selection
-
-_REGISTERS = re.compile(r"\btorch\.library\b|\bcustom_op\b")
+from jitlab.core.targets.target import Target
+from jitlab.core.trials.recording.recorder import CallRecorder
+from jitlab.magics import _session
 
 
-def repair_cell(
-    shell: Any,
-    file: str,
-    names: list[str],
-    options: dict[str, Any],
-    has_run: bool = True,
-    progress: OnProgress = no_progress,
-) -> Repair:
-    """If the cell cannot be run again safely, the result says why, and nothing has run."""
-    text, namespace = Text.read(file), shell.user_ns
-    assert text.cell is not None
-    number = text.cell.number
+class CellRepair:
+    """The cell's feed owns it."""
 
-    def execute(tree: ast.Module, file: str, other_names: list[str], make: Make) -> None:
-        def at_line(line: int) -> Location:
-            return Location(file, line, number, "<module>")
+    def __init__(
+        self, feed: Feed, file: str, namespace: dict[str, Any], arguments: argparse.Namespace
+    ) -> None:
+        self._feed, self._file, self._namespace = weakref.proxy(feed), file, namespace
+        self._is_asked, self._allow_effects = bool(arguments.fix), arguments.allow_effects
+        self._recorder = CallRecorder(keeps_alive=self._is_asked)
+        self._targets: weakref.WeakSet[Target] = weakref.WeakSet()
 
-        selection = Selection(namespace, tree, other_names or names, options, at_line, make)
-        namespace[CALLBACK] = selection.bound
+    def follow(self, target: Target) -> None:
+        self._targets.add(target)
+        self._recorder.follow(target)
+        self._feed.repair = self._search
+
+    def after_own_cell(self) -> None:
+        """With `--fix`, search now, or else after the first later cell that makes a call."""
+        if self._is_asked:
+            self._search_and_attach()
+            if self._targets and not self._recorder.has_calls():
+                _session.awaiting_calls[self] = None
+
+    def after_later_cell(self) -> Repair | None:
+        if not self._recorder.has_calls():
+            return None
+        del _session.awaiting_calls[self]
+        return self._search_and_attach()
+
+    def close(self) -> None:
+        self._recorder.let_go()
+
+    def _search_and_attach(self) -> Repair:
         try:
-            with capture_output(stdout=False, stderr=False):
-                selection.start()
-                exec(compile(ast.Module(announce_bindings(tree.body), []), file, "exec"), namespace)
-        finally:
-            del namespace[CALLBACK]
+            return self._attach(self._search(_session.running.progress.show))
+        except Interrupted as stop:
+            self._attach(stop.result)
+            raise
 
-    try:
-        if "get_ipython()" in text.code:
-            raise JitlabError("It has a magic or a shell command, whose effects cannot be undone.")
-        if exports(text.tree):
-            raise JitlabError(
-                "It exports a module. For that, use `%jit_fix torch.export.export(...)`."
-            )
-        if has_run and _REGISTERS.search(text.code):
-            raise JitlabError(
-                "It registers an operator with torch, which `%%jit --fix` alone can undo."
-            )
-        return repair(SourceProgram(text, namespace, execute, names), progress, unasked=True)
-    except JitlabError as refusal:
-        notes = [str(refusal), "`%jit_fix` tries fixes on one call, without the rest of the cell."]
-        return Repair(notes=notes, target=f"In[{number}]", made_at=time.time())
+    def _attach(self, repair: Repair) -> Repair:
+        for target in self._targets:
+            target.attach(repair)
+        self._feed.attach(repair)
+        return repair
+
+    def _search(self, progress: OnProgress = no_progress) -> Repair:
+        from jitlab.experiments.fix.search import fix_recorded
+
+        own, report = Text.read(self._file), self._feed.report()
+        return fix_recorded(
+            own, self._namespace, self._recorder, report, self._allow_effects, progress
+        )

@@ -16,6 +16,8 @@ from jitlab.widgets.progress import Progress
 @contextlib.contextmanager
 def showing_compiles(progress: Callable[[], Progress]) -> Iterator[None]:
     def follow(compiled: CompileLog, kind: Kind) -> None:
+        if (target := running_target()) and target.private:
+            return  # The search or measurement that it is for has a line of its own.
         phases = compiled.times.phases
         if not compiled.is_under_way:
             progress().hide()

@@ -25,9 +25,7 @@ class Selection:
         names: list[str],
         options: dict[str, Any],
         at_line: Callable[[int], Location],
-        make: Callable[..., Any] = make_target,
     ) -> None:
-        self._make = make
         self._namespace, self._names, self._options, self._at_line = (
             namespace,
             names,
@@ -107,7 +105,7 @@ class Selection:
             raise UsageError(f"There is no target `{name}`: {error}.") from None
         if find(value) in self._chosen:
             return
-        compiled = self._make(value, name, self._options, self._at_line(line))
+        compiled = make_target(value, name, self._options, self._at_line(line))
         if not path:
             self._namespace[root] = compiled
         elif compiled is not value:

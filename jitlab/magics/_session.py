@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from jitlab.core.source import cells
 
 if TYPE_CHECKING:
     from jitlab.core.capture.journal import Journal
+    from jitlab.magics._cell_repair import CellRepair
     from jitlab.widgets.progress import Progress
 
 # Results are silently wrong: say so in every cell that makes such a call.
@@ -63,6 +65,8 @@ class _Told(set[str]):
 
 
 running = RunningCell(is_over=True)
+awaiting_calls: "weakref.WeakKeyDictionary[CellRepair, None]" = weakref.WeakKeyDictionary()
+"""The `--fix` cells whose targets have not been called yet."""
 
 
 def _has_targets() -> bool:
@@ -94,7 +98,11 @@ def before_cell(info: ExecutionInfo) -> None:
 
 def after_cell(result: ExecutionResult | None) -> None:
     """Bring the inspectors up to date, and speak up here about what this cell's calls ran into."""
-    running.end()
+    try:
+        if result is not None:
+            _repair_earlier_cells(result)
+    finally:
+        running.end()
     if result is None:
         return
     # A cell that was run without history leaves its number to the next one.
@@ -120,6 +128,19 @@ def after_cell(result: ExecutionResult | None) -> None:
 
         shown = {"text/plain": findings_text(findings), "text/html": panel(findings_html(findings))}
         display(shown, raw=True)
+
+
+def _repair_earlier_cells(result: ExecutionResult) -> None:
+    if isinstance(result.error_in_exec, KeyboardInterrupt):
+        return
+    try:
+        for waiting in list(awaiting_calls):
+            if repair := waiting.after_later_cell():
+                display(repair)
+    except KeyboardInterrupt as stop:
+        # IPython would swallow it here. As the cell's error, it keeps queued cells from running.
+        result.error_in_exec = stop
+        print("KeyboardInterrupt: The search for fixes was stopped.", file=sys.stderr)
 
 
 def _news(changed: "Journal", late_error: bool) -> list[Finding]:

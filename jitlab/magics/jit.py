@@ -89,7 +89,7 @@ class JitMagics(Magics):
             --guard-hooks         recompile when a module gets its first hook
             --check               compare every call in the cell with eager
             --bench               time each target beside eager
-            --fix                 try fixes in private, and show those that work
+            --fix                 then try fixes on its calls in private, and show those that work
             --allow-effects       let those three repeat a call's writes and other effects
             --quiet               display nothing; jitlab.report() has the findings
 

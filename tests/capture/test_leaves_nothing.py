@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import gc
 import logging
 import subprocess
 import sys
@@ -131,3 +132,14 @@ def test_the_count_of_eager_work_turns_torchs_profiler_off_however_it_ends(distu
         jitlab.jit(step, backend="eager")(torch.ones(2))
     sys.setprofile(None)
     assert was_on == [True] and not torch.autograd._profiler_enabled()
+
+
+def test_running_a_cell_again_frees_the_guards_of_its_old_compiles(shell):
+    def guard_trees():
+        body = "def f(x):\n    return (x * x.sum().item()).sin() * len(x)\nf(torch.ones(2))"
+        for _ in range(2):
+            shell.jit(body)
+        gc.collect()
+        return sum(type(each).__name__ == "GuardManagerWrapper" for each in gc.get_objects())
+
+    assert guard_trees() >= guard_trees()

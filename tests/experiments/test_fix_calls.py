@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-import pytest
 import torch
 
 import jitlab
@@ -63,22 +62,6 @@ def test_a_cell_runs_once_for_real_and_earlier_state_is_its_own(shell):
     assert "Repaired" in ran.shown and jitlab.report(shell["f"]).repair.cell
 
 
-@pytest.mark.parametrize(
-    ("line", "says"),
-    [
-        ("next(batches)", "`batches`"),
-        ("open(path, 'a').write('x')", "writes a file"),
-        ("!true", "shell"),
-    ],
-)
-def test_a_cell_whose_effects_cannot_be_undone_is_not_run_again(shell, tmp_path, line, says):
-    shell.names.update(batches=iter(range(9)), path=tmp_path / "log")
-    repair = repaired(shell, f"def f(x):\n    return x * x.sum().item()\nf(torch.ones(2))\n{line}")
-    assert repair.before is None and says in repair.notes[0]
-    assert next(shell["batches"]) <= 1
-    assert not shell["path"].exists() or shell["path"].read_text() == "x"
-
-
 def test_an_installed_file_is_never_edited_and_its_attribute_is_only_offered(
     shell, tmp_path, monkeypatch
 ):
@@ -104,6 +87,8 @@ def f(x):
     return x * 2 if x.sum() > 0 else -x
 
 def main():
+    with open("runs", "a") as runs:
+        runs.write(".")
     print(f(torch.ones(2)).tolist(), f(-torch.ones(2)).tolist())
 
 if __name__ == "__main__":
@@ -117,9 +102,8 @@ def test_the_command_writes_a_patch_that_applies_and_changes_no_file(tmp_path):
 
     (tmp_path / "train.py").write_text(SCRIPT)
     first = run(sys.executable, "-m", "jitlab", "run", "--fix", "train.py")
-    assert (
-        tmp_path / "train.py"
-    ).read_text() == SCRIPT and "running train.py again" in first.stderr
+    assert (tmp_path / "train.py").read_text() == SCRIPT
+    assert (tmp_path / "runs").read_text() == "."
     assert jitlab.load(tmp_path / "jitlab-run.json").repair.after.breaks == 0
     run("git", "apply", "jitlab-run.patch")
     assert run(sys.executable, "-m", "jitlab", "run", "train.py").stdout == first.stdout

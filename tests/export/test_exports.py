@@ -14,6 +14,8 @@ from torch.export import Dim, export
 
 import jitlab
 from jitlab.cli import main
+from jitlab.core.capture import record_block
+from jitlab.core.measure.diagnosis.export_draft import DRAFTING_OBSERVERS
 from jitlab.core.torch_api.trace_records import TRACE_LOGGER
 from tests.export.forwards import BATCH, module
 
@@ -22,6 +24,14 @@ both_modes = pytest.mark.parametrize("strict", [False, True])
 
 def recorded(model, *args, **keywords):
     with jitlab.record() as report, contextlib.suppress(Exception):
+        export(model, args, **keywords)
+    assert report.gaps == []
+    return report
+
+
+def drafted(model, *args, **keywords):
+    """With the draft that `fix` makes of an export."""
+    with record_block.recording(DRAFTING_OBSERVERS) as report, contextlib.suppress(Exception):
         export(model, args, **keywords)
     assert report.gaps == []
     return report
@@ -129,7 +139,7 @@ def test_a_strict_export_that_raises_has_its_line():
     with jitlab.record() as report, pytest.raises(Exception, match="missing"):
         export(module(forward), (torch.ones(3),), strict=True)
     [finding] = report.findings
-    assert "x.missing" in finding.culprit_source and "no draft got through" in finding.message
+    assert "x.missing" in finding.culprit_source and "`%jit_fix`" in finding.fix
 
 
 def test_diff_tells_of_a_changed_range():
@@ -164,9 +174,7 @@ def late_constraint(self, x):
 
 @both_modes
 def test_all_the_obstacles_show_at_once(strict):
-    report = recorded(
-        module(late_constraint), torch.ones(3, 8), dynamic_shapes=BATCH, strict=strict
-    )
+    report = drafted(module(late_constraint), torch.ones(3, 8), dynamic_shapes=BATCH, strict=strict)
     assert errors(report) == [("branch", "if x.sum() > 0:"), ("fixed-dim", "return x.view(3, 8)")]
 
 
@@ -175,23 +183,26 @@ def test_a_strict_export_is_told_which_obstacles_only_the_draft_has():
         torch._dynamo.graph_break()
         return x / len(x)
 
-    report = recorded(module(forward), torch.ones(3), dynamic_shapes=BATCH, strict=True)
+    report = drafted(module(forward), torch.ones(3), dynamic_shapes=BATCH, strict=True)
     assert ["may accept it" in each.message for each in report.findings] == [False, True]
 
 
-def test_the_draft_leaves_no_trace(trace):
+def test_a_failed_export_runs_the_model_once():
+    CALLS.clear()
+    report = recorded(module(obstacles), torch.ones(3, 8))
+    assert errors(report) == [("no-fake-kernel", "x = no_fake(x)")] and len(CALLS) == 1
+
+
+def test_the_draft_of_fix_finds_every_obstacle_and_leaves_no_trace(trace):
     net, seed = module(obstacles), torch.get_rng_state()
     CALLS.clear()
     with trace as log:
         handlers = list(logging.getLogger(TRACE_LOGGER).handlers)
-        report = recorded(net, torch.ones(3, 8))
+        repair = jitlab.fix(export, (net, (torch.ones(3, 8),)))
         assert logging.getLogger(TRACE_LOGGER).handlers == handlers
-    assert errors(report) == [
-        ("no-fake-kernel", "x = no_fake(x)"),
-        ("branch", "if x.sum() > 0:"),
-        ("loop-exit", "while x.mean() < 3:"),
-    ]
-    assert len(CALLS) == 1 and torch.equal(torch.get_rng_state(), seed)
+    assert repair.before.problems == ["compile-error"] * 3
+    assert all(each in repr(repair) for each in ("no_fake", "x.sum() > 0", "x.mean() < 3"))
+    assert CALLS == [] and torch.equal(torch.get_rng_state(), seed)
     assert "propagate_real_tensors" not in log.read_text()
 
 
@@ -214,7 +225,7 @@ class Box:
         (lambda self, x: x + 1, [(1,)], BATCH, "size-one-dim", "`batch` (`x.shape[0]`)"),
         (lambda self, x: x + 1, [(3,)], {"z": None}, "dynamic-shapes", "arg names ['x']"),
         (lambda self, x: Box(), [(3,)], None, "output-type", "returns a `Box`"),
-        (lambda self, x: x @ x, [(3, 2)], None, None, "raises in eager too"),
+        (lambda self, x: x @ x, [(3, 2)], None, None, "tries the model in eager"),
         (
             lambda self, x, y: x + y, [(3,), (3,)], ({0: Dim("a")}, {0: Dim("b")}),
             "equal-dims", "x + y",
@@ -247,7 +258,7 @@ def test_what_only_dynamo_cannot_trace_is_tried_without_it():
         torch._dynamo.graph_break()
         return x + 1
 
-    [finding] = recorded(module(forward), torch.ones(3), strict=True).findings
+    [finding] = drafted(module(forward), torch.ones(3), strict=True).findings
     assert finding.fix.startswith("It was tried, and works, with `strict=False`")
     assert finding.culprit_source == "torch._dynamo.graph_break()"
 

@@ -135,6 +135,13 @@ def test_eager_is_said_to_fail_only_if_it_was_tried(shell, monkeypatch):
     assert "in eager" not in untried.summary and untried.cause.experiments == []
 
 
+def test_an_error_runs_none_of_the_users_python_again(shell):
+    shell.run("turns = (n for n in range(9))")
+    body = "def f(x):\n    x = x * 2\n    next(turns)\n    return x @ x\nf(torch.ones(2, 3))"
+    assert "fails in eager too" in failure_of(shell, body).summary
+    assert next(shell["turns"]) == 1
+
+
 def test_an_error_from_using_a_result_is_explained(shell):
     failure = failure_of(
         shell,
@@ -215,7 +222,6 @@ f(-torch.ones(2, {}))"""
 def test_an_error_that_eager_would_catch_names_the_handler(shell, operator, columns):
     failure = failure_of(shell, HANDLED.format(operator, columns))
     assert (failure.cause.kind, failure.location.line) == ("missed-handler", 4)
-    assert "works in eager" in failure.summary
 
 
 def test_the_early_end_of_a_checkpoints_recomputation_is_no_error():

@@ -112,8 +112,9 @@ def test_a_cell_can_await_in_the_kernels_own_loop(kernel):
     assert text_of(kernel.run(place)[-1]) == "(2, True)"
     failed = kernel.run("%%jit --quiet\ndef f(x): return x\nawait asyncio.sleep(0)\n1 / 0")[-1]
     assert failed["content"]["ename"] == "ZeroDivisionError"
-    refused = kernel.run("%%jit --fix\ndef f(x): return x\nawait asyncio.sleep(0)")[-1]
-    assert "cannot run a cell that awaits" in text_of(refused)
+    cell = "%%jit --fix --backend eager\ndef f(x): return x * x.item()\nf(await later)"
+    kernel.run("later = asyncio.sleep(0, torch.ones(1))")
+    assert "Repaired" in "".join(map(text_of, kernel.run(cell)))
 
 
 def test_colab_is_told_which_manager_draws_the_widget(kernel):

@@ -265,11 +265,31 @@ def test_an_output_that_feeds_another_is_pointed_out():
     assert jitlab.check(jitlab.jit(score, backend="eager"), (x,)).cut_outputs == []
 
 
-def test_checking_leaves_retain_graph_open_to_the_user():
-    target = jit(lambda x, w: ((x @ w).sin() @ w).square().mean())
+@pytest.mark.parametrize("tool", [jitlab.check, functools.partial(jitlab.bench, budget_s=0.02)])
+@pytest.mark.parametrize("retains", [(True, False, True), (False, True)])
+def test_a_measurement_does_not_decide_how_backward_is_compiled(tool, retains):
+    def outcomes(measure):
+        target = jit(lambda x, w: ((x @ w).cos() @ w).sum())
+        args, seen = (torch.ones(3, 3), torch.ones(3, 3, requires_grad=True)), []
+        measure(target, args, backward=True)
+        for retain in retains:
+            try:
+                seen.append(
+                    torch.autograd.grad(target(*args), args[1], retain_graph=retain)[0].tolist()
+                )
+            except RuntimeError as error:
+                seen.append(str(error))
+        return seen, [
+            each.code for each in jitlab.report(target).findings if each.severity == "error"
+        ]
+
+    unmeasured = outcomes(lambda *_, **__: None)
+    assert outcomes(tool) == unmeasured
+    assert ("donated" in str(unmeasured[0])) == (not retains[0])
+
+
+def test_a_backward_that_has_donated_its_buffers_is_checked_too():
     x, w = torch.ones(4, 4), torch.full((4, 4), 0.1, requires_grad=True)
-    assert jitlab.check(target, (x, w)).ok
-    target(x, w).backward(retain_graph=True)
     spent = jit(lambda x, w: ((x @ w).cos() @ w).square().mean())
     spent(x, w).backward()
     assert any(c.aspect == "gradient" for c in jitlab.check(spent, (x, w)).comparisons)

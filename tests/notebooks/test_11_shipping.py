@@ -3,11 +3,11 @@ import re
 import pytest
 
 
-def test_both_obstacles_show_at_once(lesson):
+def test_the_first_obstacle_is_shown_with_the_way_to_the_rest(lesson):
     first = lesson["first"]
     assert "torch says: Could not guard on data-dependent" in first.text
-    assert first.alarms == [("compile-error", 9), ("compile-error", 11)]
-    assert "`batch` (`ids.shape[0]`) is declared dynamic" in first.text
+    assert first.alarms == [("compile-error", 9)]
+    assert "looks for more obstacles" in first.text
 
 
 def test_fix_makes_the_changes_that_the_next_cell_has(lesson):

@@ -232,10 +232,6 @@ class ExportLog:
     obstacles: list[Obstacle] = field(default_factory=list)
     drafts: list["CompileLog"] = field(default_factory=list)
     """If it failed, the exports that `draft_export` then made in private."""
-    undrafted: str = ""
-    """Why none could be made."""
-    eager_error: str = ""
-    """What the same call raises with no export involved."""
     seconds: float = 0.0
     is_build: bool = False
     """AOTInductor has taken it up."""

@@ -326,12 +326,14 @@ def word(cause: Cause, name: str) -> Wording:
         return Wording("code", summary, "That code is your own: correct it, or do without it.")
     if any(each.kind == "eager" and each.cured for each in cause.experiments):
         failing = [e.change for e in cause.experiments if e.kind == "stage" and not e.cured]
-        summary += " The same call works in eager."
+        summary += " Its graph runs on eager's operators."
         summary += f" It fails with {listed(failing)} too." if failing else ""
         fault = "compiler" if fault == "unknown" else fault
     if not (fix or cause.experiments):
         return Wording(fault, summary, _CHECK)
-    return Wording(fault, summary, fix or _ways_around(cause))
+    fix = fix or _ways_around(cause)
+    is_open = cause.kind in ("compiler-error", "operator-error", "runtime-error")
+    return Wording(fault, summary, f"{fix} {_CHECK}" if is_open else fix)
 
 
 def _operands(cause: Cause) -> str:

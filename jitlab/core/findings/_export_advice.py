@@ -12,7 +12,6 @@ from jitlab.core.report.exports import UNNAMED_MODULE, Dimension
 from jitlab.core.source import syntax
 
 NOT_STRICT = "It was tried, and works, with `strict=False`. To stay strict:"
-EAGER_FIRST = "Make the call work in eager first."
 _PLAIN = "Wrap `{name}` in a module whose `forward` {} tensors, or tuples and dicts of them"
 
 _ADVICE: dict[ExportKind, Wording] = {

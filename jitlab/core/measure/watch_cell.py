@@ -27,8 +27,9 @@ from jitlab.core.report.measurements import Bench, Call, Check, Comparison, Culp
 from jitlab.core.source import locations
 from jitlab.core.targets.target import Target
 from jitlab.core.torch_api import compiled_calls
+from jitlab.core.trials.modes import Modes, autocast_now
 from jitlab.core.trials.subject import Subject
-from jitlab.core.trials.trial import Trial, autocast_now, silence, under_way
+from jitlab.core.trials.trial import Trial, silence, under_way
 
 
 @contextlib.contextmanager
@@ -58,8 +59,7 @@ class _LastCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     caller: list[locations.Frame]
-    grad_mode: Callable[[], contextlib.AbstractContextManager[Any]]
-    autocast: dict[str, torch.dtype]
+    modes: Modes
     went_backward: list[object] = field(default_factory=list)
 
 
@@ -109,9 +109,7 @@ class _TargetWatch:
         for name in outputs.keys() & cut:
             self._await_gradient(name, outputs[name], locations.locate(caller))
         if self._benching:
-            self._last = _LastCall(
-                self._target.callable, args, kwargs, caller, _grad_mode(), autocast_now()
-            )
+            self._last = _LastCall(self._target.callable, args, kwargs, caller, Modes.now())
             for node in filter(None, (output.grad_fn for output in outputs.values())):
                 node.register_prehook(functools.partial(_tick, self._last.went_backward))
         return result
@@ -214,13 +212,8 @@ class _TargetWatch:
         last, self._last = self._last, None
         if last is None:
             return
-        with contextlib.ExitStack() as stack:
-            subject = stack.enter_context(
-                contextlib.closing(Subject(last.fn, None, self._allow_effects))
-            )
-            stack.enter_context(last.grad_mode())
-            for device, dtype in last.autocast.items():
-                stack.enter_context(torch.autocast(device, dtype))
+        subject = Subject(last.fn, None, self._allow_effects)
+        with contextlib.closing(subject), last.modes.entered():
             try:
                 timing = BenchRun(subject, None, bool(last.went_backward), BUDGET_S, progress)
                 result = timing.run(last.args, last.kwargs)
@@ -244,12 +237,6 @@ def _caller() -> list[locations.Frame]:
     walk = traceback.walk_stack(sys._getframe(1))
     own = (step for step in walk if not locations.is_library(step[0].f_code.co_filename))
     return locations.frames_of(itertools.islice(own, 1))
-
-
-def _grad_mode() -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    if torch.is_inference_mode_enabled():
-        return torch.inference_mode
-    return torch.enable_grad if torch.is_grad_enabled() else torch.no_grad
 
 
 def _tick(ticks: list[object], _: object) -> None:

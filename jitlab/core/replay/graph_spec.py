@@ -6,7 +6,7 @@ layout alone.
 
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import sympy
@@ -78,7 +78,12 @@ class _Obstacle(Exception):
 def take(module: fx.GraphModule) -> GraphSpec:
     """The spec of a graph that Dynamo is tracing, which knows the modes that it began in."""
     grad_enabled, autocast = fake_tensors.modes_at_entry()
-    graph = GraphSpec(grad_enabled=grad_enabled, autocast=autocast)
+    return replace(without_modes(module), grad_enabled=grad_enabled, autocast=autocast)
+
+
+def without_modes(module: fx.GraphModule) -> GraphSpec:
+    """The spec of a graph of Dynamo's that is to run in the modes of its caller."""
+    graph = GraphSpec()
     try:
         graph.inputs = _describe(_inputs(module, "example_value"), graph.symbols)
         graph.body = _body(module)

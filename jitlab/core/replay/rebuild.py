@@ -1,4 +1,7 @@
-"""Builds a portable graph again, on the CPU, with fake inputs as dynamic as the first ones."""
+"""Builds a portable graph again, with fake inputs as dynamic as the first ones.
+
+It is on the CPU, unless `gpu` leaves each tensor on the device that it had.
+"""
 
 import contextlib
 import re
@@ -13,26 +16,26 @@ from jitlab.core.replay.sample_inputs import made_up
 from jitlab.core.torch_api.fake_tensors import FakeSizes
 
 
-def module_of(body: BodySpec, path: str = "") -> fx.GraphModule:
+def module_of(body: BodySpec, path: str = "", gpu: bool = False) -> fx.GraphModule:
     """Each node's stack trace is its site, which torch hands down to all that is made from it."""
     graph = fx.Graph()
     nodes: dict[str, fx.Node] = {}
 
     def argument(value: Any) -> Any:
-        return nodes[value.name] if isinstance(value, Use) else _on_cpu(value)
+        return nodes[value.name] if isinstance(value, Use) else value if gpu else _on_cpu(value)
 
     for node in body.nodes:
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), argument)
-        if (node.op, node.target) == ("call_method", "cuda"):
+        if (node.op, node.target) == ("call_method", "cuda") and not gpu:
             new = graph.call_method("cpu", args[:1])
         else:
             new = graph.create_node(node.op, node.target, args, kwargs, node.name)
         new.meta["stack_trace"] = f"<site {path}{node.name}>"
         nodes[node.name] = new
     attributes = {
-        name: module_of(value, f"{path}{name}.")
+        name: module_of(value, f"{path}{name}.", gpu)
         if isinstance(value, BodySpec)
-        else made_up([value], positive=True)[0]
+        else made_up([value], positive=True, gpu=gpu)[0]
         for name, value in body.attributes.items()
     }
     return fx.GraphModule(attributes, graph)
@@ -52,13 +55,15 @@ def modes_of(graph: GraphSpec) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def compiling(graph: GraphSpec) -> Iterator[list[Any]]:
+def compiling(graph: GraphSpec, gpu: bool = False) -> Iterator[list[Any]]:
     """Stands in for Dynamo around a call of a backend, and yields the example inputs."""
     fakes = FakeSizes(graph.symbols)
 
     def tensor(number: int, layout: Layout) -> torch.Tensor:
         shape, strides = [*map(fakes.size, layout.shape)], [*map(fakes.size, layout.strides)]
-        fake = torch.empty_strided(shape, strides, dtype=layout.dtype)
+        fake = torch.empty_strided(
+            shape, strides, dtype=layout.dtype, device=layout.device if gpu else "cpu"
+        )
         if isinstance(layout.values, float):
             fakes.give_value(fake, f"number_{number}", layout.values)
         fake.requires_grad_(layout.requires_grad)
@@ -69,5 +74,5 @@ def compiling(graph: GraphSpec) -> Iterator[list[Any]]:
             tensor(number, each) if isinstance(each, Layout) else fakes.size(each)
             for number, each in enumerate(graph.inputs)
         ]
-    with fakes.tracing(), modes_of(graph):
+    with fakes.tracing(), contextlib.nullcontext() if gpu else modes_of(graph):
         yield inputs

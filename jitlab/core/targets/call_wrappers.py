@@ -35,7 +35,7 @@ def _make_entry(target: "Target") -> Callable[..., Any]:
         try:
             return target.run(*args, **kwargs)
         except Exception as error:
-            target.failed(error, args, kwargs)
+            target.failed(error)
             raise
 
     return entry
@@ -164,13 +164,18 @@ def target_of(function: object) -> "Target | None":
     return None
 
 
+def target_in(frame: types.FrameType) -> "Target | None":
+    """The target whose entry runs in `frame`, if one does."""
+    target: Target | None = frame.f_locals["target"] if frame.f_code is _ENTRY else None
+    return target
+
+
 def entry_frame(target: "Target") -> types.FrameType | None:
     """The frame of the innermost call of `target` on this thread."""
-    entries = (frame for frame in frames.running() if frame.f_code is _ENTRY)
-    return next((frame for frame in entries if frame.f_locals["target"] is target), None)
+    return next((frame for frame in frames.running() if target_in(frame) is target), None)
 
 
 def running_target() -> "Target | None":
     """The innermost target that is being called on this thread, and is not diverted."""
-    called = (f.f_locals["target"] for f in frames.running() if f.f_code is _ENTRY)
+    called = filter(None, map(target_in, frames.running()))
     return next((target for target in called if not target.is_diverted), None)

@@ -17,6 +17,7 @@ _abandoned: list[tuple[list[CompileLog], object]] = []
 @dataclass
 class _Ownership:
     installed: list[InstalledGlobal] = field(default_factory=list)
+    guard_builder: Callable[[], object] = lambda: None
     is_foreign: bool = False
     """A target called this function, but it has a `torch.compile` of its own."""
 
@@ -33,6 +34,7 @@ def take_over_globals(compiled: CompileLog) -> None:
         if not ownership.is_foreign:
             installed = frames.final_trace().installed_globals()
             ownership.installed, installed[:] = list(installed), []
+            ownership.guard_builder = weakref.ref(frames.logged_guard_builder())
 
 
 def cached_of(
@@ -65,6 +67,8 @@ def _evict(compiles: list[CompileLog], backend: object) -> None:
     own = [each for each in compiles if not each.parts.of(_Ownership).is_foreign]
     codes = ((each.frame.live_code(), each.torch_id) for each in own)
     dynamo_cache.drop(backend, [(code, torch_id) for code, torch_id in codes if code])
+    builders = (each.parts.of(_Ownership).guard_builder() for each in own)
+    dynamo_cache.stop_watching([each for each in builders if each])
     for compiled in own:
         ownership = compiled.parts.of(_Ownership)
         while ownership.installed:

@@ -28,10 +28,12 @@ from jitlab.core.source.locations import (
     last_call,
     text_at,
 )
+from jitlab.core.targets import failed_graphs
+from jitlab.core.targets.failed_graphs import FailedGraph
 from jitlab.core.torch_api import dynamo, frames, traced_frames, versions
 
-Investigate = Callable[[Failure], bool]
-"""Corrects a failure by experiment. It says whether the compiler had a part in the error."""
+Investigate = Callable[[FailedGraph, Failure], None]
+"""Corrects a failure by experiments on its graph."""
 
 _OF_RESULTS = ("mutated-view", "result-strides", "cut-output", "overwritten-output")
 
@@ -41,26 +43,14 @@ def explain_call(error: Exception, name: str, journal: Journal, investigate: Inv
     if dynamo.is_control_flow(error) or hasattr(error, "jitlab_failure") or explain_late(error):
         return
     if failure := _of_compiler(error, journal) or _of_graph(error, name, journal.compiles):
-        if not _is_settled(failure, journal):
-            with noting_gaps(journal.notes, "the experiments on an error"):
-                investigate(failure)
+        with noting_gaps(journal.notes, "the experiments on an error"):
+            if (graph := failed_graphs.take_from(error)) and not _is_settled(failure, journal):
+                investigate(graph, failure)
     elif _error_causes.known_kind("", str(error)) == "traced-again":
         failure = _in_python(error, name)
-    elif any(compiled.succeeded and compiled.graphs.dynamo for compiled in journal.compiles):
-        # The Python between the graphs may have been handed something other than in eager.
-        failure = _in_python(error, name)
-        tried, key = journal.parts.of(_Tried), (failure.type, failure.culprit)
-        is_new = key not in tried
-        tried.add(key)
-        if not (is_new and investigate(failure)):
-            return
     else:
         return
     _note([journal], failure, error)
-
-
-class _Tried(set[tuple[str, Location | None]]):
-    """The errors of a target's plain Python that have been tried in eager."""
 
 
 def _is_settled(failure: Failure, journal: Journal) -> bool:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -28,6 +28,11 @@ from jitlab.core.torch_api import dynamo, dynamo_cache, frames, settings, versio
 from jitlab.core.torch_api.options import backend_name, check_options, for_torch, settings_of
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Occasion = Literal["first", "next", "compile"]
+"""A call is the first in its cell or with a new hook, or one that follows, or one that compiles."""
+
+_ONLY_ON_CALL = -3
+"""As `prepared_at`, it brings the next call to `on_call`, though the observers have no news."""
 
 alive: weakref.WeakSet["Target"] = weakref.WeakSet()
 
@@ -63,8 +68,11 @@ class Target:
         self.run: Callable[..., Any]
         """What the entry calls."""
         self.is_diverted = False
-        self.investigate: Callable[..., bool] = lambda target, args, kwargs, failure: False
-        """Experiments on a call that has raised. They need a higher layer, which sets this."""
+        self.investigate: Callable[..., None] = lambda target, graph, failure: None
+        """Experiments on a graph that has failed. They need a higher layer, which sets this."""
+        self.on_call: Callable[[Occasion], bool] = lambda occasion: False
+        """It is told of a call from within it, and says whether it wants to hear of the next."""
+        self._observed_at = -1
         self._observers = observers
         self._around: Around | None = None
         self._entry: Callable[[], Any] = lambda: None
@@ -144,15 +152,18 @@ class Target:
 
     def install(self) -> Any:
         """Make the entry, and return it, or else the module, which now goes through it."""
-        entry, module = self.new_entry(), self.subject
-        if not self.is_module:
-            return entry
-        module._compiled_call_impl = (
-            call_wrappers.ModuleEntry(entry) if self.is_container else entry
-        )
-        for block in call_wrappers.blocks_of(module):
-            block._compiled_call_impl = call_wrappers.block_entry(entry, block)
-        return module
+        entry = self.new_entry()
+        for module, its_entry in self.module_entries(entry).items():
+            module._compiled_call_impl = its_entry
+        return self.subject if self.is_module else entry
+
+    def module_entries(self, entry: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
+        """What the module, or each of a container's blocks, must call to go through `entry`."""
+        if not self.is_container:
+            return {self.subject: entry} if self.is_module else {}
+        blocks = call_wrappers.blocks_of(self.subject)
+        own = {block: call_wrappers.block_entry(entry, block) for block in blocks}
+        return {self.subject: call_wrappers.ModuleEntry(entry), **own}
 
     @property
     def call(self) -> Callable[..., Any]:
@@ -223,6 +234,9 @@ class Target:
         if self.is_diverted:
             self.prepared_at = RemovableHandle.next_id
             return
+        if self.prepared_at == _ONLY_ON_CALL and self._observed_at == RemovableHandle.next_id:
+            self.prepared_at = _ONLY_ON_CALL if self.on_call("next") else self._observed_at
+            return
         notes, module = self.journal.notes, self.subject
         with noting_gaps(notes, f"the first calls of `{self.name}`"):
             if not self.active or dynamo.is_forced_eager():
@@ -233,10 +247,12 @@ class Target:
         if not self.journal.called:
             self.journal.called = True
             self.journal.touch()
+        wants_next = self.on_call("first")
         for observe, what in self._observers.before_call:
             with noting_gaps(notes, what):
                 observe(self, args, kwargs)
-        self.prepared_at = RemovableHandle.next_id
+        self._observed_at = RemovableHandle.next_id
+        self.prepared_at = _ONLY_ON_CALL if wants_next else self._observed_at
 
     def prepare_again(self) -> None:
         """Have the observers look before the next call, though it is not a cell's first."""
@@ -244,13 +260,13 @@ class Target:
             self.prepared_at = -2
 
     @call_wrappers.untraced
-    def failed(self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def failed(self, error: Exception) -> None:
         if isinstance(error, SystemError) and isinstance(error.__cause__, KeyboardInterrupt):
             raise error.__cause__  # Stop has landed in Python that Dynamo's C++ was calling.
         if self.is_diverted:
             return
         with noting_gaps(self.journal.notes, f"an error in `{self.name}`"):
-            investigate = functools.partial(self.investigate, self, args, kwargs)
+            investigate = functools.partial(self.investigate, self)
             explain_exceptions.explain_call(error, self.name, self.journal, investigate)
 
     def report(self) -> Report:
@@ -301,14 +317,16 @@ def target_for(subject: Any) -> Target:
 
 
 @contextlib.contextmanager
-def scratch(subject: Any, observers: Observers, /, **options: Any) -> Iterator[Target]:
+def scratch(
+    subject: Any, observers: Observers, name: str = "", /, **options: Any
+) -> Iterator[Target]:
     """A throw-away target. It leaves `subject`, and any real target of it, as they are."""
     real = find(subject)
     if real is not None and not real.is_module:
         subject = (
             real.subject.__get__(subject.__self__) if inspect.ismethod(subject) else real.subject
         )
-    name = real.name if real else getattr(subject, "__name__", type(subject).__name__)
+    name = name or (real.name if real else getattr(subject, "__name__", type(subject).__name__))
     target = Target(subject, name, options, observers, private=True)
     entry = target.new_entry()
     try:
@@ -326,6 +344,12 @@ def name_variables(compiled: CompileLog) -> None:
         blocks = call_wrappers.blocks_of(target.subject)
         entered = blocks[0].forward if blocks else target.entered
     compiled.frame.names = names_in(code, variables, known_names(compiled), entered)
+
+
+def tell_of_compile(compiled: CompileLog) -> None:
+    target = call_wrappers.running_target()
+    if target and not compiled.is_compiled_autograd:
+        target.on_call("compile")
 
 
 def charge_own_budget(compiled: CompileLog) -> None:

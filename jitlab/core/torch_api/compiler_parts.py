@@ -1,6 +1,7 @@
 """The compiler's passes, decompositions and lowerings, to be switched off in turn."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -130,3 +131,15 @@ def kernels_of(name: str) -> tuple[Callable[..., Any] | None, Callable[..., Any]
         return definition._init_fn, definition._abstract_fn
     fake = singleton.find(name).fake_impl.kernel
     return None, fake.func if fake else None
+
+
+@functools.cache
+def redeclared(operator: Any, mutates_args: tuple[str, ...]) -> Any:
+    """A copy of a `custom_op` under a new name, which declares these arguments as written."""
+    name = f"jitlab_trial::{operator._name}_{redeclared.cache_info().currsize}"
+    copy = torch.library.custom_op(name, operator._init_fn, mutates_args=mutates_args)
+    if operator._abstract_fn:
+        copy.register_fake(operator._abstract_fn)
+    if operator._backward_fn:
+        copy.register_autograd(operator._backward_fn, setup_context=operator._setup_context_fn)
+    return copy

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
@@ -114,6 +115,22 @@ def drop(backend: object, compiles: list[tuple[CodeType, str]]) -> None:
                     count_only_if(gone, lambda: False)
                     versions.invalidate(cached.entry, gone)
             start_afresh(code)
+
+
+def stop_watching(guard_builders: list[Any]) -> None:
+    """Cancel the finalizers by which these would hear that an object which they guard is freed.
+
+    Dynamo sets one on each such object. On a builtin or a class it stays for good, and keeps the
+    guards, the fake tensors and the sizes of its whole compile alive.
+    """
+    ids = set(map(id, guard_builders))
+    for finalizer in list(weakref.finalize._registry) if ids else ():  # type: ignore[attr-defined]
+        callback = (finalizer.peek() or (None, None))[1]
+        if (
+            isinstance(callback, functools.partial)
+            and id(getattr(callback.func, "__self__", 0)) in ids
+        ):
+            finalizer.detach()
 
 
 def start_afresh(code: CodeType) -> None:

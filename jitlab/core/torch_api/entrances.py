@@ -15,7 +15,7 @@ import torch
 from torch._C._dynamo import eval_frame as interpreter
 from torch._dynamo import eval_frame
 
-from jitlab.core.torch_api import dynamo, dynamo_cache, versions
+from jitlab.core.torch_api import dynamo, dynamo_cache, frames, versions
 
 _WRAPPER = "compile_wrapper"
 WRAPPER_ATTRIBUTES = ("forward", "_forward", "_compiled_call_impl")
@@ -28,7 +28,7 @@ class Entrance:
     """The wrapper that one call of `torch.compile` made."""
 
     def __init__(self, context: Any, function: Any) -> None:
-        self._context = context
+        self._context, self._function = context, function
         self._backend = versions.innermost_backend(context.callback)
         self.is_jitlabs = dynamo_cache.is_isolated(self._backend)
         self.backend_name = dynamo.backend_name(self._backend)
@@ -38,6 +38,15 @@ class Entrance:
         """The function or module that was compiled."""
         self.key = (id(getattr(self.subject, "__code__", self.subject)), self.backend_name)
         """The same for each wrapper of a loop that calls `torch.compile` again and again."""
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.subject, "__name__", type(self.subject).__name__))
+
+    def wrapper(self) -> Callable[..., Any]:
+        """A function that enters it, with the same caches."""
+        made: Callable[..., Any] = self._context(self._function)
+        return made
 
     def options(self) -> dict[str, Any]:
         """Arguments of `torch.compile` that compile in the same way."""
@@ -49,7 +58,13 @@ class Entrance:
             options["options"] = dict(backend.config)
         if (dynamic := getattr(backend, "dynamic", None)) is not None:
             options["dynamic"] = dynamic
+        if getattr(self._context, "fullgraph", False):
+            options["fullgraph"] = True
         return options
+
+    def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        """What its backend makes of a graph, with no Dynamo."""
+        return self._backend(graph, inputs)
 
     def take_over(self) -> Any:
         """For `redirected`: has the call that is entering use this compiler and its caches."""
@@ -133,6 +148,14 @@ def _deciding(decide: Callable[[Any, FrameType], Any]) -> Iterator[None]:
         yield
     finally:
         eval_frame._callback_from_stance = earlier
+
+
+def users_entrance_in(frame: FrameType) -> Entrance | None:
+    """The entrance whose wrapper runs in `frame`, if it is from the user's own `torch.compile`."""
+    if not frames.is_compile_wrapper(frame) or _is_torchs_own(frame):
+        return None
+    entrance = _entrance_in(frame) if frame.f_locals["self"].callback else None
+    return None if entrance is None or entrance.is_jitlabs else entrance
 
 
 def _entrance_in(wrapper: FrameType) -> Entrance:

@@ -90,9 +90,14 @@ def logged_lowering() -> Any:
     return _local(_logger(), "self")
 
 
+def logged_guard_builder() -> Any:
+    """The `CheckFunctionManager` whose guards are being logged."""
+    return _local(_logger(), "self")
+
+
 def logged_guards() -> Any:
     """The manager of the guard tree that is being logged."""
-    return _local(_logger(), "self").guard_manager
+    return logged_guard_builder().guard_manager
 
 
 def starting_trace() -> Any:

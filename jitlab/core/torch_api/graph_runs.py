@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType
 from typing import Any, NamedTuple
@@ -114,6 +115,16 @@ def wrapped(around: Callable[[LiveGraph, Callable[[], Any], Sequence[Any]], Any]
             undo.callback(setattr, slot, "cell_contents", slot.cell_contents)
             slot.cell_contents = functools.partial(through, graph, slot.cell_contents)
         yield
+
+
+def failed_run(error: BaseException) -> tuple[str, list[Any]] | None:
+    """The compile id and the inputs of the graph whose run has raised `error`, if one has."""
+    graphs = {id(slot.cell_contents): graph for graph, slot in _slots()}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        is_wrapper = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+        if is_wrapper and (graph := graphs.get(id(frame.f_locals.get("fn")))):
+            return graph.compile_id, list(frame.f_locals["args"])
+    return None
 
 
 def _slots() -> Iterator[tuple[LiveGraph, CellType]]:

@@ -1,5 +1,6 @@
 """The private state of tensors, operators and autograd nodes."""
 
+import contextlib
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch._C._autograd import _get_sequence_nr, _unsafe_set_version_counter
 from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.optim import optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -73,6 +76,19 @@ def outside_dispatch_modes() -> AbstractContextManager[Any]:
     """A block whose operators no `TorchDispatchMode` sees."""
     block: AbstractContextManager[Any] = _disable_current_modes()
     return block
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """A block whose operators no mode of the user's sees, and no autograd."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is one with which a transform or a tracer follows a computation."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_wrapped or isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
 def version(tensor: torch.Tensor) -> int | None:

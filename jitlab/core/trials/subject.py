@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 from jitlab.core.capture.assemble.kernels import bare_kernels
 from jitlab.core.capture.export_reports import is_shipped
@@ -113,6 +114,8 @@ class Subject:
                     "Give the callable and its arguments apart, as in `(f, (x,))`."
                 )
         self.fn, self.name = fn, _name_of(fn)
+        self.roots: list[tuple[str, Any]] = []
+        """If `fn` is jitlab's own, what of the user's it calls and uses, by name."""
         self.allow_effects = allow_effects
         """Its trials repeat the call's writes and other effects, and do not stop them."""
         self.against = None if against is None else Subject(against)
@@ -218,6 +221,21 @@ class Subject:
             self._variants[key] = self._with_stand_ins(options)
         return self._variants[key]
 
+    def of_modules(self, modules: dict[str, Any], options: Options) -> Variant:
+        """The call with a private compile of each of these modules, and all the rest eager."""
+        history = compiled_calls.SizeHistory()
+        made = [self._new_target(each, options, history, name) for name, each in modules.items()]
+        entries = {m: entry for own in made for m, entry in own.module_entries(own.call).items()}
+
+        @contextlib.contextmanager
+        def stance() -> Iterator[None]:
+            with diverted({}, lambda _: None, history), contextlib.ExitStack() as stack:
+                for module, entry in entries.items():
+                    stack.enter_context(mock.patch.object(module, "_compiled_call_impl", entry))
+                yield
+
+        return Variant(backend_name(options), self.fn, stance, made, private=True)
+
     def _with_stand_ins(self, options: Options) -> Variant:
         history = compiled_calls.SizeHistory()
         runs: dict[Target, Callable[..., Any]] = {}
@@ -248,12 +266,12 @@ class Subject:
         return kept | {k: v for k, v in options.items() if k in changed or k not in _TRACING}
 
     def _new_target(
-        self, source: Any, options: Options, history: compiled_calls.SizeHistory
+        self, source: Any, options: Options, history: compiled_calls.SizeHistory, name: str = ""
     ) -> Target:
         eviction.evict_abandoned()  # Other targets' sizes are in the real history.
         with history.in_use():
             freeing = contextlib.ExitStack()
-            target = freeing.enter_context(scratch(source, OBSERVERS, **options))
+            target = freeing.enter_context(scratch(source, OBSERVERS, name, **options))
 
         def free() -> None:
             eviction.evict_abandoned()

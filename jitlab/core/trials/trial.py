@@ -14,13 +14,20 @@ import torch
 from jitlab.core.errors import JitlabError, UsageError, first_line
 from jitlab.core.report.measurements import Call
 from jitlab.core.source import locations
-from jitlab.core.torch_api import compiled_calls, cuda_graphs, dynamo, tensor_internals
+from jitlab.core.torch_api import (
+    compiled_calls,
+    cuda_graphs,
+    dynamo,
+    lazy_backward,
+    tensor_internals,
+)
 from jitlab.core.trials.clock import Clock, device_among
 from jitlab.core.trials.describe_call import describe_call
 from jitlab.core.trials.effects.guard import EffectError, Guard, Stopped
 from jitlab.core.trials.effects.outputs import outputs_dropped
 from jitlab.core.trials.effects.system_calls import imported_writers, system_calls_stopped
 from jitlab.core.trials.effects.tripwires import use_of, wired
+from jitlab.core.trials.modes import autocast_now
 from jitlab.core.trials.state.arguments import Arguments
 from jitlab.core.trials.state.other_threads import shared_with_threads
 from jitlab.core.trials.state.pieces import Variable
@@ -149,7 +156,7 @@ class Trial:
         return [self.subject, self.subject.against] if self.subject.against else [self.subject]
 
     def _reach(self, subjects: list[Subject]) -> Reach:
-        callees = [(subject.name, subject.fn) for subject in subjects]
+        callees = [root for each in subjects for root in each.roots or [(each.name, each.fn)]]
         return Reach(
             [*self.arguments.named, *self.arguments.leaves.values(), *callees, *self._also]
         )
@@ -178,6 +185,7 @@ class Trial:
             undo.enter_context(self.stop_button.listening())
             if cuda_graphs.has_live_outputs():
                 self._unreplayed = undo.enter_context(cuda_graphs.bypassed())
+            undo.enter_context(lazy_backward.left_open())
             self._look_around(undo)
             undo.callback(under_way.reset, under_way.set(True))
             undo.callback(self.state.restore)
@@ -214,6 +222,10 @@ class Trial:
             self.stop_button.raise_if_pressed()
             if self._guard.error:
                 raise Stopped
+
+    def survey_again(self) -> None:
+        """Have the next eager run show what it reaches, as the first one did."""
+        self._surveyed.clear()
 
     def _run_the_call(self, variant: Variant, within: Stance) -> Any:
         args, kwargs = self.arguments.fresh()
@@ -279,12 +291,6 @@ class Trial:
         return UsageError(
             f"`{self.subject.name}` has nothing to differentiate: {why}, or leave backward out."
         )
-
-
-def autocast_now() -> dict[str, torch.dtype]:
-    """The dtype of each kind of device for which autocast is on."""
-    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps"))
-    return {device: torch.get_autocast_dtype(device) for device in devices}
 
 
 @contextlib.contextmanager

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from jitlab.core.findings._export_causes import OF_A_SIZE
 from jitlab.core.findings._library_advice import clean_modules
 from jitlab.core.measure.diagnosis.narrow import REMEDIES
 from jitlab.core.source.edits import Text
-from jitlab.core.torch_api import dynamo
+from jitlab.core.torch_api import dynamo, tensor_internals
 from jitlab.core.torch_api.settings import full_names
 from jitlab.experiments.fix.change import Candidate, Change, Declined, edit
 from jitlab.experiments.fix.export_program import EXPORT_OPTIONS, ExportProgram
@@ -74,7 +76,7 @@ def _remedies(problem: Problem) -> Iterator[Candidate]:
     states = (each.settings for graph in graphs for each in graph.guards)
     if "autocast" in code or any(each.get("autocast", "off") != "off" for each in states):
         yield from _setting(backward_pass_autocast="off")(problem)
-    if problem.report.hooks or (problem.home and re.search(r"register_\w*hook", problem.home.code)):
+    if _has_module_hooks(problem):
         yield from _option(guard_hooks=True)(problem)
     if any(graph.symbols for graph in graphs) or (graphs and problem.report.failures):
         yield from _option(dynamic=False)(problem)
@@ -84,6 +86,13 @@ def _remedies(problem: Problem) -> Iterator[Candidate]:
         applies = not is_inductors or any(graph.backend == "inductor" for graph in graphs)
         if applies and re.search(pattern, code):
             yield from _setting(**short)(problem)
+
+
+def _has_module_hooks(problem: Problem) -> bool:
+    reached = (value for _, value in problem.runner.trial.state.objects.values())
+    modules = (each for each in reached if isinstance(each, torch.nn.Module))
+    tables = (t for each in modules for name, t in vars(each).items() if name.endswith("_hooks"))
+    return any(tables) or any(tensor_internals.global_hook_tables().values())
 
 
 def _attributes(problem: Problem) -> Iterator[Candidate]:

@@ -3,6 +3,7 @@
 import ast
 import collections
 import contextlib
+import functools
 import gc
 import hashlib
 import linecache
@@ -15,6 +16,7 @@ import torch
 from jitlab.core.report.base import TRIAL_MARK
 from jitlab.core.source import cells
 from jitlab.core.source.edits import Text
+from jitlab.core.torch_api.compiler_parts import redeclared
 
 
 @contextlib.contextmanager
@@ -72,6 +74,16 @@ def _added_name(statement: ast.stmt) -> str:
     return "torch" if ast.unparse(statement) == "import torch" else ""
 
 
+@functools.cache
+def _lasting_scalar(name: str) -> torch.Tensor:
+    """One tensor for all the calls, since Dynamo guards on which tensor an optimizer has."""
+    return torch.zeros((), dtype=torch.float64)
+
+
+_HELPERS = {"torch": torch, "redeclared": redeclared, "lasting_scalar": _lasting_scalar}
+"""What the code of an assignment may use, besides the user's names."""
+
+
 @contextlib.contextmanager
 def assigned(assignments: dict[str, str], scope: MutableMapping[str, Any]) -> Iterator[None]:
     """A block in which each of these that exists has its new value."""
@@ -80,8 +92,12 @@ def assigned(assignments: dict[str, str], scope: MutableMapping[str, Any]) -> It
             try:
                 before = eval(name, {}, scope)
             except (NameError, AttributeError, LookupError):
-                continue  # The program has yet to make it, and then from the edited text.
+                continue  # It is a local variable, which the edited text makes.
             statement = compile(f"{name} = __value", "<call>", "exec")
             undo.callback(exec, statement, {"__value": before}, scope)
-            exec(statement, {"__value": eval(code, {"torch": torch}, scope)}, scope)
+            exec(
+                statement,
+                {"__value": eval(code, dict(_HELPERS), scope)},
+                scope,
+            )
         yield

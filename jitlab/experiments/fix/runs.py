@@ -5,9 +5,13 @@ import io
 import itertools
 import math
 import re
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
+from jitlab.core.capture.journal import report_of
 from jitlab.core.errors import first_line
 from jitlab.core.findings.breaks import is_deliberate
 from jitlab.core.findings.compile_warnings import numpy_draw
@@ -16,14 +20,18 @@ from jitlab.core.measure.correctness.run_once import GENERATORS, Observation
 from jitlab.core.report import Finding, Report
 from jitlab.core.report.experiments import Tally
 from jitlab.core.report.report import families
+from jitlab.core.targets.explain_exceptions import explain_late
+from jitlab.core.torch_api.compiled_calls import CompileCounter, cache_lookups
 from jitlab.core.torch_api.settings import patched
+from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.fix.change import Change
-from jitlab.experiments.fix.programs import CallProgram, Outcome, Program
+from jitlab.experiments.fix.programs import Program
 
 _NUMBER = re.compile(r"(-?\d+\.\d*(?:e[-+]?\d+)?)")
 _NOT_PROBLEMS = ("capture-incomplete",)
 _NEEDLESS_RECOMPILES = ("new-size", "tied-sizes", "learning-rate")
+_TIMING_S = 0.05
 
 ProblemKey = tuple[str, str, str]
 
@@ -57,56 +65,121 @@ class Runner:
 
     def __init__(self, program: Program, trial: Trial) -> None:
         self.program, self.trial = program, trial
-        with _printing() as printed:
-            self._comparer = RunComparer(trial, backward=isinstance(program, CallProgram))
-        self._printed = printed.getvalue()
-        if error := self._comparer.eager.error:
-            raise trial.raised(error) from error
+        self._originals: list[_Original] = []
+        errors = []
+        for call in program.calls():
+            program.turn_to(call, trial)
+            trial.survey_again()
+            with _printing() as printed:
+                comparer = RunComparer(trial, backward=True)
+            if error := comparer.eager.error:
+                errors.append(error)
+                program.notes.append(
+                    f"In eager, {call} raises, and was left out: {first_line(error)}"
+                )
+            else:
+                self._originals.append(_Original(call, comparer, printed.getvalue()))
+        if not self._originals:
+            raise trial.raised(errors[0]) from errors[0]
+
+    def first_run(self) -> Run:
+        """The run with no change. Where the user's own graphs are healthy, it compiles nothing."""
+        report = self.program.real_report()
+        if report and report.graphs and not _problems(report):
+            written = self.trial.subject.as_written()
+            with torch.compiler.set_stance("eager_on_recompile"), cache_lookups() as hits:
+                observed = self._observe(written)
+            if hits and all(hits) and not self._fault(observed, Change()):
+                return Run(Change(), report, {}, "", None)
+        return self.run(Change())
 
     def run(self, change: Change) -> Run:
-        comparer = self._comparer
         # Inductor has a generator of its own, whose numbers could not be compared.
-        chance = {"torch._inductor.config.fallback_random": True} if comparer.random else {}
-        with patched(chance), _printing() as printed:
-            seen, outcome = self.program.run(change, self.trial, comparer.observe)
-        with silence():
-            fault = self._difference(seen, outcome, bool(change.texts)) or self._printed_difference(
-                printed.getvalue()
-            )
-        if change.alters and not (seen.error or seen.backward_error):
-            fault = ""
-        problems = _problems(outcome.report)
-        if fault and not seen.error and numpy_draw(outcome.report):
+        is_random = any(each.comparer.random for each in self._originals)
+        chance = {"torch._inductor.config.fallback_random": True} if is_random else {}
+        with patched(chance), self.program.compiled(change) as (variant, journals):
+            observed = self._observe(variant)
+            error = observed[-1][0].error or observed[-1][0].backward_error
+            if error:
+                explain_late(error)
+            report = report_of(journals)
+            time_s = None if error else self._time_s(variant)
+        fault = "" if change.alters and not error else self._fault(observed, change)
+        problems = _problems(report)
+        if fault and not error and numpy_draw(report):
             fault = "Compiled, `np.random` draws other numbers, so its results cannot be compared."
-            return Run(change, outcome.report, problems, fault, outcome.time_s)
-        if fault and not any(finding.severity == "error" for finding in problems.values()):
-            code = "compile-error" if seen.error or seen.backward_error else "mismatch"
+        elif fault and not any(finding.severity == "error" for finding in problems.values()):
+            code = "compile-error" if error else "mismatch"
             problems = {(code, "", ""): Finding(code, "error", fault)} | problems
-        return Run(change, outcome.report, problems, fault, outcome.time_s)
+        return Run(change, report, problems, fault, time_s)
 
-    def _difference(self, seen: Observation, outcome: Outcome, is_edited: bool) -> str:
+    def _observe(self, variant: Variant) -> list[tuple[Observation, str]]:
+        """What each call gives and prints, up to the first that raises."""
+        observed = []
+        for original in self._originals:
+            self.program.turn_to(original.call, self.trial)
+            with _printing() as printed:
+                seen = original.comparer.observe(variant)
+            observed.append((seen, printed.getvalue()))
+            if seen.error or seen.backward_error:
+                break
+        return observed
+
+    def _fault(self, observed: list[tuple[Observation, str]], change: Change) -> str:
+        for original, (seen, printed) in zip(self._originals, observed, strict=False):
+            self.program.turn_to(original.call, self.trial)
+            with silence():
+                fault = original.difference(seen, bool(change.texts))
+                fault = fault or original.printed_difference(printed)
+            if fault:
+                return f"{fault} That is in {original.call}." if self._originals[1:] else fault
+        return ""
+
+    def _time_s(self, variant: Variant) -> float | None:
+        """The time of the last call, unless it fails or compiles when it is repeated."""
+        times: list[float] = []
+        args, kwargs = self.trial.arguments.fresh()
+        with variant.stance(), silence(), CompileCounter() as compiles:
+            try:
+                while not compiles.count and (not times or sum(times) < _TIMING_S):
+                    times.append(self.trial.clock.time(lambda: variant.fn(*args, **kwargs)))
+            except Exception:  # It has used something up, and so has no time to show.
+                times = []
+        self.trial.state.restore()
+        return (
+            statistics.median(times) / self.program.repeats
+            if times and not compiles.count
+            else None
+        )
+
+
+@dataclass
+class _Original:
+    """What one call of the unchanged program does in eager."""
+
+    call: str
+    comparer: RunComparer
+    printed: str
+
+    def difference(self, seen: Observation, is_edited: bool) -> str:
         if error := seen.error or seen.backward_error:
             return f"It raises {first_line(error)}"
-        verdicts = self._comparer.verdicts(seen)
+        verdicts = self.comparer.verdicts(seen)
         verdicts.pop(GENERATORS, None)  # Inductor drops a draw that nothing uses.
-        unset = tuple(f"result[{name!r}]" for name in outcome.unset)
-        judged = [each for each in verdicts.values() if not each.subject.startswith(unset)]
         # A rewritten branch gives a copy of what the original handed through, and says so.
-        judged = [each for each in judged if not (is_edited and each.aspect == "aliasing")]
+        judged = [v for v in verdicts.values() if not (is_edited and v.aspect == "aliasing")]
         wrong = [each.text for each in judged if each.agreement == "different"]
         outputs = [each for each in judged if each.aspect == "output"]
         if outputs and all(each.agreement == "not-comparable" for each in outputs):
             wrong.append(f"Its results cannot be compared with eager's. {outputs[0].text}")
-        if not wrong or isinstance(self.program, CallProgram):
-            return "".join(wrong[:1])
-        return re.sub(r"`result\[(['\"])(.*?)\1\]`", r"`\2`", wrong[0])
+        return "".join(wrong[:1])
 
-    def _printed_difference(self, printed: str) -> str:
-        if not (differing := list(_unlike_lines(self._printed, printed))):
+    def printed_difference(self, printed: str) -> str:
+        if not (differing := list(_unlike_lines(self.printed, printed))):
             return ""
         with _printing() as again:
-            self._comparer.observe(self.trial.subject.eager)
-        unsteady = {number for number, _, _ in _unlike_lines(self._printed, again.getvalue())}
+            self.comparer.observe(self.comparer.trial.subject.eager)
+        unsteady = {number for number, _, _ in _unlike_lines(self.printed, again.getvalue())}
         for number, eager, compiled in differing:
             if number not in unsteady or _NUMBER.sub("", eager) != _NUMBER.sub("", compiled):
                 return f"It prints {compiled[:60]!r} where eager prints {eager[:60]!r}."

@@ -9,17 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from jitlab.core.errors import Interrupted, JitlabError
 from jitlab.core.progress import OnProgress, no_progress
-from jitlab.core.report import Finding
+from jitlab.core.report import Finding, Report
 from jitlab.core.report.experiments import Attempt, Repair
+from jitlab.core.source.edits import Text
 from jitlab.core.torch_api.exporting import requested_export
+from jitlab.core.trials.recording.recorder import CallRecorder
 from jitlab.core.trials.trial import Trial
 from jitlab.experiments.fix import rendering
 from jitlab.experiments.fix.candidates import candidates_for
-from jitlab.experiments.fix.change import Candidate, Change, Declined
+from jitlab.experiments.fix.change import Candidate, Declined
 from jitlab.experiments.fix.export_program import ExportProgram
 from jitlab.experiments.fix.problem import Problem
-from jitlab.experiments.fix.programs import CallProgram, Program
+from jitlab.experiments.fix.programs import Program
+from jitlab.experiments.fix.recorded_program import RecordedProgram, name_of
 from jitlab.experiments.fix.runs import ProblemKey, Run, Runner
 
 _DEEPEST = 4
@@ -53,33 +57,61 @@ def fix(
     if export := requested_export(fn, args, kwargs):
         exporting = ExportProgram(export, dict(kwargs or {}))
         with torch.no_grad():  # An exported program is judged by its results alone.
-            return repair(exporting, progress)
-    program = CallProgram(fn, args, kwargs)
-    program.subject.allow_effects = allow_effects
-    result = repair(program, progress)
+            return _repair(exporting, allow_effects, progress)
+    program = Program(fn, args, kwargs)
+    result = _repair(program, allow_effects, progress)
     program.subject.attach(result)
     return result
 
 
-def repair(program: Program, progress: OnProgress, unasked: bool = False) -> Repair:
-    """With `unasked`, a program that might leave a trace raises a `JitlabError` and is not run."""
-    subject = program.subject
-    with (
-        contextlib.closing(subject),
-        Trial(subject, program.args, program.kwargs) as trial,
-    ):
+def fix_recorded(
+    own: Text,
+    namespace: dict[str, Any],
+    recorder: CallRecorder,
+    report: Report,
+    allow_effects: bool,
+    progress: OnProgress,
+) -> Repair:
+    """Try fixes on the calls of a cell or script that has run. A refusal is in the result."""
+    calls, notes = recorder.replayable()
+    result = Repair(target=name_of(own), made_at=time.time())
+    try:
+        if calls:
+            result = _repair(
+                RecordedProgram(own, namespace, calls, report), allow_effects, progress
+            )
+    except JitlabError as refusal:
+        notes.append(str(refusal))
+    if any(failure.is_of_export for failure in report.failures):
+        notes.append("To repair an export, use `%jit_fix torch.export.export(...)`.")
+    elif not calls and notes:
+        notes.append("`%jit_fix` and `jitlab.fix` take a call that you give them, of any size.")
+    elif not calls:
+        notes.append("No call into its compiled code has been made yet.")
+    result.notes += notes
+    return result
+
+
+def _repair(program: Program, allow_effects: bool, progress: OnProgress) -> Repair:
+    subject, was_stopped = program.subject, False
+    subject.allow_effects = allow_effects
+    with contextlib.closing(subject), Trial(subject, program.args, program.kwargs) as trial:
         progress("Running eager", None)
         search = _Search(Runner(program, trial), progress)
-        notes = list(trial.state.caveats)
+        notes = [*trial.state.caveats, *program.notes]
         try:
             search.go_on()
         except KeyboardInterrupt:
+            trial.stop_button.acknowledge()
             notes.append("Interrupted: this is what had been found so far.")
+            was_stopped = True
         if len(search.runs) > _MOST_RUNS:
             notes.append(f"The search stopped after {_MOST_RUNS} runs. Apply this, and try again.")
         result = rendering.repair_of(program, search.first, search.kept.run)
     result.attempts, result.notes = search.attempts(), notes + result.notes
     result.target, result.made_at = subject.name, time.time()
+    if was_stopped:
+        raise Interrupted("The search", result)
     return result
 
 
@@ -97,7 +129,7 @@ class _Search:
         self._runner, self._progress = runner, progress
         self._rejected: list[Attempt] = []
         progress("Running compiled", None)
-        self.first = runner.run(Change())
+        self.first = runner.first_run()
         self.runs = [self.first]
         self.kept, self._offered = _Plan(self.first), _Plan(self.first)
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 
 from jitlab.core.source.locations import Frame
+from jitlab.core.trials.modes import autocast_now
 from jitlab.core.trials.subject import Options
-from jitlab.core.trials.trial import autocast_now
 from jitlab.experiments.reduce.definitions import Definition
 from jitlab.experiments.reduce.operands import Operand
 from jitlab.experiments.reduce.setup import Setup

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -26,7 +25,6 @@ from jitlab.core.torch_api.options import check_options
 from jitlab.core.trials.effects.guard import Stopped
 from jitlab.core.trials.subject import Options, Subject, Variant, variable_name
 from jitlab.core.trials.trial import Trial, silence
-from jitlab.experiments.private_targets import PrivateTargets
 from jitlab.experiments.spelling import code_of, flags_of
 from jitlab.experiments.tune import choice
 from jitlab.experiments.tune.candidates import Candidate, Facts, candidates_for
@@ -84,7 +82,7 @@ def tune(
             Subject(_for_each(fn), allow_effects=allow_effects),
             ([*([args] if args else []), *more],),
         )
-        subject.name = single.name
+        subject.name, subject.roots = single.name, [(single.name, fn)]
     with contextlib.closing(subject), Trial(subject, args, kwargs) as trial:
         search = _Search(trial, fn, pinned, Tuning(subject.name, goal), budget_s, progress)  # type: ignore[arg-type]
         with contextlib.closing(search), silence(), trial.blaming("when repeated"):
@@ -106,8 +104,6 @@ def _for_each(fn: Callable[..., Any]) -> Callable[..., Any]:
     def call_each(calls: list[Sequence[Any]], **kwargs: Any) -> list[Any]:
         return [fn(*args, **kwargs) for args in calls]
 
-    vars(call_each)["__wrapped__"] = fn  # This is how a snapshot finds what the call reaches.
-    vars(call_each)["__signature__"] = inspect.signature(call_each, follow_wrapped=False)
     return call_each
 
 
@@ -223,11 +219,8 @@ class _Search:
         if not candidate.blocks:
             return subject.variant(options)
         assert self._module is not None
-        private = self._private.enter_context(contextlib.closing(PrivateTargets()))
-        with private.in_place():
-            blocks = self._module.get_submodule(candidate.blocks)
-            private.make(blocks, f"{self._module_name}.{candidate.blocks}", options, None)
-        return Variant("blocks", subject.fn, private.in_place, private.targets, private=True)
+        blocks = self._module.get_submodule(candidate.blocks)
+        return subject.of_modules({f"{self._module_name}.{candidate.blocks}": blocks}, options)
 
     def _measure(self, candidate: Candidate) -> Variant:
         """Add a row for `candidate`."""

@@ -20,7 +20,7 @@ export function TryFix() {
     <button
       type="button"
       class="link"
-      title="Runs the cell again in private, with each change that may help"
+      title="Makes the targets' recorded calls again in private, with each change that may help"
       disabled={running.value}
       onClick={run}
     >

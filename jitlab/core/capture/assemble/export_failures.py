@@ -19,16 +19,16 @@ from jitlab.core.source.locations import Frame, culprit_of, is_library, locate
 from jitlab.core.torch_api.trace_records import Kind
 
 _UNEXPLAINED = ("export-error", "export-setup")
+_LOOK_FURTHER = (
+    "`%jit_fix` on the call of `export` tries the model in eager, looks for more obstacles behind "
+    "this one, and tries fixes."
+)
 
 
 def export_failures(compiled: CompileLog) -> list[Failure]:
     export = compiled.export
     assert export is not None
     failures = list(_failures(compiled))
-    if export.eager_error and failures:
-        last = failures[-1]
-        last.fault, last.fix = "code", _export_advice.EAGER_FIRST
-        last.summary += f" The same call raises in eager too: {export.eager_error.rstrip('.')}."
     drafted = [failure for draft in export.drafts for failure in _failures(draft)]
     # An error of no known kind may be the draft's own.
     known = [failure for failure in drafted if failure.cause.kind not in _UNEXPLAINED]
@@ -48,8 +48,11 @@ def export_failures(compiled: CompileLog) -> list[Failure]:
             distinct[key] = failure
     told = {failure.cause.detail for failure in failures}
     stops = [f.cause.detail for f in drafted if f not in known and f.cause.detail not in told]
-    if failures and (reason := export.undrafted or "".join(stops[:1])):
-        failures[0].summary += f" There may be more obstacles, as no draft got through: {reason}"
+    if failures and stops:
+        failures[0].summary += f" There may be more obstacles, as no draft got through: {stops[0]}"
+    if failures and not (export.drafts or export.is_build):
+        other_mode = " `strict=False` is among them." if export.strict else ""
+        failures[-1].fix = f"{failures[-1].fix} {_LOOK_FURTHER}{other_mode}".lstrip()
     return list(distinct.values())
 
 

@@ -319,10 +319,10 @@ def _gradients(trial: Trial, outputs: Sequence[Named]) -> list[Named]:
     roots = [output for _, output in outputs if output.requires_grad]
     sent = [cotangent(name, output) for name, output in outputs if output.requires_grad]
     inputs = [tensor for _, tensor in trial.inputs]
-    # A backward that is first compiled without `retain_graph` refuses it ever after, so
-    # asking for it leaves the user both choices.
+    # The history of a tensor from before the call must outlast this backward.
+    retain = any(tensor.grad_fn is not None for tensor in inputs)
     try:
-        found = trial.backward(roots, inputs, sent, retain=True)
+        found = trial.backward(roots, inputs, sent, retain)
     except RuntimeError as error:
         if "donated buffer" not in str(error):
             raise

@@ -16,6 +16,7 @@ from jitlab.core.measure.diagnosis.bisect_kernel import KernelBisector
 from jitlab.core.measure.diagnosis.experiments import Experiments
 from jitlab.core.measure.diagnosis.late_hook import LateHook, late_hook
 from jitlab.core.measure.diagnosis.narrow import narrow
+from jitlab.core.measure.diagnosis.stages import first_bad_stage
 from jitlab.core.measure.diagnosis.wrong_line import (
     WrongLine,
     first_stale_line,
@@ -173,7 +174,8 @@ def _bisect(
         )
         return _at_line(culprit, wrong_line) if wrong_line else culprit
 
-    if backend == "eager" or fails(subject.with_backend("eager", **tracing)):
+    stage = first_bad_stage(backend, lambda each: fails(subject.with_backend(each, **tracing)))
+    if stage == "dynamo":
         line = inlined_custom_function(graphs)
         return _dropped_backward(line) if line else with_line(_DYNAMO)
     if comparer.trial.autocast:
@@ -185,7 +187,7 @@ def _bisect(
             nodes = (node for graph in graphs for node in graph.stages["dynamo"].nodes)
             blocks = [n.location for n in nodes if "enter_autocast" in n.target and n.location]
             return replace(_AUTOCAST, locations=blocks[:1], cause=Cause("backward-autocast"))
-    if backend == "aot_eager" or fails(subject.with_backend("aot_eager", **tracing)):
+    if stage == "aotautograd":
         return with_line(_AOT)
     variant.find_programs(lambda: comparer.observe(variant))
     bisector = KernelBisector(variant.programs(), lambda: comparer.observe(variant))

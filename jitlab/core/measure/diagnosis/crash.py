@@ -1,28 +1,35 @@
-"""Looks into a call of a target that has just raised."""
+"""Looks into an error of a target by running its graph again. None of the user's Python runs."""
 
 import contextlib
 import os
+import re
 import traceback
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
 
 from jitlab.core.capture.assemble.failures import place_failure, reword
-from jitlab.core.capture.live.scene import scene_of
+from jitlab.core.capture.live.operands import operand
 from jitlab.core.errors import JitlabError, first_line
 from jitlab.core.measure.diagnosis.experiments import Experiments, OutOfTime
 from jitlab.core.measure.diagnosis.narrow import narrow
+from jitlab.core.measure.diagnosis.stages import first_bad_stage
+from jitlab.core.replay import rebuild
+from jitlab.core.replay.graph_spec import GraphSpec
 from jitlab.core.report import Experiment, Failure
 from jitlab.core.report.causes import BreakKind
-from jitlab.core.source.locations import frames_of, locate
+from jitlab.core.source.locations import current_stack, frames_in, frames_of, is_library, locate
+from jitlab.core.targets.failed_graphs import FailedGraph
 from jitlab.core.targets.target import Target
-from jitlab.core.torch_api import hook_calls
-from jitlab.core.torch_api.options import backend_name
-from jitlab.core.trials.subject import Options, Subject, Variant
+from jitlab.core.torch_api import entrances, hook_calls
+from jitlab.core.torch_api.options import backend_name, for_torch, settings_of
+from jitlab.core.torch_api.settings import patched
+from jitlab.core.trials.subject import Options, Part, Subject, Variant
 from jitlab.core.trials.trial import Trial, silence, under_way
 
 MOST_BYTES = 2 << 30
-"""Of tensors in reach. The copy that undoes an experiment must not be what exhausts the memory."""
+"""Of inputs. The copy that undoes an experiment must not be what exhausts the memory."""
 _UNEXPLAINED = (
     "compiler-error",
     "operator-error",
@@ -36,46 +43,73 @@ _NEED_NO_TRIAL = (
     "no-headers",
     "no-triton",
     "limit",
-    "traced-again",
     "lazy-dynamic",
-    "forbidden-call",
-    "pinned-dynamic",
-    "dynamic-range",
+    "missed-handler",
 )
-_MAY_FAIL_IN_EAGER = ("exception", "misspelt", "wrong-argument")
 
 
-def investigate(target: Target, args: Any, kwargs: Any, failure: Failure) -> bool:
-    """Correct `failure` by running the call in private. It is true if eager gets through it."""
-    if not _may_experiment(failure):
-        return False
-    with contextlib.ExitStack() as stack:
-        subject = stack.enter_context(contextlib.closing(Subject(target.callable)))
-        try:
-            trial = stack.enter_context(Trial(subject, args, kwargs, waits=False))
-        except JitlabError as refusal:
-            failure.summary += (
-                f" It was not tried in eager, as that could have left a trace. {refusal}"
-            )
-            return False
-        stack.enter_context(silence())
-        error = _error_of(trial, subject.eager)
-        if error is not None:
-            _blame_code(failure, error)
-        elif failure.cause.kind in get_args(BreakKind):
-            return True
-        else:
-            failure.cause.experiments = [Experiment("eager", "eager", cured=True)]
-            if failure.cause.kind in _UNEXPLAINED:
-                _find_cause(
-                    trial, failure, has_symbols=bool(target.journal.compiles[-1].graphs.symbols)
-                )
+class _GraphSubject(Subject):
+    """A graph that is handed to backends directly, with no Dynamo."""
+
+    def __init__(self, graph: FailedGraph, target: Target) -> None:
+        self._graph = graph
+        self.interpreter = _Interpreter(self._module(), garbage_collect_values=False)
+        super().__init__(lambda *inputs: self.interpreter.run(*inputs))
+        self.name, self.parts = target.name, [Part(target.name, dict(target.options), target)]
+
+    def _module(self) -> torch.fx.GraphModule:
+        module = rebuild.module_of(self._graph.spec.body, gpu=True)
+        for node in module.graph.nodes:
+            node.stack_trace = self._graph.stack_traces.get(node.name, "")
+        return module
+
+    def variant(self, options: Options) -> Variant:
+        spec = _static(self._graph.spec) if options.get("dynamic") is False else self._graph.spec
+
+        def compile_and_run(*inputs: Any) -> Any:
+            compiler = entrances.entrance_of(torch.compile(lambda: None, **for_torch(options)))
+            assert compiler is not None
+            with patched(settings_of(options)), rebuild.compiling(spec, gpu=True) as examples:
+                compiled = compiler.compile_graph(self._module(), examples)
+            return compiled(*inputs)
+
+        return Variant(backend_name(options), compile_and_run)
+
+
+def _static(spec: GraphSpec) -> GraphSpec:
+    return replace(spec, inputs=spec.example_inputs(), symbols={})
+
+
+class _Interpreter(torch.fx.Interpreter):
+    """After an error, `node` is the one that raised."""
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        self.node, self.extra_traceback = n, False
+        return super().run_node(n)
+
+
+def investigate(target: Target, graph: FailedGraph, failure: Failure) -> None:
+    """Correct `failure` by running its graph on eager's operators, and with other options."""
+    if not _may_experiment(graph, failure):
+        return
+    subject = _GraphSubject(graph, target)
+    try:
+        with Trial(subject, graph.inputs, None, waits=False) as trial, silence():
+            if error := _error_of(trial, Variant("eager", subject.fn)):
+                if _is_of_an_imitation(error):
+                    return
+                _blame_code(failure, error, subject.interpreter)
+            else:
+                failure.cause.experiments = [Experiment("eager", "eager", cured=True)]
+                if graph.is_whole and failure.cause.kind in _UNEXPLAINED:
+                    _find_cause(trial, failure, has_symbols=bool(graph.spec.symbols))
+    except JitlabError as refusal:
+        failure.summary += f" Its graph was not run again. {refusal}"
+        return
     reword(failure, target.name)
-    return error is None
 
 
-def _may_experiment(failure: Failure) -> bool:
-    kind = failure.cause.kind
+def _may_experiment(graph: FailedGraph, failure: Failure) -> bool:
     # One rank that runs a collective alone would wait for the others for ever.
     in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
     if os.environ.get("JITLAB_EXPERIMENTS") == "0" or under_way.get() or in_a_job:
@@ -84,7 +118,11 @@ def _may_experiment(failure: Failure) -> bool:
         return False
     if "out of memory" in failure.message or "device-side assert" in failure.message:
         return False
-    return kind in _MAY_FAIL_IN_EAGER or kind not in (*_NEED_NO_TRIAL, *get_args(BreakKind))
+    nbytes = sum(each.nbytes for each in graph.inputs if isinstance(each, torch.Tensor))
+    return nbytes <= MOST_BYTES and failure.cause.kind not in (
+        *_NEED_NO_TRIAL,
+        *get_args(BreakKind),
+    )
 
 
 def _error_of(trial: Trial, variant: Variant) -> Exception | None:
@@ -97,11 +135,25 @@ def _error_of(trial: Trial, variant: Variant) -> Exception | None:
     return None
 
 
-def _blame_code(failure: Failure, error: Exception) -> None:
-    failure.cause = scene_of(error).cause
-    failure.cause.kind, failure.cause.detail = "eager-error", first_line(error)
-    failure.cause.experiments = [Experiment("eager", "eager", cured=False)]
-    place_failure(failure, frames_of(traceback.walk_tb(error.__traceback__)))
+def _is_of_an_imitation(error: Exception) -> bool:
+    """Whether it comes from Dynamo's stand-in for NumPy or the like, which eager does not run."""
+    files = (frame.file for frame in frames_of(traceback.walk_tb(error.__traceback__)))
+    return any(re.search(r"torch/(_numpy/|_dynamo/(utils|polyfills))", file) for file in files)
+
+
+def _blame_code(failure: Failure, error: Exception, interpreter: _Interpreter) -> None:
+    cause, node = failure.cause, interpreter.node
+    cause.kind, cause.detail = "eager-error", first_line(error)
+    cause.experiments = [Experiment("eager", "eager", cured=False)]
+    if not cause.operands:  # An error at run time has no scene.
+        # Dynamo names a node after its variable, and an input after its source.
+        names = {each: re.sub(r"^[lg]_+|_$", "", each.name) for each in node.all_input_nodes}
+        cause.operands = [operand(name, interpreter.env[each]) for each, name in names.items()]
+        # A custom operator's kernel is the user's own code, though a graph calls it.
+        within = frames_of(traceback.walk_tb(error.__traceback__))
+        own = [frame for frame in within if not is_library(frame.file)]
+        cause.expression = ""
+        place_failure(failure, [*current_stack(), *frames_in(node.stack_trace or ""), *own])
 
 
 def _find_cause(trial: Trial, failure: Failure, has_symbols: bool) -> None:
@@ -110,20 +162,23 @@ def _find_cause(trial: Trial, failure: Failure, has_symbols: bool) -> None:
     def fails(options: Options) -> bool:
         return _error_of(trial, subject.variant(options)) is not None
 
+    def fails_with(backend: str) -> bool:
+        return not experiments.run("stage", f"`--backend {backend}`", subject.with_backend(backend))
+
     experiments = Experiments(trial, subject.options, fails)
     suspect = None
     with contextlib.suppress(OutOfTime):
-        # The user's graph may have become dynamic over several calls, and a fresh one is not.
-        if has_symbols and not subject.options.get("dynamic"):
-            if experiments.run("option", "`--no-dynamic`", subject.options | {"dynamic": False}):
-                cause.kind, cause.callee = (
-                    "option",
-                    "dynamic sizes, which a change of size has turned on",
-                )
-        elif experiments.is_cured():
-            experiments.log.append(Experiment("option", "a fresh compile", cured=True))
-        if not any(each.cured for each in experiments.log):
-            suspect = narrow(experiments, in_inductor=_try_stages(experiments))
+        if experiments.is_cured():
+            return  # The fault needs something of Dynamo's, or of the first run.
+        static = subject.options | {"dynamic": False}
+        if has_symbols and experiments.run("option", "`--no-dynamic`", static):
+            by_itself = (
+                "" if subject.options.get("dynamic") else ", which a change of size has turned on"
+            )
+            cause.kind, cause.callee = "option", f"dynamic sizes{by_itself}"
+        else:
+            stage = first_bad_stage(backend_name(subject.options), fails_with)
+            suspect = narrow(experiments, in_inductor=stage is None)
     cause.experiments += experiments.log
     if suspect:
         found = suspect.cause
@@ -133,14 +188,3 @@ def _find_cause(trial: Trial, failure: Failure, has_symbols: bool) -> None:
             cause.expression = ""
             place_failure(failure, suspect.stack)
         failure.culprit = found.related or failure.culprit
-
-
-def _try_stages(experiments: Experiments) -> bool:
-    """Whether all the backends that stop sooner than the user's are free of the fault."""
-    subject, stages = experiments.trial.subject, ["eager", "aot_eager"]
-    own = backend_name(experiments.options)
-    sooner = stages[: stages.index(own)] if own in stages else stages
-    return all(
-        experiments.run("stage", f"`--backend {each}`", subject.with_backend(each))
-        for each in sooner
-    )

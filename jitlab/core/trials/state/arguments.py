@@ -31,7 +31,7 @@ class Arguments:
             )
         if not isinstance(kwargs, Mapping | None):
             raise UsageError(f"`kwargs` must be a dict, not a {type(kwargs).__name__}.")
-        self._names = [*_positional_names(fn, len(args)), *(kwargs or {})]
+        self._names = [*positional_names(fn, len(args)), *(kwargs or {})]
         self._keywords = list(kwargs or {})
         self._given = [*args, *(kwargs or {}).values()]
         self.named: list[tuple[str, Any]] = []
@@ -159,7 +159,7 @@ def _require_copyable(name: str, value: Any) -> None:
         ) from error
 
 
-def _positional_names(fn: Callable[..., Any], count: int) -> list[str]:
+def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
     try:
         signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
         parameters = list(signature.parameters.values())

@@ -1,12 +1,11 @@
 """The one answer to "what does this object hold", each part named as the user would write it."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from jitlab.core.torch_api import tensor_internals
 from jitlab.core.trials.state import object_members
 from jitlab.core.trials.state.pieces import own_attributes
 
@@ -14,10 +13,7 @@ Named = tuple[str, Any]
 
 
 def children(name: str, value: Any) -> Iterator[Named]:
-    """The items of a container, and the attributes of a record or a tensor.
-
-    A module's parameters, buffers and layers count as its attributes. No code of a record runs.
-    """
+    """The items of a container, and the attributes of a record or a tensor."""
     if isinstance(value, object_members.MAPPINGS):
         yield from object_members.entries(name, value, attributes=False)
     elif isinstance(value, object_members.SEQUENCES):
@@ -25,7 +21,7 @@ def children(name: str, value: Any) -> Iterator[Named]:
     if isinstance(value, torch.Tensor):
         yield from object_members.entries(name, own_attributes(value), attributes=True)
     elif object_members.is_record(value):
-        yield from object_members.entries(name, _attributes(value), attributes=True)
+        yield from object_members.entries(name, object_members.attributes(value), attributes=True)
 
 
 def descendants(
@@ -39,16 +35,3 @@ def descendants(
         if type(value) not in object_members.ATOMS and id(value) not in seen and enters(value):
             seen[id(value)] = value
             waiting.extend(children(*found))
-
-
-def _attributes(record: Any) -> Mapping[str, Any]:
-    found = dict(vars(record)) if type(record).__dictoffset__ else {}
-    for slot in object_members.slots(record):
-        try:
-            found[slot] = object.__getattribute__(record, slot)
-        except AttributeError:  # The slot is empty.
-            continue
-    if isinstance(record, torch.nn.Module):
-        for table in tensor_internals.MODULE_MEMBERS:
-            found |= found.pop(table, {}).items()  # A TorchScript module's are no dicts.
-    return found

@@ -85,6 +85,20 @@ def slots(value: Any) -> list[str]:
     ]
 
 
+def attributes(record: Any) -> dict[str, Any]:
+    """A record's attributes. A module's parameters, buffers and layers count among them."""
+    found = dict(vars(record)) if type(record).__dictoffset__ else {}
+    for slot in slots(record):
+        try:
+            found[slot] = object.__getattribute__(record, slot)
+        except AttributeError:  # The slot is empty.
+            continue
+    if isinstance(record, torch.nn.Module):
+        for table in tensor_internals.MODULE_MEMBERS:
+            found |= found.pop(table, {}).items()  # A TorchScript module's are no dicts.
+    return found
+
+
 def label(owner: str, key: Any, attribute: bool = False) -> str:
     if attribute and str(key).isdigit():  # A layer of a `Sequential` or a `ModuleList`.
         return f"{owner}[{key}]"

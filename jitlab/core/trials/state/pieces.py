@@ -61,6 +61,9 @@ class Holder(Restorable):
         """What it referred to when it was found."""
         return list(itertools.zip_longest(self._keys, self._values))
 
+    def members_now(self) -> Members:
+        return list(itertools.zip_longest(*self._read()))
+
     def changed(self) -> bool:
         keys, values = self._read()
         return not (_identical(keys, self._keys) and _identical(values, self._values))

@@ -12,15 +12,11 @@ from jitlab.experiments.fix.rewrites import names
 
 
 def corrected(problem: Problem) -> Iterator[Candidate]:
-    """Only a program that defines the operator anew at each run can be tried with another."""
-    own = problem.runner.program.own
-    if own is None or "custom_op" not in own.code or not (text := problem.text_of(own.file)):
-        return
     with silence():
         suspect = faulty_operator(problem.runner.trial, [])
-    if suspect is None:
+    if suspect is None or not (found := problem.at(suspect.cause.related)):
         return
-    cause = suspect.cause
+    cause, text = suspect.cause, found[0]
     for kernel in (each for each in ast.walk(text.tree) if isinstance(each, ast.FunctionDef)):
         for made in (each for each in kernel.decorator_list if cause.callee in text.of(each)):
             declared = [
@@ -30,7 +26,9 @@ def corrected(problem: Problem) -> Iterator[Candidate]:
                 listed = [*map(text.of, getattr(declared[0], "elts", ())), f'"{cause.detail}"']
                 new = f"({', '.join(listed)}{'' if listed[1:] else ','})"
                 splice = text.instead_of(declared[0], new)
-                yield Candidate(f"Declare that it writes to `{cause.detail}`", edit(text, [splice]))
+                live = {kernel.name: f"redeclared({kernel.name}, {new})"}
+                change = edit(text, [splice], assignments=live)
+                yield Candidate(f"Declare that it writes to `{cause.detail}`", change)
             elif cause.kind == "undeclared-alias":
                 yield Candidate("Return a copy", edit(text, _returning(kernel, "clone", text)))
             elif cause.detail.startswith("strides"):

@@ -4,6 +4,8 @@ import ast
 import re
 from collections.abc import Iterator
 
+import torch
+
 from jitlab.experiments.fix.change import Candidate, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
@@ -59,7 +61,13 @@ def tensor_learning_rate(problem: Problem) -> Iterator[Candidate]:
             text.instead_of(each, f"torch.tensor({text.of(each)}, dtype=torch.float64)")
             for each in rates
         ]
-        yield Candidate("Make the learning rate a tensor", edit(text, splices))
+        live = {
+            rate: f"lasting_scalar({rate!r}).fill_({rate})"
+            for name, each in problem.runner.trial.state.objects.values()
+            if isinstance(each, torch.optim.Optimizer)
+            for rate in (f"{name}.param_groups[{n}]['lr']" for n in range(len(each.param_groups)))
+        }
+        yield Candidate("Make the learning rate a tensor", edit(text, splices, assignments=live))
 
 
 def arange(problem: Problem) -> Iterator[Candidate]:

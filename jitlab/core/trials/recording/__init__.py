@@ -1,0 +1,1 @@
+"""Keeps a few of a program's calls into compiled code, so that trials can make them again."""

@@ -1,0 +1,152 @@
+"""One call into compiled code: its arguments, its modes and the Python state that it found."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from jitlab.core.torch_api import tensor_internals
+from jitlab.core.trials.modes import Modes
+from jitlab.core.trials.recording.copies import MOST_MEMBERS, UNKNOWN, Copier, Rebuilder
+from jitlab.core.trials.state import pieces
+from jitlab.core.trials.state.arguments import positional_names
+from jitlab.core.trials.state.children import Named
+from jitlab.core.trials.state.reach import Reach
+
+_MOST_OBJECTS = 50_000
+"""The walk is breadth first, so what it leaves out is the depths of a data set."""
+_ENTRY = "_compiled_call_impl"
+"""Through this attribute a module is compiled. A trial may have put its own there."""
+
+State = dict[tuple[str, int], pieces.Members]
+"""The copied members of each piece, by its name and its number among those of that name."""
+
+
+class RecordedCall:
+    """The parameters and the other tensors of the state are not copied: a replay uses today's."""
+
+    def __init__(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        copier: Copier,
+        state: State | None = None,
+    ) -> None:
+        """`state` is that of an earlier call, if all the guards on it have passed again."""
+        self.name, self.modes, self._keywords = name, Modes.now(), list(kwargs)
+        named = [*zip(positional_names(fn, len(args)), args, strict=True), *kwargs.items()]
+        with tensor_internals.unobserved():
+            self._fn = copier.refer_to(fn)
+            self._arguments = {key: copier.copy(value, deep=True) for key, value in named}
+            self.state = _state([*named, (name, fn)], copier) if state is None else state
+            copier.finish()
+        self.nbytes = copier.nbytes
+
+    def replayable(self) -> "Replayable | None":
+        """It is None if the function or one of the arguments has been freed."""
+        rebuilder = Rebuilder()
+        fn = rebuilder.rebuild(self._fn)
+        named = {key: rebuilder.rebuild(value) for key, value in self._arguments.items()}
+        if any(each is UNKNOWN for each in (fn, *named.values())):
+            return None
+        now = Reach([*named.items(), (self.name, fn)])
+        changes = list(self._changes(now, rebuilder))
+        earlier = [
+            (f"an earlier member of {piece.name}", value)
+            for piece, members in changes
+            for _, value in members
+            if id(value) not in now.objects
+        ]
+        roots = [(self.name, fn), *earlier]
+        return Replayable(self.name, fn, named, self._keywords, self.modes, changes, roots)
+
+    def _changes(
+        self, now: Reach, rebuilder: Rebuilder
+    ) -> Iterator[tuple[pieces.Holder, pieces.Members]]:
+        for name, piece in _holders(now):
+            if (copied := self.state.get(name)) is None:
+                continue
+            present, wanted = _by_key(piece.members()), []
+            for index, (copied_key, copied_value) in enumerate(copied):
+                key = rebuilder.rebuild(copied_key)
+                here = present.get(_place(index, key), UNKNOWN)
+                value = rebuilder.rebuild(copied_value, here)
+                value = UNKNOWN if value is here or id(value) in now.opaque else value
+                if key is not UNKNOWN and not (value is here is UNKNOWN):
+                    wanted.append((key, value))
+            if len(wanted) != len(present) or any(value is not UNKNOWN for _, value in wanted):
+                yield piece, wanted
+
+
+@dataclass
+class Replayable:
+    """A recorded call with live objects. It may be made only within a trial of `roots`."""
+
+    name: str
+    fn: Callable[..., Any]
+    arguments: dict[str, Any]
+    keywords: list[str]
+    modes: Modes
+    changes: list[tuple[pieces.Holder, pieces.Members]]
+    """What differed from today. A member that is `UNKNOWN` stays as it is."""
+    roots: list[Named]
+    """What it reaches besides its arguments, with the objects that were there at the time."""
+
+    @contextlib.contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        for piece, members in self.changes:
+            present = _by_key(piece.members_now())
+            places = ((key, value, _place(n, key)) for n, (key, value) in enumerate(members))
+            wanted = [
+                (key, present[place] if value is UNKNOWN else value)
+                for key, value, place in places
+                if not _is_entry(key) and (value is not UNKNOWN or place in present)
+            ]
+            piece.hold([*wanted, *([(_ENTRY, present[_ENTRY])] if _ENTRY in present else [])])
+        with self.modes.entered():
+            yield
+
+    def call(self, arguments: Mapping[str, Any]) -> Any:
+        args = [value for key, value in arguments.items() if key not in self.keywords]
+        return self.fn(*args, **{key: arguments[key] for key in self.keywords})
+
+
+def _state(roots: list[Named], copier: Copier) -> State:
+    found, state = Reach(roots, _MOST_OBJECTS), State()
+    objects = (value for _, value in found.objects.values())
+    steps = found.is_mentioned(".grad") or any(
+        issubclass(type(each), torch.optim.Optimizer) for each in objects
+    )
+    for name, piece in _holders(found):
+        is_gradient = piece.key == "grad" and isinstance(piece.owner, torch.Tensor)
+        if (steps or not is_gradient) and len(members := piece.members()) <= MOST_MEMBERS:
+            state[name] = [(copier.copy(k, False), copier.copy(v, is_gradient)) for k, v in members]
+    return state
+
+
+def _holders(found: Reach) -> Iterator[tuple[tuple[str, int], pieces.Holder]]:
+    """A piece with no owner is left out: it is a setting of the process, or a place in a file."""
+    counts = collections.Counter[str]()
+    for piece in found.pieces:
+        if isinstance(piece, pieces.Holder) and piece.owner is not None:
+            name = f"{type(piece).__name__} {piece.name}"
+            counts[name] += 1
+            yield (name, counts[name]), piece
+
+
+def _by_key(members: pieces.Members) -> dict[Any, Any]:
+    return {_place(index, key): value for index, (key, value) in enumerate(members)}
+
+
+def _place(index: int, key: Any) -> Any:
+    """The members of a list have no keys, and go by position."""
+    return ("position", index) if key is None else key
+
+
+def _is_entry(key: Any) -> bool:
+    return type(key) is str and key == _ENTRY

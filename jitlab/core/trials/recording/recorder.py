@@ -1,0 +1,155 @@
+"""Chooses the calls that are kept, within a number of bytes for the whole process."""
+
+import contextlib
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jitlab.core.capture.compile_log import CompileLog
+from jitlab.core.capture.listener import listener
+from jitlab.core.errors import first_line
+from jitlab.core.targets import call_wrappers
+from jitlab.core.targets.target import Occasion, Target
+from jitlab.core.torch_api import entrances, frames
+from jitlab.core.torch_api.trace_records import Kind
+from jitlab.core.trials.recording.copies import Copier, NotRecorded
+from jitlab.core.trials.recording.recorded_call import RecordedCall, Replayable
+from jitlab.core.trials.trial import under_way
+
+MOST_BYTES = 256 << 20
+"""Of all recorded calls together. The calls of the oldest function make room for new ones."""
+_MOST = {"next": 2, "first": 4, "compile": 10}
+"""How many calls of one function are kept for each kind of occasion."""
+_MARK = "jitlab_recorded"
+
+_numbers = itertools.count()
+_all_calls: weakref.WeakSet["_Calls"] = weakref.WeakSet()
+
+
+class _Calls:
+    """The recorded calls of one function or module, each with its number in the process."""
+
+    def __init__(self) -> None:
+        self.kept: list[tuple[int, RecordedCall]] = []
+        self.left = dict(_MOST)
+        self.lost = ""
+        """Why some call is not there."""
+        _all_calls.add(self)
+
+
+class CallRecorder:
+    """The calls of a cell's targets, or of all that a script compiles."""
+
+    def __init__(self, keeps_alive: bool = False) -> None:
+        """With `keeps_alive`, the models that the calls use are not freed before `let_go`."""
+        self._keeps_alive, self._held = keeps_alive, list[object]()
+        self._of_targets: weakref.WeakKeyDictionary[Target, _Calls] = weakref.WeakKeyDictionary()
+        self._of_others: dict[object, _Calls] = {}
+
+    def follow(self, target: Target) -> None:
+        """Record its calls, in whichever cell they are made, for as long as it lives."""
+        target.on_call = self._see
+
+    @contextlib.contextmanager
+    def following_all(self) -> Iterator[None]:
+        """Record the calls into anything compiled. A recording of the trace must be open."""
+
+        def see_compile(compiled: CompileLog, kind: Kind) -> None:
+            if kind is Kind.BEGIN:
+                self._see("compile")
+
+        def see_call(*_: object) -> None:
+            self._see("next")
+
+        with listener.following(see_compile), entrances.watched(see_call):
+            yield
+
+    def _see(self, occasion: Occasion) -> bool:
+        """Record the running call if it is wanted. It is true if the next one is wanted too."""
+        # The compile of `--check` is the one that the user's own call would have made.
+        running = None if under_way.get() and occasion != "compile" else _outermost_call()
+        if running is None:
+            return False
+        frame, source = running
+        if isinstance(source, Target):
+            calls = self._of_targets.get(source) or self._of_targets.setdefault(source, _Calls())
+        else:
+            calls = self._of_others.get(source.key) or self._of_others.setdefault(
+                source.key, _Calls()
+            )
+        if calls.left[occasion] and (occasion != "next" or calls.kept):
+            self._record(calls, frame, source, occasion)
+        return bool(calls.left["next"] and calls.kept)
+
+    def _record(
+        self, calls: _Calls, frame: types.FrameType, source: Any, occasion: Occasion
+    ) -> None:
+        variables = frame.f_locals
+        number, earlier = variables.get(_MARK, (None, None))
+        if number is not None and (occasion != "compile" or earlier != "next"):
+            return
+        if (
+            number is not None
+        ):  # It was taken for a call like the last, and has turned out not to be.
+            calls.kept = [each for each in calls.kept if each[0] != number]
+            calls.left["next"] += 1
+        variables[_MARK] = (number := next(_numbers)), occasion
+        calls.left[occasion] -= 1
+        fn: Callable[..., Any] = source.callable if isinstance(source, Target) else source.wrapper()
+        state = calls.kept[-1][1].state if occasion == "next" else None
+        copier = Copier(MOST_BYTES - _nbytes(calls), self._held if self._keeps_alive else None)
+        try:
+            call = RecordedCall(
+                source.name, fn, variables["args"], variables["kwargs"], copier, state
+            )
+        except Exception as error:  # The user's call matters more than its record.
+            why = str(error) if isinstance(error, NotRecorded) else first_line(error)
+            calls.lost = f"A call of `{source.name}` was not recorded: {why}."
+            return
+        calls.kept.append((number, call))
+        _make_room(calls)
+
+    def replayable(self) -> tuple[list[Replayable], list[str]]:
+        """The calls that can be made again, in their order, and why any others cannot."""
+        groups = [calls for target, calls in self._of_targets.items() if target.active]
+        groups += self._of_others.values()
+        found, notes = [], [calls.lost for calls in groups if calls.lost]
+        for _, call in sorted(each for calls in groups for each in calls.kept):
+            if replayable := call.replayable():
+                found.append(replayable)
+            else:
+                notes.append(f"A call of `{call.name}` was left out, as an argument of it is gone.")
+        return found, list(dict.fromkeys(notes))
+
+    def has_calls(self) -> bool:
+        return any(calls.kept or calls.lost for calls in self._of_targets.values())
+
+    def let_go(self) -> None:
+        """From now on, keep no model alive."""
+        self._held.clear()
+        self._keeps_alive = False
+
+
+def _outermost_call() -> tuple[types.FrameType, Target | entrances.Entrance] | None:
+    """The frame in which the user's code has entered compiled code. It has `args` and `kwargs`."""
+    found = None
+    for frame in frames.running():
+        source = call_wrappers.target_in(frame) or entrances.users_entrance_in(frame)
+        found = (frame, source) if source else found
+    return None if found and isinstance(found[1], Target) and found[1].private else found
+
+
+def _nbytes(calls: _Calls) -> int:
+    return sum(call.nbytes for _, call in calls.kept)
+
+
+def _make_room(newest: _Calls) -> None:
+    others = [calls for calls in _all_calls if calls.kept and calls is not newest]
+    for calls in sorted(others, key=lambda calls: calls.kept[-1][0]):
+        if sum(map(_nbytes, _all_calls)) <= MOST_BYTES:
+            return
+        name = calls.kept[0][1].name
+        calls.kept, calls.left = [], dict(_MOST)
+        calls.lost = f"The calls of `{name}` have made room for later ones. Call it again."
