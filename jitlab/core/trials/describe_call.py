@@ -11,6 +11,7 @@ import torch
 from jitlab.core.report.measurements import Call
 from jitlab.core.trials.state import object_members
 from jitlab.core.trials.state.arguments import Arguments
+from jitlab.core.trials.state.children import members
 from jitlab.core.trials.subject import Subject
 
 _MOST_SIZES = 6
@@ -51,9 +52,6 @@ def _sizes(name: str, value: Any, depth: int = 2) -> Iterator[str]:
     if isinstance(value, torch.Tensor):
         shape = "[nested]" if value.is_nested else list(value.shape)
         yield f"{name}: {str(value.dtype).removeprefix('torch.')}{shape}"
-    elif depth and isinstance(value, Mapping):
-        for label, item in object_members.entries(name, dict(value), attributes=False):
-            yield from _sizes(label, item, depth - 1)
-    elif depth and isinstance(value, list | tuple):
-        for label, item in object_members.items(name, value):
+    elif depth:
+        for label, item in members(name, dict(value) if isinstance(value, Mapping) else value):
             yield from _sizes(label, item, depth - 1)

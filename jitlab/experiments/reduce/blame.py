@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from jitlab.core.findings._error_advice import word
 from jitlab.core.measure.diagnosis.narrow import faulty_operator, part_at_fault
+from jitlab.core.measure.diagnosis.stages import STAGES, sooner_backends
 from jitlab.core.report.measurements import Check
 from jitlab.core.report.reduction import Reduction
 from jitlab.core.torch_api.compiler_parts import CompilerPart
@@ -12,17 +13,16 @@ from jitlab.experiments.reduce import graph_cases, quick_comparison
 from jitlab.experiments.reduce.case import Case
 from jitlab.experiments.reduce.original import Original
 from jitlab.experiments.reduce.script import write
-from jitlab.experiments.reduce.shrink import backend_of, sooner_backends, with_backend
+from jitlab.experiments.reduce.shrink import backend_of, with_backend
 from jitlab.experiments.reduce.symptoms import Symptom
 from jitlab.experiments.reduce.trials import Parts, Trials
 
-_STAGES = {"eager": "dynamo", "aot_eager": "aotautograd"}
 _NAMES = {"eager": "Dynamo", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
 
 
 def name_stage(result: Reduction, case: Case, trials: Trials) -> None:
     own = backend_of(case)
-    name, sooner = _NAMES.get(own, f"the backend `{own}`"), sooner_backends(case)[-1:]
+    name, sooner = _NAMES.get(own, f"the backend `{own}`"), sooner_backends(own)[-1:]
     if not sooner:
         text = 'It fails in Dynamo: `backend="eager"` only replays the trace.'
     elif trials.run(with_backend(case, sooner[0])).passes:
@@ -30,7 +30,7 @@ def name_stage(result: Reduction, case: Case, trials: Trials) -> None:
     else:
         result.blame.append(f'With `backend="{sooner[0]}"` the script fails in another way.')
         return
-    result.stage = _STAGES.get(own, own)
+    result.stage = STAGES.get(own, own)
     result.blame.append(text)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from jitlab.core.measure.diagnosis.stages import sooner_backends
 from jitlab.core.progress import OnProgress
 from jitlab.experiments.reduce import operands, source_edits
 from jitlab.experiments.reduce.carried_values import CarriedValues, Removal
@@ -21,7 +22,6 @@ from jitlab.experiments.reduce.trials import TrialResult, Trials
 
 T = TypeVar("T")
 
-SOONER_BACKENDS = ("eager", "aot_eager")
 _SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384, 65536)
 
 
@@ -37,14 +37,6 @@ def backend_of(case: Case) -> str:
 def with_backend(case: Case, backend: str) -> Case:
     kept = {name: code for name, code in case.options.items() if name in ("dynamic", "fullgraph")}
     return replace(case, options={"backend": repr(backend), **kept})
-
-
-def sooner_backends(case: Case) -> tuple[str, ...]:
-    """The backends that stop before the case's own, the soonest first."""
-    own = backend_of(case)
-    return (
-        SOONER_BACKENDS[: SOONER_BACKENDS.index(own)] if own in SOONER_BACKENDS else SOONER_BACKENDS
-    )
 
 
 def fewer(items: Sequence[T], is_enough: Callable[[list[T]], bool], least: int = 0) -> None:
@@ -117,7 +109,7 @@ class Shrinker:
 
     def _backend(self) -> None:
         """With no kernels to build, each later trial is quicker."""
-        for backend in reversed(sooner_backends(self.best)):
+        for backend in reversed(sooner_backends(backend_of(self.best))):
             if not self._keeps(with_backend(self.best, backend)):
                 return
 

@@ -20,6 +20,7 @@ from jitlab.core.measure.correctness.unused_outputs import Sources, sources_of
 from jitlab.core.report.measurements import Aspect
 from jitlab.core.torch_api import cuda_graphs, tensor_internals
 from jitlab.core.trials.state import object_members, pieces
+from jitlab.core.trials.state.children import children, members
 from jitlab.core.trials.state.reach import autograd_nodes
 from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.core.trials.subject import Variant
@@ -245,9 +246,7 @@ def flatten(
     if isinstance(value, torch.Tensor):
         yield name, value
         if id(value) not in known and id(value) not in within:
-            attributes = pieces.own_attributes(value).items()
-            public = {key: part for key, part in attributes if not key.startswith("_")}
-            parts += object_members.entries(name, public, attributes=True)
+            parts += (each for each in children(name, value) if not each[0].startswith(f"{name}._"))
     elif isinstance(value, np.ndarray | np.generic | float):
         yield name, value
     elif type(value) in object_members.ATOMS or isinstance(value, _SPELT_OUT):
@@ -256,15 +255,12 @@ def flatten(
         yield name, f"`{known[id(value)][0]}` itself"
     elif id(value) in within:
         yield name, f"the {kind} that contains it"
-    elif isinstance(value, dict):
-        yield name, Outline(f"a {kind} of {len(value)}")
-        parts += object_members.entries(name, value, attributes=False)
     elif type(value) is list and (numbers := python_numbers.listed(value)) is not None:
         yield name, Outline(f"a {kind} of {len(value)}")
         yield f"{name}[:]", numbers.numpy().view(_Listed)
-    elif isinstance(value, object_members.SEQUENCES):
+    elif isinstance(value, (dict, *object_members.SEQUENCES)):
         yield name, Outline(f"a {kind} of {len(value)}")
-        parts += object_members.items(name, value)
+        parts += members(name, value)
     elif isinstance(value, Iterator):
         yield name, Outline("an iterator")
     elif isinstance(value, types.FunctionType | types.MethodType):
@@ -275,11 +271,7 @@ def flatten(
         yield name, repr(value)  # A path, a date or a fraction, say.
     else:
         yield name, Outline(f"a {kind}")
-        if object_members.is_record(value):
-            found = {slot: getattr(value, slot, None) for slot in object_members.slots(value)}
-            parts += object_members.entries(
-                name, found | getattr(value, "__dict__", {}), attributes=True
-            )
+        parts += children(name, value)
     for part_name, part in parts:
         yield from flatten(part_name, part, known, (*within, id(value)))
 

@@ -17,6 +17,7 @@ from jitlab.core.errors import UsageError
 from jitlab.core.source.locations import is_library
 from jitlab.core.torch_api import tensor_internals
 from jitlab.core.trials.state import object_members
+from jitlab.core.trials.state.children import members
 from jitlab.core.trials.state.pieces import is_dense
 
 
@@ -124,14 +125,11 @@ def _rebuild(name: str, value: Any, change: Callable[[str, Any], Any], depth: in
     named_tuple = isinstance(value, tuple) and hasattr(value, "_make")
     if depth > 8 or not (type(value) in (list, tuple, dict) or named_tuple):
         return value if type(value) in object_members.ATOMS else change(name, value)
-    is_dict = isinstance(value, dict)
-    parts = list(
-        object_members.entries(name, value, False) if is_dict else object_members.items(name, value)
-    )
+    parts = list(members(name, value))
     new = [_rebuild(part_name, part, change, depth + 1) for part_name, part in parts]
     if all(after is before for after, (_, before) in zip(new, parts, strict=True)):
         return value
-    if is_dict:
+    if isinstance(value, dict):
         return dict(zip(value, new, strict=True))
     return value._make(new) if named_tuple else type(value)(new)
 

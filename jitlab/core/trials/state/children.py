@@ -14,14 +14,19 @@ Named = tuple[str, Any]
 
 def children(name: str, value: Any) -> Iterator[Named]:
     """The items of a container, and the attributes of a record or a tensor."""
-    if isinstance(value, object_members.MAPPINGS):
-        yield from object_members.entries(name, value, attributes=False)
-    elif isinstance(value, object_members.SEQUENCES):
-        yield from object_members.items(name, value)
+    yield from members(name, value)
     if isinstance(value, torch.Tensor):
         yield from object_members.entries(name, own_attributes(value), attributes=True)
     elif object_members.is_record(value):
         yield from object_members.entries(name, object_members.attributes(value), attributes=True)
+
+
+def members(name: str, value: Any) -> Iterator[Named]:
+    """The items of a container alone. One such as a model's output has them as attributes too."""
+    if isinstance(value, object_members.MAPPINGS):
+        yield from object_members.entries(name, value, attributes=False)
+    elif isinstance(value, object_members.SEQUENCES):
+        yield from object_members.items(name, value)
 
 
 def descendants(
