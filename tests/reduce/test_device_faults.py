@@ -37,7 +37,7 @@ LOOKUPS = {
     "take": lambda n: TABLE.take(one(4 * n)),
     "cross_entropy": lambda n: F.cross_entropy(TABLE[:2], torch.tensor([n, -100])),
     "binary_cross_entropy": lambda n: F.binary_cross_entropy(one(n / 4), one(1.0)),
-    "bernoulli": lambda n: torch.bernoulli(one(n / 4)),
+    "bernoulli": lambda n: torch.bernoulli(one(n / 4)) + TABLE.clone().bernoulli_(),
     "multinomial": lambda n: torch.multinomial(one(float(n)), 1),
     "assert": lambda n: torch._assert_async(one(n) > 0),
     "repeat_interleave": lambda n: one(1).repeat_interleave(one(n), output_size=2),

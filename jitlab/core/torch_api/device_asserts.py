@@ -59,9 +59,10 @@ class AssertsOnHost(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(op, "namespace", "") == "aten":
-            names = (argument.name for argument in op._schema.arguments)
+            given = {each.name: each.default_value for each in op._schema.arguments}
+            given |= dict(zip(given, args, strict=False)) | kwargs
             name = op._opname.removesuffix("_")
-            for what, values, low, high in _ranges(name, dict(zip(names, args)) | kwargs):  # noqa: B905
+            for what, values, low, high in _ranges(name, given):
                 is_real = type(values) in (torch.Tensor, torch.nn.Parameter) and not values.is_meta
                 if is_real and not ((values >= low) & (values <= high)).all():
                     raise WouldAssert(f"`{name}` would get {what} that is not in [{low}, {high}].")
@@ -82,8 +83,7 @@ def _ranges(name: str, given: Mapping[str, Any]) -> Iterator[_Range]:
     elif name == "binary_cross_entropy":
         yield from (_Range("a probability", given[key], 0, 1) for key in ("self", "target"))
     elif name == "bernoulli" and torch.is_tensor(odds := given.get("p", source)):
-        if "p" in given or len(given.keys() - {"generator"}) == 1:
-            yield _Range("a probability", odds, 0, 1)
+        yield _Range("a probability", odds, 0, 1)
     elif name in ("_assert_async", "_functional_assert_async"):
         yield _Range("a condition", (source != 0).long(), 1, 1)
     elif name == "multinomial":
