@@ -41,13 +41,14 @@ OBSERVERS = Observers(
         ([Kind.BEGIN], target.name_variables, "the names of the variables"),
         ([Kind.BEGIN], target.tell_of_compile, "the record of the call"),
         ([Kind.BEGIN], live.find_followed, "the break that led to a compile"),
-        ([Kind.RECOMPILE], changed_values.read_changed_values, "the values that changed"),
+        ([Kind.RECOMPILE, Kind.END], changed_values.read_changed_values, "the values that changed"),
         ([Kind.START], torch_warnings.listen, "torch's warnings"),
         ([Kind.START], hooks.scan_frame, "the hooks"),
         ([Kind.BREAK], live.read_break_scene, "the operands at a graph break"),
         ([Kind.PHASE], hooks.log_inlined_calls, "the order of the hooks"),
         ([Kind.BREAK], hooks.note_break, "the hooks"),
         ([Kind.DYNAMO], live.read_dynamo_nodes, "the exact lines of the nodes"),
+        ([Kind.DYNAMO], changed_values.note_writes, "the state that the code changes"),
         ([Kind.DYNAMO], live.take_graph_spec, "the graph for a preview"),
         ([Kind.DYNAMO], hooks.guard_global_hooks, "the guards on global hooks"),
         ([Kind.DYNAMO], hooks.find_intermediates, "the hooks"),
@@ -57,6 +58,7 @@ OBSERVERS = Observers(
         ([*STAGES], live.link_graph, "the exact lines of the nodes"),
         ([Kind.PROGRAM], live.link_program, "the exact lines of the kernels"),
         ([Kind.GUARDS], live.read_traced_code, "the traced source and bytecode"),
+        ([Kind.GUARDS], changed_values.note_frozen_generators, "the check on private generators"),
         ([Kind.GUARDS], live.time_guards, "the time of the guards"),
         ([Kind.GUARDS], target.charge_own_budget, "the target's own recompile budget"),
         # The hooks find the graph among Dynamo's globals, so they go before those are taken over.
@@ -87,6 +89,7 @@ OBSERVERS = Observers(
     # These run before a target's first call in each cell, and before its first after a new hook.
     before_call=[
         (stale_methods.look_before_call, "the check for stale code"),
+        (live.note_tensor_arguments, "the arguments of the call"),
         (hooks.scan_call, "the hooks"),
         (watches.watch_call, "the order of the hooks"),
     ],

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jitlab.core.capture.parse.guard_failures import Miss, read_misses
+from jitlab.core.capture.parse.guard_failures import Miss, read_misses, reasons_in_error
 from jitlab.core.capture.parse.inductor_output import phase_of
 from jitlab.core.capture.parse.phases import PhaseStack
 from jitlab.core.capture.parse.source_names import Names
 from jitlab.core.capture.parts import Parts
-from jitlab.core.report import Cause, Guard, GuardFailure, Kernel, Phase, Report, Stage
+from jitlab.core.report import Cause, Guard, GuardFailure, Kernel, Operand, Phase, Report, Stage
 from jitlab.core.source.locations import Frame, is_jitlab, is_torch, last_line_of
 from jitlab.core.torch_api.facts import ExampleInput, NodeFacts, ScheduleStep
 from jitlab.core.torch_api.trace_records import (
@@ -113,6 +113,10 @@ class FrameLog:
     """Whether any of its arguments is a tensor, or may hold one."""
     keys: dict[str, list[str]] = field(default_factory=dict)
     """The keys of each argument that is a dictionary."""
+    written: dict[str, Operand] = field(default_factory=dict)
+    """What the traced code changes, by its source."""
+    owner: "weakref.ref[Any] | None" = None
+    """The module whose method it is."""
     class_name: str = ""
     names: Names = field(default_factory=Names)
     lines: dict[str, dict[int, str]] = field(default_factory=dict)
@@ -232,6 +236,8 @@ class ExportLog:
     obstacles: list[Obstacle] = field(default_factory=list)
     drafts: list["CompileLog"] = field(default_factory=list)
     """If it failed, the exports that `draft_export` then made in private."""
+    violated: str = ""
+    """The constraints that it found violated, which its error may have failed to tell."""
     seconds: float = 0.0
     is_build: bool = False
     """AOTInductor has taken it up."""
@@ -285,6 +291,11 @@ class CompileLog:
     @property
     def was_interrupted(self) -> bool:
         return bool(self.outcome and self.outcome.error in ("KeyboardInterrupt", "SystemExit"))
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether `error_on_recompile` has forbidden it."""
+        return bool(self.outcome and (self.outcome.error or "").endswith("RecompileError"))
 
     @property
     def is_under_way(self) -> bool:
@@ -352,5 +363,7 @@ class CompileLog:
             case Kind.END:
                 self.outcome = Outcome()  # It has ended, even if the record cannot be read.
                 self.outcome = record.outcome()
+                if reasons := reasons_in_error(self.outcome.error, self.outcome.message):
+                    self.guards.reasons, self.guards.misses = reasons, list(read_misses(reasons))
             case Kind.BACKWARD_END:
                 self.times.backward_s.append(record.duration_s())

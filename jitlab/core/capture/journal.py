@@ -67,7 +67,11 @@ class Journal:
             with noting_gaps(gaps, what):
                 sections.append(describe(self))
         if self.target is not None:
-            sections.append(Report(targets=[replace(self.target, status=self._status(sections))]))
+            status = self._status(sections)
+            was_traced = status != "not-compiled" or bool(self.compiles)
+            sections.append(
+                Report(targets=[replace(self.target, status=status, was_traced=was_traced)])
+            )
         return [*sections, gaps, self.notes]
 
     def _status(self, sections: Sequence[Report]) -> str:

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.export_router import ExportRouter
 from jitlab.core.capture.journal import Journal, Observers
+from jitlab.core.capture.live.skipped_frames import SkipHandler
 from jitlab.core.gaps import noting_gaps, unheard_gaps
 from jitlab.core.report import Report
+from jitlab.core.report.problems import SkippedFrame
 from jitlab.core.torch_api import dynamo, trace_records
 from jitlab.core.torch_api.trace_records import ENDS, OPENINGS, Kind, Record
 
@@ -39,6 +41,7 @@ class Listener(logging.Handler):
         """The journals of the live targets and recordings."""
         self.exports = ExportRouter(self._tell_followers)
         self._observers = Observers()
+        self._skips = SkipHandler(self._file_skip)
         self._followers: list[Follower] = []
         self._heard: set[int] = set()
         self._latest: weakref.WeakValueDictionary[str, CompileLog] = weakref.WeakValueDictionary()
@@ -51,6 +54,7 @@ class Listener(logging.Handler):
         journal.parts.of(_Listened).until = math.inf
         for name in _LOGGERS:
             logging.getLogger(name).addHandler(self)
+        self._skips.attach()
         release = weakref.finalize(holder, self._release, journal)
         release.atexit = False  # An exit handler may still compile.
         return release
@@ -60,6 +64,7 @@ class Listener(logging.Handler):
         if journal not in self.held:
             journal.parts.of(_Listened).until = time.time() * 1e6
         if not self.held:
+            self._skips.detach()
             for name in _LOGGERS:
                 logging.getLogger(name).removeHandler(self)
 
@@ -143,6 +148,23 @@ class Listener(logging.Handler):
         self._observe(compiled, record.kind)
         if record.kind in ENDS:
             compiled.touch()
+
+    def _file_skip(self, read: Callable[[], SkippedFrame | None]) -> None:
+        target = self._observers.running_target()
+        journals = [target.journal] if target else []
+        if not (target and target.private):
+            journals += [
+                each for each, only_backward in self.recordings.items() if not only_backward
+            ]
+        if not journals:
+            return
+        with noting_gaps(journals[0].notes, "the reason why a function was skipped"):
+            if skipped := read():
+                skipped.target = target.name if target else None
+                for journal in journals:
+                    if skipped not in journal.notes.skipped:
+                        journal.notes.skipped.append(skipped)
+                        journal.touch()
 
     def _observe(self, compiled: CompileLog, kind: Kind) -> None:
         for kinds, observe, what in self._observers.at_record:

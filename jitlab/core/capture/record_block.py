@@ -10,8 +10,10 @@ from msgspec.structs import fields
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.journal import Journal, Observers
 from jitlab.core.capture.listener import listener
+from jitlab.core.gaps import noting_gaps
 from jitlab.core.report import Report
 from jitlab.core.report.base import detached
+from jitlab.core.torch_api import dynamo, dynamo_cache, skips
 
 
 @dataclass
@@ -24,14 +26,25 @@ def recording(observers: Observers) -> Iterator[Report]:
     journal = Journal(observers)
     report = journal.report()
     journal.parts.of(_Filled).report = weakref.ref(report)
+    earlier = skips.backends()
     try:
         with listener.recording(journal):
             yield report
     finally:
+        if not (journal.compiles or journal.notes.skipped):
+            with noting_gaps(journal.notes, "the wrappers that were never called"):
+                journal.notes.unused_wrappers = _unused_wrappers(earlier)
         _refill(journal)
         if any(graph.backward_pending for graph in report.graphs):
             # Go on listening while the report lives, for a backward that comes after the block.
             listener.hold(report, journal)
+
+
+def _unused_wrappers(earlier: dict[int, object]) -> list[str]:
+    """The backends of the new wrappers, unless an older and equal one may have left them graphs."""
+    made = (each for key, each in skips.backends().items() if key not in earlier)
+    plain = (each for each in made if not dynamo_cache.is_isolated(each))
+    return [dynamo.backend_name(each) for each in plain if each not in earlier.values()]
 
 
 def refill_reports(compiled: CompileLog) -> None:

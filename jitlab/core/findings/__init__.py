@@ -31,7 +31,7 @@ def explain(report: Report) -> list[Finding]:
     for finding in findings:
         if finding.fix and not finding.remedies:
             finding.remedies = [Remedy(finding.fix)]
-        finding.fix = prose(finding.remedies)
+        finding.fix = finding.fix or prose(finding.remedies)
         finding.culprit = finding.culprit or finding.location
         finding.culprit_source = report.source_line(finding.culprit)
     ordered = []

@@ -2,45 +2,16 @@
 
 import re
 
+from jitlab.core.findings._error_kinds import RECORDS
 from jitlab.core.findings._words import sentence
 from jitlab.core.report import Cause, Operand
 from jitlab.core.report.causes import ErrorKind
 
-# The first pattern found in "Type: message" decides.
-_KINDS: list[tuple[str, ErrorKind]] = [
-    (r"InvalidCxxCompiler|No working C\+\+ compiler|[Nn]o C compiler", "no-compiler"),
-    (r"Python\.h: No such file", "no-headers"),
-    (r"TritonMissing|GPUTooOldForTriton", "no-triton"),
-    (r"does not currently support double backward", "double-backward"),
-    (r"non-empty donated buffers", "donated-buffers"),
-    (r"backward through the graph a second time", "second-backward"),
-    (r"modified by an inplace operation", "saved-overwritten"),
-    (r"is a view and (is being|its base .* has been) modified inplace", "mutated-view"),
-    (r"CheckpointError", "checkpoint-recompile"),
-    (r"view size is not compatible", "result-strides"),
-    (r"appears to not have been used in the graph", "cut-output"),
-    (r"output of CUDAGraphs that has been overwritten", "overwritten-output"),
-    (r"FailOnRecompileLimitHit|Detected recompile when", "limit"),
-    (r"ConstraintViolationError.*(specialized it to be|inferred to be a constant)",
-     "pinned-dynamic"),
-    (r"ConstraintViolationError", "dynamic-range"),
-    (r"Cannot access data pointer|numpy\(\) is not supported for tensor subclass|"
-     r"data is not allocated yet", "fake-data"),
-    (r"Please convert all Tensors to FakeTensors|Mixing fake modes|"
-     r"Attempting to use FunctionalTensor", "fake-leak"),
-    (r"no fake impl|no meta implementation", "no-fake-kernel"),
-    (r"no autograd formula was registered", "no-autograd"),
-    (r"mutations? on views with different dtypes|aliased inputs|alias each other",
-     "aliased-inputs"),
-    (r"implement the jvp function|forward[ -]mode AD|must override the setup_context",
-     "forward-mode"),
-    (r"to (torch\.jit\.trace|symbolically trace) a dynamo-optimized", "traced-again"),
-    (r"[Ii]nference tensors? (cannot|do not|outside)|version_counter for inference",
-     "inference-tensor"),
-    (r"trace forbidden callable|set_stance in a torch.compile", "forbidden-call"),
-    (r"more than one element of the written-to tensor", "overlapping-write"),
-    (r"LoweringException|MissingOperatorWith", "lowering"),
-]  # fmt: skip
+_QUOTED_SOURCE = re.compile(
+    r"\n(from user code|User code traceback|Original traceback|Found from|User Stack|While "
+    r"executing).*",
+    re.DOTALL,
+)
 _FAKE_CALL = re.compile(
     r"failed to run FX node with fake tensors: call_\w+ (?P<op>.*?)\(\*\((?P<args>.*)\), \*\*.*?"
     r"\): got (?P<type>\w+)\(['\"]?(?P<detail>.*?)['\"]?\)\s*$",
@@ -50,8 +21,15 @@ _WRAPPING = re.compile(r"^(backend='\w+' raised:\s*|\w*(Error|Exception): )+")
 
 
 def known_kind(error: str, text: str) -> ErrorKind | None:
-    described = f"{error}: {text}"
-    return next((kind for words, kind in _KINDS if re.search(words, described, re.DOTALL)), None)
+    """The user's own source, which torch quotes at the end of a message, is not looked at."""
+    said = _QUOTED_SOURCE.sub("", text)
+    # An error that wraps another begins with that one's class.
+    wrapped = re.match(r"(?:backend='\w+' raised:\s*)?((?:[\w.]+: )*)", said)
+    classes = {error.rpartition(".")[2], *re.findall(r"(\w+): ", wrapped[1] if wrapped else "")}
+    for kind, record in RECORDS.items():
+        if classes & {*record.types} or (record.words and re.search(record.words, said, re.DOTALL)):
+            return kind
+    return None
 
 
 def tensor_subclass(cause: Cause) -> Operand | None:

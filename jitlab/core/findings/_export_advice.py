@@ -11,7 +11,6 @@ from jitlab.core.report.causes import BreakKind, ExportKind
 from jitlab.core.report.exports import UNNAMED_MODULE, Dimension
 from jitlab.core.source import syntax
 
-NOT_STRICT = "It was tried, and works, with `strict=False`. To stay strict:"
 _PLAIN = "Wrap `{name}` in a module whose `forward` {} tensors, or tuples and dicts of them"
 
 _ADVICE: dict[ExportKind, Wording] = {
@@ -58,7 +57,7 @@ _ADVICE: dict[ExportKind, Wording] = {
         "unknown",
         "it returns a `{callee}`, which export cannot take apart into tensors.",
         _PLAIN.replace("{}", "returns") + ". Register a dataclass with "
-        "`torch.export.register_dataclass`, and turn a cache off with `use_cache=False`.",
+        "`torch.export.register_dataclass`.",
     ),
     "attribute-write": Wording(
         "unknown",
@@ -93,6 +92,11 @@ _FOR_A_LIBRARY: dict[str, str] = {
     "argument or a setting of the model avoids the line.",
     "dim-range": "Declare only the sizes that the line allows{suggested}.",
 }
+_FOR_A_BRANCH = (
+    "Drop the branch, and write what holds for every size: padding or slicing by zero does "
+    "nothing. If the two sides really differ, choose with `torch.cond`, or declare only the sizes "
+    "that take this side{suggested}."
+)
 _EDITS: dict[BreakKind, str] = {
     "loop-exit": "Run a fixed number of steps, use `torch.while_loop`, or export the body alone",
     "value-check": "State what must hold, as in `torch._check((~x.isnan().any()).item())`, which "
@@ -120,6 +124,10 @@ def word(
     fault, summary, fix = _ADVICE[cause.kind]
     if is_library:
         fix = _FOR_A_LIBRARY.get(cause.kind, fix)
+    elif cause.kind == "dim-range" and "if" in cause.syntax and "check" not in cause.syntax:
+        fix = _FOR_A_BRANCH
+    if cause.kind == "output-type" and "transformers.cache_utils." in cause.detail:
+        fix = "Turn the cache off, with `use_cache=False`."
     fields = {
         "name": name,
         "expression": quoted(cause.expression, "this line" if cause.expression else "its code"),

@@ -44,9 +44,8 @@ def classify(cause: Cause, error: str, text: str, is_build: bool) -> bool:
     for words, kind in _KINDS if not is_build else ():
         if found := re.search(words, text, re.DOTALL):
             cause.kind, cause.callee = kind, next(filter(None, found.groups()), "")
-            cause.callee = (
-                cause.callee.rpartition(".")[2] if kind.endswith("-type") else cause.callee
-            )
+            if kind.endswith("-type"):  # The detail keeps the class's full name.
+                cause.detail, cause.callee = cause.callee, cause.callee.rpartition(".")[2]
             return True
     lacks_fake = error == "UnsupportedOperatorException" or "fake impl" in text
     if lacks_fake and (operator := _NO_FAKE.search(text)):

@@ -9,7 +9,6 @@ from jitlab.core.report.causes import Excerpt, Replacement
 
 DYNAMO = "torch._dynamo.config"
 OUTSIDE = "Move it out of the compiled function."
-TESTED = "It was tried, and works."
 _MOST_SHOWN = 3
 _NEED_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant, ast.List)
 
@@ -20,8 +19,13 @@ def ordered(remedies: Iterable[Remedy]) -> list[Remedy]:
 
 def prose(remedies: Iterable[Remedy]) -> str:
     """The text of `Finding.fix`."""
-    parts = ([each.text, TESTED * each.tested, each.alters] for each in remedies)
+    parts = ([each.text, each.alters] for each in remedies)
     return " Or: ".join([" ".join(filter(None, each)) for each in parts][:_MOST_SHOWN])
+
+
+def tried(change: str) -> Remedy:
+    """`change` is an experiment's, and goes on from "with"."""
+    return Remedy(f"It was tried, and works, with {change}.", tested=True)
 
 
 def setting(values: dict[str, str], purpose: str = "", alters: str = "") -> Remedy:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from jitlab.core.findings._words import in_library, sentence
-from jitlab.core.report import Finding, Location, Node, Report
+from jitlab.core.report import Finding, Location, Node, Remedy, Report
 from jitlab.core.report.report import Severity
 
 _RANDOM = re.compile(r"rand|normal|uniform|bernoulli|multinomial")
@@ -20,6 +20,7 @@ _FIXES = {
 def rule(report: Report) -> Iterator[Finding]:
     yield from _bypassed_caches(report)
     yield from _numpy_draws(report)
+    yield from _frozen_generators(report)
     broken = {found.culprit for found in report.breaks}
     for warning in report.warnings:
         if warning.culprit and warning.culprit in broken:  # The break's finding speaks for it.
@@ -33,6 +34,20 @@ def rule(report: Report) -> Iterator[Finding]:
             yield Finding(
                 "compile-warning", severity, message, warning.location, fix, culprit=warning.culprit
             )
+
+
+def _frozen_generators(report: Report) -> Iterator[Finding]:
+    for generator in {each.name: each for each in report.frozen_generators}.values():
+        message = (
+            f"The compiled code draws from `{generator.name}`, a `random.Random`, and puts its "
+            "state back at every call, so every call gets the same numbers."
+        )
+        finding = Finding("compile-warning", "warning", message, generator.location)
+        finding.remedies = [
+            Remedy("Draw outside the compiled function, and pass the numbers in as a tensor."),
+            Remedy("Draw with `torch.rand`, or with the functions of `random` itself."),
+        ]
+        yield finding
 
 
 def _operations(report: Report) -> Iterator[Node]:

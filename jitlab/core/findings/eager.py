@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 
 from jitlab.core.findings import breaks
-from jitlab.core.findings._words import in_library
-from jitlab.core.report import EagerCode, Evidence, Finding, Report
+from jitlab.core.findings._remedies import DYNAMO
+from jitlab.core.findings._words import in_library, listed
+from jitlab.core.report import Cause, EagerCode, Evidence, Finding, Remedy, Report, TargetInfo
+from jitlab.core.report.problems import SkippedFrame
+from jitlab.core.source.locations import is_torch
 
 _OBSTACLES = {
     "loop": (
@@ -39,31 +42,92 @@ def rule(report: Report) -> Iterator[Finding]:
         if code.cause in ("skipped", "not-resumed") and not is_idle:
             yield _gave_up(code, causes.get(code.follows), report)
 
+    # One call passes over every function that it reaches, and the outermost speaks for them.
+    barred = [each for each in report.skipped if each.modes or each.is_disabled]
+    outermost = {(each.target, *each.modes): each for each in reversed(barred)}
+    yield from map(_barred, outermost.values())
+
     if report.gaps:  # What the report lacks may be the very compile that seems to be missing.
         return
 
-    if not (report.targets or report.graphs or report.breaks or report.failures):
-        message = "Nothing was compiled: no compiled code ran, or all of it was cached."
-        fix = "`torch.compile(module)` covers `module(...)` alone, not the module's other methods."
-        yield Finding("not-compiled", "info", message, fix=fix)
+    if not (report.targets or report.graphs or report.breaks or report.failures or barred):
+        yield _nothing_compiled(report)
 
     explained = {code.target for code in report.eager} | {hit.target for hit in report.limits}
-    explained |= {failure.target for failure in report.failures}
+    explained |= {each.target for each in report.failures} | {each.target for each in barred}
+    # A break's own finding tells of the work that it leaves eager.
+    explained |= {b.target for b in report.breaks if causes[b.site].severity != "info"}
     for target in report.targets:
-        if target.status != "not-compiled" or target.name in explained:
-            continue
-        if any(found.target == target.name for found in report.breaks):
-            message = (
-                f"`{target.name}` compiled nothing: it does no tensor work between its breaks."
-            )
-            fix = ""
-        else:
-            message = (
-                f"`{target.name}` ran, but compiled nothing: Dynamo found no tensor work "
-                "that it could trace."
-            )
-            fix = "Start its name with `_`, or name the targets, to leave it alone."
-        yield Finding("not-compiled", "info", message, target.location, fix)
+        if target.status == "not-compiled" and target.name not in explained:
+            yield _idle_target(target, report)
+
+
+def _barred(skipped: SkippedFrame) -> Finding:
+    name = f"`{skipped.target or skipped.location.function}`"
+    finding = Finding("not-compiled", "warning", "", skipped.call or skipped.location)
+    if skipped.is_disabled:
+        finding.cause = Cause("dynamo-disabled", detail=skipped.reason)
+        finding.message = f"{name} is not compiled, because Dynamo is switched off."
+        text = f"Unset `TORCH_COMPILE_DISABLE`, and leave `{DYNAMO}.disable` False."
+        finding.remedies = [Remedy(text, settings={f"{DYNAMO}.disable": "False"})]
+        return finding
+    modes = listed([f"`{each}`" for each in skipped.modes])
+    finding.cause = Cause("dispatch-mode", callee=skipped.modes[0], detail=skipped.reason)
+    finding.message = (
+        f"{name} was called here under {modes}. Dynamo compiles nothing under a dispatch mode, "
+        "and marks the code as skipped, so later calls run eagerly too."
+    )
+    finding.remedies = [
+        Remedy('Make this call under `torch.compiler.set_stance("force_eager")`.'),
+        Remedy("Make it before the code is compiled."),
+    ]
+    return finding
+
+
+def _nothing_compiled(report: Report) -> Finding:
+    covers = Remedy("`torch.compile(module)` covers `module(...)` alone, not its other methods.")
+    # Any other skipped function may be a helper of code that was compiled before.
+    layers = (each for each in report.skipped if is_torch(each.location.file))
+    if skipped := next(layers, None):
+        message = f"Nothing was compiled. {_passed_over(skipped)}"
+        finding = Finding("not-compiled", "warning", message, skipped.call)
+        finding.cause = Cause("skipped-frame", detail=skipped.reason)
+        finding.remedies = [Remedy("Compile a function of your own that calls it with tensors.")]
+    elif report.unused_wrappers:
+        message = "Nothing was compiled: `torch.compile` made a wrapper that was never called."
+        finding = Finding("not-compiled", "warning", message, cause=Cause("unused-wrapper"))
+        call = Remedy("Call what `torch.compile` returns: it leaves its argument as it was.")
+        finding.remedies = [call, covers]
+    else:
+        message = "Nothing was compiled: no compiled code ran, or all of it was cached."
+        finding = Finding("not-compiled", "info", message, remedies=[covers])
+    return finding
+
+
+def _passed_over(skipped: SkippedFrame) -> str:
+    return f"Dynamo skipped `{skipped.location.function}`, and says: {skipped.reason}."
+
+
+def _idle_target(target: TargetInfo, report: Report) -> Finding:
+    """Only a trace can show that there is no tensor work."""
+    finding, name = Finding("not-compiled", "info", "", target.location), f"`{target.name}`"
+    leave = Remedy("Start its name with `_`, or name the targets, to leave it alone.")
+    if any(found.target == target.name for found in report.breaks):
+        finding.message = f"{name} compiled nothing: it does no tensor work between its breaks."
+    elif target.was_traced:
+        finding.message = f"{name} ran, but compiled nothing: Dynamo found no tensor work in it."
+        finding.remedies = [leave]
+    else:
+        skipped = next((each for each in report.skipped if each.target == target.name), None)
+        unknown = (
+            "Dynamo did not trace it, and gave no reason. It gives none for a generator, for code "
+            "that is marked `torch.compiler.disable`, or for code that it has skipped before."
+        )
+        finding.message = f"{name} ran uncompiled. {_passed_over(skipped) if skipped else unknown}"
+        finding.cause = Cause("skipped-frame", detail=skipped.reason if skipped else "")
+        finding.severity = "warning" if target.got_tensors else "info"
+        finding.remedies = [Remedy("Compile the plain function that does its tensor work."), leave]
+    return finding
 
 
 def _is_slight(cause: Finding | None) -> bool:

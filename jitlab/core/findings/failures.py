@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from jitlab.core.findings._remedies import prose
 from jitlab.core.findings._words import REDUCE
-from jitlab.core.report import Finding, Report
+from jitlab.core.report import Finding, Remedy, Report
 
 
 def rule(report: Report) -> Iterator[Finding]:
@@ -11,6 +12,7 @@ def rule(report: Report) -> Iterator[Finding]:
         message = f"{failure.summary} {failure.blame}".strip()
         finding = Finding("compile-error", "error", message, failure.location, failure.fix)
         finding.culprit, finding.cause = failure.culprit, failure.cause
+        finding.remedies = failure.remedies or [Remedy(failure.fix)] * bool(failure.fix)
         if failure.fault in ("compiler", "unknown") and not failure.is_of_export:
-            finding.fix = f"{finding.fix} {REDUCE}".lstrip()
+            finding.fix = f"{prose(finding.remedies)} {REDUCE}".lstrip()
         yield finding

@@ -5,14 +5,24 @@ from collections.abc import Iterator, Sequence
 
 from jitlab.core.findings import breaks
 from jitlab.core.findings._costs import cost_of_compiles
-from jitlab.core.findings._recompile_advice import fix_for, is_special_size, recompile_kind
+from jitlab.core.findings._recompile_kinds import Seen, diagnose, is_special_size
 from jitlab.core.findings._words import listed
-from jitlab.core.report import Cause, Evidence, Finding, GuardFailure, LimitHit, Recompile, Report
+from jitlab.core.report import (
+    Cause,
+    Evidence,
+    Finding,
+    GuardFailure,
+    LimitHit,
+    Recompile,
+    Remedy,
+    Report,
+)
+from jitlab.core.report.guards import MAPPINGS
 
 # Each of these has only a few values, so it can cause only a few recompiles.
 _BOUNDED = ("dtype", "device", "requires-grad", "state", "aliasing")
 _MOST_VALUES = 10
-_RAISE_IT = "Raise `torch._dynamo.config.recompile_limit` only if the values are few."
+_RAISE_IT = Remedy("Raise `torch._dynamo.config.recompile_limit` only if the values are few.")
 
 Series = list[Recompile]
 
@@ -25,7 +35,7 @@ def rule(report: Report) -> Iterator[Finding]:
             recompile.target,
             explainer.frame_of(recompile.graph),
             _subject(recompile.failures[0]),
-            recompile.failures[0].cause,
+            _cache_of(recompile.failures[0]) or recompile.failures[0].cause,
         )
         by_value.setdefault(key, []).append(recompile)
     # Graph breaks cut a function into fragments, and one change recompiles each of them.
@@ -47,17 +57,24 @@ def rule(report: Report) -> Iterator[Finding]:
     yield from map(explainer.at_limit, report.limits)
 
 
+def _cache_of(failure: GuardFailure) -> str:
+    """The name of the dictionary that the compiled code fills, if that is behind the failure."""
+    return failure.state.name if failure.state and failure.state.base in MAPPINGS else ""
+
+
 def _subject(failure: GuardFailure) -> str:
     """What changes, in words that are the same for all the failures with one cause."""
     if failure.from_break:  # Whichever of these values differs, the break is why it matters.
         return "what it gets from the graph break"
     if (failure.cause, failure.group) == ("requires-grad", "module"):
         return "the set of frozen parameters"
-    return f"`{_any_layer(failure.source)}`"
+    return f"`{_any_layer(_cache_of(failure) or failure.source)}`"
 
 
 def _is_runaway(failures: Sequence[GuardFailure]) -> bool:
     first = failures[0]
+    if _cache_of(first):
+        return len(failures) >= 2
     if first.from_break or (first.cause, first.group) == ("requires-grad", "module"):
         return len(failures) >= 3
     if first.cause in _BOUNDED or first.actual in ("True", "False"):
@@ -92,15 +109,18 @@ class _Explainer:
         if not miss.failures:
             return finding
         nearest = miss.failures[0]
-        kind = recompile_kind(nearest, self._report, repeated)
-        finding.cause = Cause(kind, nearest.source, operands=list(filter(None, [nearest.operand])))
-        finding.fix, finding.evidence = fix_for(kind, nearest), _evidence(nearest, self._report)
+        kind, finding.remedies = diagnose(Seen(nearest, self._report, repeated))
+        operands = {each.name: each for each in (nearest.state, nearest.operand) if each}
+        finding.cause = Cause(
+            kind, _cache_of(nearest) or nearest.source, operands=[*operands.values()]
+        )
+        finding.evidence = _evidence(nearest, self._report)
         # Any other guard is only where a library first happened to read the value.
         finding.culprit = nearest.culprit if nearest.pinned or kind == "counter" else None
         cause = self._breaks.get(miss.follows)
         if cause and cause.severity != "info" and self._is_due_to_break(miss):
             finding.caused_by = cause.caused_by or cause
-            finding.fix = "" if nearest.from_break else finding.fix
+            finding.remedies = [] if nearest.from_break else finding.remedies
         return finding
 
     def _is_due_to_break(self, miss: Recompile | LimitHit) -> bool:
@@ -134,7 +154,8 @@ class _Explainer:
         called = (
             f" for the call at {recompile.call}" if recompile.call and not recompile.follows else ""
         )
-        message = f"`{recompile.function}` was compiled again{called}: {nearest.text}"
+        verb = "needed another compile" if recompile.was_refused else "was compiled again"
+        message = f"`{recompile.function}` {verb}{called}: {nearest.text}"
         message += f"{''.join(others[:2])}.{self._budget(recompile)}"
         if more := len(series) - 1:
             message += (
@@ -145,10 +166,10 @@ class _Explainer:
         if 0 < latest.limit <= latest.versions and any(each is latest for each in series):
             finding.severity = "warning"
             finding.message += " The next call that fits no graph will run eagerly."
-            finding.fix = f"{self._combinations(latest) or finding.fix} {_RAISE_IT}".strip()
+            finding.remedies = _or_raise_it(self._combinations(latest) or finding.remedies)
         return self._add_cost(finding, series)
 
-    def _combinations(self, latest: Recompile) -> str:
+    def _combinations(self, latest: Recompile) -> list[Remedy]:
         frame = self.frame_of(latest.graph)
         own = (
             each.failures[0]
@@ -157,11 +178,12 @@ class _Explainer:
         )
         subjects = list(dict.fromkeys(_subject(failure) for failure in own if failure.source))
         if len(subjects) < 2:
-            return ""
-        return (
+            return []
+        text = (
             f"Each combination of {listed(subjects, 5)} gets a graph. Keep some of them fixed, or "
             "apply them outside the compiled function."
         )
+        return [Remedy(text)]
 
     def runaway(self, series: Series) -> Finding:
         failures, last = [each.failures[0] for each in series], series[-1]
@@ -173,9 +195,14 @@ class _Explainer:
         seen = f" ({', '.join(values)})"
         if len(set(values)) < 3 or failures[0].cause == "keys" or "`" not in subject:
             seen = f": the last time, {failures[-1].text}"
+        reason = f"{subject} keeps changing{seen}"
+        if cache := _cache_of(failures[0]):
+            reason = f"it adds to the dictionary `{cache}`, whose keys each graph is compiled for"
+        elif state := failures[0].state:
+            reason += f". It changes `{state.name}` itself"
         message = (
             f"`{last.function}` has been compiled again {len(series)} times, because "
-            f"{subject} keeps changing{seen}.{self._budget(last)}"
+            f"{reason}.{self._budget(last)}"
         )
         finding = self._finding(last, message, repeated=True)
         finding.severity = "warning"
@@ -209,9 +236,13 @@ class _Explainer:
         if own:
             _, cause = max(own, key=lambda pair: len(pair[0]))
             finding.caused_by = cause.caused_by or cause
-            finding.fix, finding.cause = cause.fix.removesuffix(_RAISE_IT).strip(), cause.cause
-        finding.fix = f"{finding.fix} {_RAISE_IT}".strip()
+            finding.remedies, finding.cause = cause.remedies, cause.cause
+        finding.remedies = _or_raise_it(finding.remedies)
         return finding
+
+
+def _or_raise_it(remedies: list[Remedy]) -> list[Remedy]:
+    return [*[each for each in remedies if each != _RAISE_IT][:2], _RAISE_IT]
 
 
 def _change(failure: GuardFailure) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ RecompileKind = Literal[
     "frozen-set", "train-mode", "flag", "counter", "layer-constant", "first-use", "learning-rate",
     "string", "pinned-value", "value", "type", "new-class", "identity", "growing-container",
     "length", "keys", "aliasing", "hooks", "grad-mode", "setting", "break-result", "other-guard",
-    "tied-sizes", "value-range",
+    "tied-sizes", "value-range", "own-cache",
 ]  # fmt: skip
 ErrorKind = Literal[
     "no-compiler", "no-headers", "no-triton", "eager-error", "operator-error", "raised",
@@ -46,7 +46,8 @@ ExportKind = Literal[
     "input-type", "output-type", "attribute-write", "export-data", "export-error", "build-error",
     "export-setup",
 ]  # fmt: skip
-Kind = BreakKind | RecompileKind | ErrorKind | ExportKind | Literal["unknown"]
+SkipKind = Literal["dispatch-mode", "dynamo-disabled", "skipped-frame", "unused-wrapper"]
+Kind = BreakKind | RecompileKind | ErrorKind | ExportKind | SkipKind | Literal["unknown"]
 ValueKind = Literal[
     "tensor", "parameter", "sparse", "nested", "numpy-scalar", "numpy-array", "data-dependent",
     "symbolic", "constant", "container", "module", "lazy-module", "function", "object",
@@ -62,7 +63,8 @@ class Operand(Data):
     kind: ValueKind
     type: str
     value: str = ""
-    """Of a constant or a NumPy scalar."""
+    """Of a constant, a NumPy scalar or a short list of ints. After an index error, the range of a
+    tensor of ints."""
     shape: Shape | None = None
     dtype: str = ""
     device: str = ""
@@ -138,6 +140,8 @@ class Cause(Data):
     """The higher-order operator whose body was being traced, such as "checkpoint"."""
     fullgraph: bool = False
     """The compile had to give one graph."""
+    at_run_time: bool = False
+    """The error came from real tensors as a graph ran, and not from tracing."""
     conditions: list[Condition] = []
     """The nearest comes first."""
     detail: str = ""

@@ -24,6 +24,8 @@ Change = Literal[
     "state",
     "other",
 ]
+MAPPINGS = ("dict", "collections.OrderedDict", "collections.defaultdict")
+"""Values of `Operand.base`."""
 
 
 class Guard(Data):
@@ -66,6 +68,13 @@ class GuardFailure(Data):
     """It ties two sizes that only happened to be equal when that graph was compiled."""
     from_break: bool = False
     """The value was computed before a graph break, and handed to the code after it."""
+    state: Operand | None = None
+    """What the compiled code itself changes: the value, a container of it, or a dictionary whose
+    keys are made of it."""
+    owners: list[str] = []
+    """The full names of the classes of the objects through which the value is reached."""
+    of_other_module: bool = False
+    """That graph was compiled for another instance of the same class of module."""
 
 
 class Recompile(Data):
@@ -85,6 +94,8 @@ class Recompile(Data):
     limit: int = 0
     follows: str = ""
     """The `site` of the break without which this frame would not be compiled apart."""
+    was_refused: bool = False
+    """Under `error_on_recompile`, the call raised and no graph was compiled."""
 
 
 class LimitHit(Data):

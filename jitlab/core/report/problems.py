@@ -53,6 +53,20 @@ class EagerCode(Data):
     has_tensor_work: bool = True
 
 
+class SkippedFrame(Data):
+    """A function that Dynamo was offered, and did not begin to trace."""
+
+    location: Location
+    reason: str
+    """In torch's words."""
+    call: Location | None = None
+    modes: list[str] = []
+    """The dispatch modes that were active, under which Dynamo compiles nothing."""
+    is_disabled: bool = False
+    """Dynamo was switched off for the whole process."""
+    target: str | None = None
+
+
 class CompilerWarning(Data):
     """A warning that torch gave while it compiled."""
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import field
 
 from jitlab.core.report.base import Data, Location, Shown, Source
-from jitlab.core.report.causes import Cause, Cost, Remedy
+from jitlab.core.report.causes import Cause, Cost, Operand, Remedy
 from jitlab.core.report.experiments import Repair, Tuning
 from jitlab.core.report.graphs import Graph
 from jitlab.core.report.guards import LimitHit, Recompile
@@ -15,7 +15,14 @@ from jitlab.core.report.hooks import CustomFunction, Hook, Pass
 from jitlab.core.report.kernels import Edit, Kernel
 from jitlab.core.report.logs_and_ranks import Divergence, Log, Rank
 from jitlab.core.report.measurements import Bench, Check, Profile, made_at
-from jitlab.core.report.problems import Break, CompilerWarning, EagerCode, Failure, StaleCode
+from jitlab.core.report.problems import (
+    Break,
+    CompilerWarning,
+    EagerCode,
+    Failure,
+    SkippedFrame,
+    StaleCode,
+)
 from jitlab.core.report.reduction import Reduction
 
 Severity = Literal["info", "warning", "error"]
@@ -75,6 +82,9 @@ class TargetInfo(Data):
     options: dict[str, str] = {}
     modules: dict[str, str] = {}
     """The class of each module in it, by dotted path."""
+    was_traced: bool = True
+    """Whether Dynamo has begun a compile for it. It is kept only for one that is "not-compiled"."""
+    got_tensors: bool = False
 
 
 class LeftAlone(Data):
@@ -106,11 +116,16 @@ class Report(Shown, weakref=True):
     graphs: list[Graph] = []
     breaks: list[Break] = []
     eager: list[EagerCode] = []
+    skipped: list[SkippedFrame] = []
+    unused_wrappers: list[str] = []
+    """The backend of each wrapper that `torch.compile` made in a block, and that was never used."""
     recompiles: list[Recompile] = []
     limits: list[LimitHit] = []
     stale: list[StaleCode] = []
     failures: list[Failure] = []
     warnings: list[CompilerWarning] = []
+    frozen_generators: list[Operand] = []
+    """Each `random.Random` that a graph resets at every call, with the line that draws from it."""
     hooks: list[Hook] = []
     passes: list[Pass] = []
     """The order in which the hooks ran, in each target's latest watched call and backward."""

@@ -58,7 +58,7 @@ def _is_settled(failure: Failure, journal: Journal) -> bool:
     for old in journal.notes.failures:
         is_same = (old.type, old.message) == (failure.type, failure.message)
         if is_same and old.cause.experiments:
-            for field in ("fault", "summary", "fix", "location", "culprit", "cause"):
+            for field in ("fault", "summary", "fix", "remedies", "location", "culprit", "cause"):
                 setattr(failure, field, getattr(old, field))
             return True
     return False
@@ -131,7 +131,9 @@ def _behind(statement: str, graphs: list[Graph]) -> tuple[Location | None, str]:
         for stage in filter(None, map(graph.stages.get, ("forward", "backward", "dynamo"))):
             nodes = {node.name: node for node in stage.nodes}
             if node := nodes.get(words[0]):
-                shapes = [str(list(shape)) for name in node.inputs if (shape := nodes[name].shape)]
+                # An operator with effects also takes a token, which is an empty tensor.
+                given = (nodes[name].shape for name in node.inputs)
+                shapes = [str(list(shape)) for shape in given if shape and list(shape) != [0]]
                 return (
                     node.location,
                     f", on tensors of shape {' and '.join(shapes)}" if shapes else "",

@@ -8,9 +8,8 @@ from jitlab.core.capture.assemble.compile_report import compile_report
 from jitlab.core.capture.assemble.recompiles import failure_of
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.live.frame_names import probe_of
-from jitlab.core.capture.live.guard_eval import reasons_for
+from jitlab.core.capture.live.guard_eval import rejections
 from jitlab.core.capture.parse.guard_failures import read_miss
-from jitlab.core.capture.parse.guards import printed_guards
 from jitlab.core.errors import UsageError
 from jitlab.core.report import GuardFailure, Why
 from jitlab.core.source.locations import is_resume
@@ -114,11 +113,7 @@ def _failures(
     # torch stops at the first guard that fails, so the others are evaluated from their text.
     scope, first = {**cached.scope(), "L": variables}, cached.first_failure(variables)
     reasons = list(first) if len(first) == 1 else []
-    for check in printed_guards(compiled.guards.tree):
-        remark = (
-            f"  # {check.remark.file_end}:{check.remark.line} in _" if check.remark.line else ""
-        )
-        reasons += [reason + remark for reason in reasons_for(check.code, scope)]
+    reasons += rejections(compiled.guards.tree, scope, with_modules=True)
     probe = probe_of(variables, scope["G"])
     failures: dict[str, GuardFailure] = {}
     for reason in reasons or first:

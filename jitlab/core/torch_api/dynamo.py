@@ -37,6 +37,10 @@ def is_said_otherwise(warning: str) -> bool:
     return bool(_SAID_OTHERWISE.search(warning))
 
 
+def is_about_a_break(warning: str) -> bool:
+    return warning.startswith("Dynamo does not know how to trace")
+
+
 def log_printers() -> list[logging.Handler]:
     """The handlers through which the compiler's warnings reach the terminal."""
     names = [n for n in list(logging.root.manager.loggerDict) if re.match(r"torch\.(_[a-z]|fx)", n)]

@@ -75,6 +75,17 @@ class DynamoTrace:
         """The objects whose attributes were followed."""
         return list(self._output.side_effects.keepalive)
 
+    def written(self) -> Iterator[str]:
+        """The source of each container, attribute and global that the traced code changes."""
+        effects = self._output.side_effects
+        for variable in filter(effects.is_modified, effects.id_to_variable.values()):
+            if variable.source is None or type(variable.mutation_type).__name__.endswith("New"):
+                continue
+            source = versions.source_name(variable.source)
+            names = list(effects.store_attr_mutations.get(variable, ()))
+            is_whole = type(variable).__name__ in ("NewGlobalVariable", "CellVariable") or not names
+            yield from [source] if is_whole else (f"{source}.{name}" for name in names)
+
     def has_followed(self, value: object) -> bool:
         return id(value) in self._output.side_effects.id_to_variable
 

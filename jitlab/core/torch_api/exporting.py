@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -237,3 +238,12 @@ def draft(call: ExportCall, listener: logging.Handler) -> None:
         torch.export.draft_export(
             call.module, call.args, call.kwargs, dynamic_shapes=call.dynamic_shapes
         )
+
+
+def unreported_violation(error: BaseException) -> str:
+    """The message of a violated constraint, if torch raised `error` as it was wording that."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        violation = frame.f_locals.get("constraint_violation_error")
+        if isinstance(violation, Exception) and "prettify_results" in frame.f_code.co_names:
+            return str(violation)
+    return ""

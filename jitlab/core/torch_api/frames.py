@@ -67,6 +67,12 @@ def compiled_frame() -> CompiledFrame:
     return CompiledFrame(*(_local(frame, name) for name in ("code", "locals", "globals")))
 
 
+def offered_code() -> CodeType:
+    """The code that Dynamo is deciding whether to trace."""
+    code: CodeType = _local(_frame("__call__"), "frame").f_code
+    return code
+
+
 def backend() -> Any:
     return versions.innermost_backend(_local(_frame("_compile"), "compiler_fn"))
 

@@ -55,7 +55,9 @@ def _fill(report: Report, compiled: CompileLog) -> None:
             report.eager.append(
                 eager_frame(compiled, root, "limit", "the recompile limit was reached")
             )
-    elif report.graphs and not error and (recompile := recompile_of(compiled)):
+    elif (compiled.was_refused or (report.graphs and not error)) and (
+        recompile := recompile_of(compiled)
+    ):
         report.recompiles.append(recompile)
     if error is None:
         return

@@ -7,14 +7,16 @@ from msgspec.structs import replace
 
 from jitlab.core.capture.assemble.breaks import break_of
 from jitlab.core.capture.assemble.export_sizes import SYMBOL, Sizes
-from jitlab.core.capture.assemble.failures import logged_stack, place_failure, quoted_lines
+from jitlab.core.capture.assemble.failures import advise, logged_stack, place_failure, quoted_lines
 from jitlab.core.capture.assemble.graph import function_name
 from jitlab.core.capture.compile_log import BreakLog, CompileLog, Obstacle, Scene
 from jitlab.core.capture.parse import constraint_errors
 from jitlab.core.capture.parse.constraint_errors import Violation
 from jitlab.core.findings import _export_advice, _export_causes
-from jitlab.core.report import Cause, Experiment, Failure, Location
+from jitlab.core.findings._remedies import tried
+from jitlab.core.report import Cause, Experiment, Failure, Location, Remedy
 from jitlab.core.report.exports import Dimension
+from jitlab.core.source import syntax
 from jitlab.core.source.locations import Frame, culprit_of, is_library, locate
 from jitlab.core.torch_api.trace_records import Kind
 
@@ -35,7 +37,7 @@ def export_failures(compiled: CompileLog) -> list[Failure]:
     if export.drafts and export.strict and not drafted:
         for failure in failures:
             failure.cause.experiments.append(Experiment("option", "`strict=False`", cured=True))
-            failure.fix = f"{_export_advice.NOT_STRICT} {failure.fix}"
+            advise(failure, [tried("`strict=False`"), Remedy(f"To stay strict: {failure.fix}")])
     for failure in known if export.strict else ():
         if all(failure.culprit != each.culprit for each in failures):
             failure.summary += " That was seen with `strict=False`. Strict export may accept it."
@@ -63,7 +65,8 @@ def _failures(compiled: CompileLog) -> Iterator[Failure]:
     error, message = compiled.outcome.error, compiled.outcome.message
     if error is None:
         return
-    if violations := list(constraint_errors.read_violations(message)):
+    read = constraint_errors.read_violations
+    if violations := [*read(message)] or [*read(compiled.export.violated)]:
         sizes = Sizes(compiled, {})
         yield from (_of_violation(compiled, sizes, violation) for violation in violations)
     else:
@@ -150,6 +153,7 @@ def _of_violation(compiled: CompileLog, sizes: Sizes, violation: Violation) -> F
     if lines[1] is not None and violation.kind != "size-one-dim":
         failure.location, failure.culprit = lines[0] or failure.location, lines[1]
         cause.expression = _export_advice.statement_at(lines[1], compiled.frame.lines)
+        cause.syntax = syntax.roles(spot) if (spot := syntax.spot_of(lines[1])) else []
     roots = {root for d in dimensions for root in re.findall(r"\w+", d.declared)}
     fixes = constraint_errors.suggested_fixes(compiled.outcome.message)
     own = [fix for fix in fixes if fix.partition(" =")[0].lstrip("_") in roots]

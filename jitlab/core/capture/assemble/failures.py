@@ -85,8 +85,10 @@ def advise(failure: Failure, remedies: Iterable[Remedy]) -> None:
 def reword(failure: Failure, name: str) -> None:
     is_operators = failure.cause.kind in ("operator-error", "runtime-error")
     if is_operators and failure.location and syntax.has_handler(failure.location):
+        failure.cause.at_run_time = failure.cause.kind == "runtime-error"
         failure.cause.kind = "missed-handler"
-    failure.fault, failure.summary, failure.fix = _error_advice.word(failure.cause, name)
+    failure.fault, failure.summary, _ = _error_advice.word(failure.cause, name)
+    advise(failure, _error_advice.remedies_for(failure.cause, name))
 
 
 def logged_stack(compiled: CompileLog) -> list[Frame]:

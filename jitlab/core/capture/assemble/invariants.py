@@ -28,6 +28,8 @@ def _of_tracing(compiled: CompileLog, report: Report) -> Iterator[str]:
     assert outcome is not None
     # Dynamo starts over for other reasons too, but only a break comes with an explanation.
     broke = any("Explanation:" in reason for reason in outcome.restarts)
+    # A branch on a tensor needs no second trace, but its code goes on in a resume function too.
+    broke |= "__resume_at_" in compiled.frame.bytecode[1]
     gave_up = outcome.error == "Unsupported" and not (compiled.error.raised or report.limits)
     gave_up &= "functorch tracing" not in outcome.message  # That is refused before it is traced.
     if (broke or gave_up) and not compiled.breaks:
@@ -40,7 +42,8 @@ def _of_tracing(compiled: CompileLog, report: Report) -> Iterator[str]:
         yield "the graph"
     if outcome.recompile_reason and not compiled.guards.misses:
         yield "the reason for the recompile"
-    if report.failures and not compiled.error.traceback:
+    # A compile that torch refuses before it begins has no record of its error.
+    if report.failures and not compiled.error.traceback and not compiled.was_refused:
         yield "the traceback"
 
 

@@ -61,6 +61,7 @@ def merge(parts: Sequence[Report], live: bool = True) -> Report:
     report.failures = list({(f.target, f.type, f.message): f for f in report.failures}.values())
     report.failures = _distinct(report.failures, lambda f: (f.target, f.summary, f.location))
     report.warnings = _distinct(report.warnings, lambda warning: warning.text)
+    report.skipped = _distinct(report.skipped, lambda each: (each.location, each.reason))
     report.gaps = _distinct(report.gaps, str)
     report.checks, report.benches = _in_order(report.checks), _in_order(report.benches)
     report.profiles, report.tunings = _in_order(report.profiles), _in_order(report.tunings)
@@ -134,7 +135,8 @@ def _locations(report: Report) -> Iterator[Location]:
         *callbacks,
         *report.graphs,
     )
-    calls = (recompile.call for recompile in report.recompiles)
+    calls = [recompile.call for recompile in report.recompiles]
+    calls += [skipped.call for skipped in report.skipped]
     traced = (
         node.location
         for graph in report.graphs

@@ -8,8 +8,9 @@ from jitlab.core.capture.assemble.graph import function_name
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.parse.guard_failures import Miss, describe, version_of
 from jitlab.core.capture.parse.guards import Remark
-from jitlab.core.capture.parse.source_names import UNNAMED
-from jitlab.core.report import GuardFailure, LimitHit, Location, Recompile
+from jitlab.core.capture.parse.source_names import UNNAMED, is_part_of
+from jitlab.core.report import GuardFailure, LimitHit, Location, Operand, Recompile
+from jitlab.core.report.guards import MAPPINGS
 from jitlab.core.source.locations import Frame, culprit_of, is_library, locate, place
 
 SOURCE_COMMENT = re.compile(r"File: (.+?):(\d+) in (\S+), code: ?(.*)")
@@ -37,8 +38,14 @@ def failure_of(miss: Miss, cached: CompileLog | None, compiled: CompileLog) -> G
         operand=miss.operand,
         by_chance=miss.remark.by_chance,
         from_break=root[1] in names.computed or is_unnamed,
+        owners=list(miss.owners),
+        state=_state_behind(miss, compiled),
     )
     if cached is not None:
+        old, new = (each.frame.owner and each.frame.owner() for each in (cached, compiled))
+        failure.of_other_module = failure.group == "module" and bool(
+            old is not None and new is not None and old is not new
+        )
         scoped = re.sub(r"^(?!G\[)(\w+)", r"L['\1']", miss.source)
         pins = {names.plain(source): stack for source, stack in cached.guards.pinned.items()}
         pin = pins.get(failure.source, ())
@@ -46,9 +53,43 @@ def failure_of(miss: Miss, cached: CompileLog | None, compiled: CompileLog) -> G
         read_at = GuardLines(cached).find(scoped, miss.remark)
         failure.location = locate(pin) or read_at or failure.location
         failure.culprit = culprit_of(pin or cached.guards.stacks.get(scoped, ())) or failure.culprit
+    if failure.state and failure.state.base in MAPPINGS:
+        failure.location = _line_of(failure.state, compiled) or failure.location
     if failure.culprit is None or not is_library(failure.culprit.file):
         failure.culprit = failure.location
     return failure
+
+
+def _state_behind(miss: Miss, compiled: CompileLog) -> Operand | None:
+    """What the code itself changes, and holds the value or is a dictionary keyed by it."""
+    for each in (compiled, *compiled.earlier.values()):
+        names = each.frame.names
+        pins = (
+            s
+            for source, s in each.guards.pinned.items()
+            if names.plain(source) == names.plain(miss.changed)
+        )
+        pin = next(pins, ())
+        for source, state in each.frame.written.items():
+            read = each.guards.stacks.get(source, [])
+            # Hashing a key fixes what it is made of, in the function that looks it up.
+            is_key = (
+                pin
+                and read
+                and (pin[-1].file, pin[-1].function) == (read[-1].file, read[-1].function)
+            )
+            if is_part_of(miss.source, source) or (is_key and state.base in MAPPINGS):
+                return state
+    return None
+
+
+def _line_of(state: Operand, compiled: CompileLog) -> Location | None:
+    """The line that first reads a piece of the state that the code changes."""
+    for each in (compiled, *compiled.earlier.values()):
+        for source, written in each.frame.written.items():
+            if written is state:
+                return locate(each.guards.stacks.get(source, []))
+    return None
 
 
 class GuardLines:
@@ -107,7 +148,8 @@ def recompile_of(compiled: CompileLog) -> Recompile | None:
         call=locate(compiled.frame.stack[:-1]),
         target=compiled.target,
         versions=compiled.outcome.cached_versions + 1,
-        limit=compiled.settings.limit,
+        limit=0 if compiled.was_refused else compiled.settings.limit,
+        was_refused=compiled.was_refused,
         follows=followed_site(compiled),
     )
 

@@ -3,36 +3,96 @@
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.live.frame_names import probe_of
-from jitlab.core.capture.live.guard_eval import rejected
-from jitlab.core.capture.live.operands import operand
-from jitlab.core.capture.parse.guard_failures import Miss, read_misses
+from jitlab.core.capture.live.guard_eval import rejections
+from jitlab.core.capture.live.operands import MISSING, full_name, operand
+from jitlab.core.capture.parse.guard_failures import Miss, Probe, read_miss, read_misses
+from jitlab.core.capture.parse.source_names import is_part_of
+from jitlab.core.source.locations import locate
 from jitlab.core.torch_api import dynamo, frames
 
 _OTHER_STRUCTURE = 20
 
 
 def read_changed_values(compiled: CompileLog) -> None:
+    if not compiled.guards.reasons:
+        return
     guards, (_, variables, namespace) = compiled.guards, frames.compiled_frame()
     scope = {**dynamo.guard_helpers(), "L": variables, "G": namespace}
-    misses = list(read_misses(guards.reasons, probe_of(variables, namespace)))
-    if len(misses) > 1:
-        misses = [_measured(miss, misses, compiled, scope) for miss in misses]
-    guards.misses = [_with_value(miss, compiled, {**scope, **variables}) for miss in misses]
+    probe = probe_of(variables, namespace)
+    firsts = list(read_misses(guards.reasons, probe))
+    rejected = [_all_misses(first, firsts, compiled, scope, probe) for first in firsts]
+    own = [found for found in rejected if found[0].compile_id in compiled.earlier]
+    # A value that any cached graph accepts has been compiled before, and so is not the cause.
+    unseen = set.intersection(*({*map(_aspect, found)} for found in own)) if own else set()
+    written = [source for each in compiled.earlier.values() for source in each.frame.written]
+
+    def weight(miss: Miss) -> tuple[bool, bool]:
+        is_written = any(is_part_of(miss.source, source) for source in written)
+        return _aspect(miss) in unseen, is_written and miss.cause in ("keys", "length")
+
+    guards.misses = []
+    for found in rejected:
+        miss = max(found, key=weight)
+        # Where the very structure differs, most of the other guards cannot even be evaluated.
+        is_structural = miss.cause in ("keys", "length") and not any(weight(miss))
+        is_structural &= any(each.cause != miss.cause for each in firsts)
+        distance = len({*map(_aspect, found)}) + _OTHER_STRUCTURE * is_structural
+        miss = miss._replace(distance=distance if len(firsts) > 1 else 1)
+        guards.misses.append(_with_value(miss, compiled, {**scope, **variables}))
     guards.reasons = ""
 
 
-def _measured(miss: Miss, misses: list[Miss], compiled: CompileLog, scope: dict[str, Any]) -> Miss:
-    if miss.compile_id not in compiled.earlier:
-        return miss
-    tree = compiled.earlier[miss.compile_id].guards.tree
+def note_writes(compiled: CompileLog) -> None:
+    _, variables, namespace = frames.compiled_frame()
+    scope = {**dynamo.guard_helpers(), "L": variables, "G": namespace}
+    for source in frames.logged_trace().written():
+        if (value := _evaluated(source, scope)) is not MISSING:
+            compiled.frame.written[source] = operand(compiled.frame.names.plain(source), value)
+
+
+def note_frozen_generators(compiled: CompileLog) -> None:
+    """Some versions of torch put a `random.Random` back at each call as it was when traced."""
+    if "setstate" not in frames.rewritten_code().co_names:
+        return
+    for source, state in compiled.frame.written.items():
+        if state.base == "random.Random":
+            stack = [*compiled.frame.stack, *compiled.guards.stacks.get(source, ())]
+            compiled.notes.frozen_generators.append(replace(state, location=locate(stack)))
+
+
+def _all_misses(
+    first: Miss, firsts: list[Miss], compiled: CompileLog, scope: dict[str, Any], probe: Probe
+) -> list[Miss]:
+    """Every way in which a cached graph rejects the call, led by the one at which torch stopped."""
+    if first.compile_id not in compiled.earlier:
+        return [first]
+    tree = compiled.earlier[first.compile_id].guards.tree
+    evaluated = (read_miss(first.compile_id, reason, probe) for reason in rejections(tree, scope))
     # Modules' guards are too many to evaluate, but one that failed elsewhere fails here too.
-    shared = (m for m in misses if m is miss or _scoped(m.code) in tree)
-    sources = {_scoped(source) for source in (*rejected(tree, scope), *(m.source for m in shared))}
-    # Where the very structure differs, most of the other guards cannot even be evaluated.
-    is_structural = miss.cause in ("keys", "length") and any(m.cause != miss.cause for m in misses)
-    return miss._replace(distance=len(sources) + (_OTHER_STRUCTURE if is_structural else 0))
+    shared = (each for each in firsts if _scoped(each.code) in tree)
+    return [first, *evaluated, *(each._replace(compile_id=first.compile_id) for each in shared)]
+
+
+def _aspect(miss: Miss) -> tuple[str, str]:
+    """What has changed. All the sizes of one tensor count once, and so do its strides."""
+    return _scoped(miss.source), {"stride": "size", "length": "keys"}.get(miss.cause, miss.cause)
+
+
+def _evaluated(source: str, scope: dict[str, Any]) -> Any:
+    try:
+        return eval(source, scope)
+    except (LookupError, AttributeError, TypeError, NameError, SyntaxError, RuntimeError):
+        return MISSING  # The value is not there, which may be just why its guard has failed.
+
+
+def _owners(source: str, scope: dict[str, Any]) -> tuple[str, ...]:
+    steps = [step.start() for step in re.finditer(r"\.", source)]
+    values = (_evaluated(source[:end], scope) for end in steps)
+    return tuple(full_name(type(value)) for value in values if value is not MISSING)
 
 
 def _scoped(code: str) -> str:
@@ -43,11 +103,10 @@ def _scoped(code: str) -> str:
 
 def _with_value(miss: Miss, compiled: CompileLog, scope: dict[str, Any]) -> Miss:
     source = re.sub(r"\.(size|stride)\(\)\[\d+\]$", "", miss.source)
-    try:
-        value = eval(source, scope)
-    except (LookupError, AttributeError, TypeError, NameError, SyntaxError, RuntimeError):
-        return miss  # The guard failed because the value is not there any more.
-    miss = miss._replace(operand=operand(compiled.frame.names.plain(source), value))
+    if (value := _evaluated(source, scope)) is MISSING:
+        return miss
+    name = compiled.frame.names.plain(source)
+    miss = miss._replace(operand=operand(name, value), owners=_owners(source, scope))
     cached = compiled.earlier.get(miss.compile_id)
     is_dict = isinstance(value, dict) and all(type(key) is str for key in value)
     keys = _keys(cached, source) if cached and is_dict else None

@@ -148,6 +148,7 @@ def read_error_scene(compiled: CompileLog) -> None:
         own = [frame for stack in raised for frame in stack if not is_library(frame.file)]
         compiled.error.own_stack = [frame for frame in own if frame not in compiled.frame.stack]
         return
+    _export_of(compiled).violated = exporting.unreported_violation(error)
     inner = list(frames_in_traceback(error))
     if traced_frames.is_from_dynamo(error):  # It traces `torch.cond` in any export.
         inner += traced_frames.frames_behind(error) or traced_frames.frames_named_by(error)

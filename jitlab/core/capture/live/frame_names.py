@@ -3,6 +3,7 @@
 import inspect
 import re
 import reprlib
+import weakref
 from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
@@ -46,6 +47,8 @@ def names_in(
 def describe_frame(frame: FrameLog, code: CodeType, variables: Mapping[str, Any]) -> None:
     """Note what a frame is given, and whether it only wraps another function."""
     frame.has_tensors = not all(type(value) in _ATOMS for value in variables.values())
+    first = variables.get(next(iter(code.co_varnames), ""))
+    frame.owner = weakref.ref(first) if issubclass(type(first), torch.nn.Module) else None
     for name, value in variables.items():
         if type(value) is dict and len(value) <= _MOST_KEYS:
             frame.keys[name] = [key for key in value if type(key) is str]

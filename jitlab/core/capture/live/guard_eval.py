@@ -10,18 +10,19 @@ import torch
 from jitlab.core.capture.parse.guards import TENSOR, printed_guards
 
 
-def rejected(tree: str, scope: dict[str, Any]) -> set[str]:
-    """The arguments and globals of a call that a cached graph rejects.
+def rejections(tree: str, scope: dict[str, Any], with_modules: bool = False) -> Iterator[str]:
+    """Each way in which the guards of a cached graph fail, as torch would word it.
 
-    Modules are left out: they have most of the guards, and seldom change.
+    Modules have most of the guards, and seldom change.
     """
-    checks = (
-        c for c in printed_guards(tree) if not re.search(r"\._modules|\._param|__import_", c.code)
-    )
-    return {check.source for check in checks if reasons_for(check.code, scope)}
+    for check in printed_guards(tree):
+        if with_modules or not re.search(r"\._modules|\._param|__import_", check.code):
+            place = check.remark
+            remark = f"  # {place.file_end}:{place.line} in _" if place.line else ""
+            yield from (reason + remark for reason in _reasons_for(check.code, scope))
 
 
-def reasons_for(code: str, scope: dict[str, Any]) -> list[str]:
+def _reasons_for(code: str, scope: dict[str, Any]) -> list[str]:
     """How one guard fails, in torch's words."""
     tensor = TENSOR.match(code)
     if code.startswith(("___check_global_state", "___check_torch_function", "check_no_aliasing")):

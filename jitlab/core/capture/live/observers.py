@@ -8,6 +8,8 @@ import traceback
 import weakref
 from typing import Any
 
+import torch
+
 from jitlab.core.capture.compile_log import CompileLog, LoggedProgram, Scene
 from jitlab.core.capture.live.eager_memory import eager_saved_nbytes
 from jitlab.core.capture.live.frame_names import describe_frame, name_values_at_break, show
@@ -108,6 +110,11 @@ def known_names(compiled: CompileLog) -> dict[str, Any]:
         own = {target.name: target.subject}
         known = {**own, **known, **getattr(target.entered, "__globals__", {}), **own}
     return known
+
+
+def note_tensor_arguments(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    given = (*args, *kwargs.values())
+    target.journal.target.got_tensors |= any(issubclass(type(each), torch.Tensor) for each in given)
 
 
 def read_dynamo_nodes(compiled: CompileLog) -> None:

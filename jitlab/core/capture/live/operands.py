@@ -126,6 +126,15 @@ def _tensor(name: str, tensor: torch.Tensor) -> Operand:
     return found
 
 
+def range_of_indices(tensor: torch.Tensor) -> str:
+    """It is empty unless the tensor is of ints, and its elements can be read with no risk."""
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
+    if not (is_plain and tensor.dtype in (torch.int32, torch.int64) and tensor.numel()):
+        return ""
+    with untouched():
+        return f"from {tensor.min().item()} to {tensor.max().item()}"
+
+
 def is_whole_module(value: object) -> bool:
     """A module that the traced code is building has no tables of its own yet."""
     return issubclass(type(value), torch.nn.Module) and "_modules" in vars(value)

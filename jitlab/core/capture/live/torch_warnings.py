@@ -13,7 +13,7 @@ import torch
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.gaps import noting_gaps
 from jitlab.core.report import CompilerWarning
-from jitlab.core.source.locations import culprit_of, frames_in, frames_of_summary, locate
+from jitlab.core.source.locations import culprit_of, frames_in, frames_of_summary, locate, place
 from jitlab.core.torch_api import dynamo, traced_frames
 
 
@@ -36,7 +36,10 @@ class _Handler(logging.Handler):
         is_torchs = Path(file).is_relative_to(Path(torch.__file__).parent)
         if not (is_torchs and issubclass(category, DeprecationWarning | FutureWarning)):
             self._note(str(message), category.__name__)
-        shown(message, category, file, *rest)
+        # In a cell, the finding about this break is shown, and says the same.
+        is_in_cell = any(place(each).cell is not None for each in self._compiled.frame.stack)
+        if not (self._compiled.target and is_in_cell and dynamo.is_about_a_break(str(message))):
+            shown(message, category, file, *rest)
 
     def _note(self, text: str, category: str) -> None:
         if threading.get_ident() != self._thread or dynamo.is_said_otherwise(text):

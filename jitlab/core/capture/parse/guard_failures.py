@@ -92,6 +92,7 @@ class Miss(NamedTuple):
     distance: int = 1
     """How many values differ from what that graph was compiled for."""
     operand: Operand | None = None
+    owners: tuple[str, ...] = ()
 
 
 def read_misses(payload: str, probe: Probe | None = None) -> Iterator[Miss]:
@@ -101,6 +102,13 @@ def read_misses(payload: str, probe: Probe | None = None) -> Iterator[Miss]:
     for reason in newest_first[:_MOST_READ]:
         compile_id, _, text = reason.partition(": ")
         yield read_miss(compile_id, text, probe)
+
+
+def reasons_in_error(error: str | None, message: str) -> str:
+    """Under `error_on_recompile`, torch raises with the reasons before it can log them."""
+    if not (error or "").endswith("RecompileError"):
+        return ""
+    return json.dumps(re.findall(r"^ *- (!?\d[\d/]+: .*)", message, re.MULTILINE))
 
 
 def version_of(compile_id: str) -> int:

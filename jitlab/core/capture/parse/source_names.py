@@ -1,5 +1,6 @@
 """Dynamo's names for values, turned back into the ones that the user wrote."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 
@@ -32,6 +33,17 @@ _REWRITES = [
 ]
 _TORCH = re.compile(r"G\['(__import_(?!__main__)|__builtins|torch'|F'|nn')")
 _MODULE_PARTS = re.compile(r"\._(modules|parameters|buffers|forward_\w*hooks|backward_\w*hooks)")
+
+
+def is_part_of(source: str, whole: str) -> bool:
+    """Whether the value at `source` is that at `whole`, or is reached through it."""
+    part, outer = _unaliased(source), _unaliased(whole)
+    return part == outer or part.startswith((f"{outer}.", f"{outer}["))
+
+
+@functools.lru_cache(maxsize=4096)
+def _unaliased(source: str) -> str:
+    return Names().plain(source)
 
 
 @dataclass

@@ -1,16 +1,22 @@
 """Why a timing came out as it did."""
 
+import collections
 from collections.abc import Iterator
 
 from jitlab.core.findings.breaks import is_deliberate
 from jitlab.core.measure.timing.breakdown import Breakdown, break_down
 from jitlab.core.measure.timing.line_times import EagerTimes, lines_of
 from jitlab.core.measure.timing.rounds import VariantTimer
+from jitlab.core.report import Graph, Location
 from jitlab.core.report.measurements import LineTime, Reason, Timing
 from jitlab.core.trials.state import pieces
 
 _CALL_COST_S = 1e-4
 """About the most that entering one compiled frame costs."""
+_CHEAPER_BACKWARDS = {
+    "cumprod": "If its operand is positive, write `x.log().cumsum(dim).exp()`.",
+    "prod": "If its operand is positive, write `x.log().sum(dim).exp()`.",
+}
 
 
 def reasons(timer: VariantTimer, timing: Timing, baseline: Timing, budget_s: float) -> list[Reason]:
@@ -123,6 +129,10 @@ def _no_gain(
     could_replay = timer.timed.clock.cuda and not parts.has_cuda_graphs
     yield from _breaks(timer, timing)
     outside = timing.split.eager_s / timing.split.total_s if timing.split else 0.0
+    lines = eager.lines(parts.rows) if gap_s else []
+    if backward := _slow_backward(timer, lines, parts, gap_s / scale):
+        yield backward
+        return
     if costly:
         yield Reason(
             "overhead",
@@ -148,10 +158,52 @@ def _no_gain(
             next(iter(top.locations), None),
         )
     if parts.time_s("kernel") and gap_s and not costly:
-        yield from _slow_kernel(eager.lines(parts.rows), parts, gap_s)
+        yield from _slow_kernel(lines, parts, gap_s)
     elif not parts.time_s("kernel", "library") and not costly:
         text = "No generated kernel runs in this call: its operators are eager's, one by one."
         yield Reason("unfused", text, "" if timer.variant.name == "inductor" else "Try Inductor.")
+
+
+def _slow_backward(
+    timer: VariantTimer, lines: list[LineTime], parts: Breakdown, gap_s: float
+) -> Reason | None:
+    """A reason, if one line's backward alone takes much longer than all of that line in eager."""
+    rows = [row for row in parts.rows if row.phase == "backward"]
+
+    def own_s(line: LineTime) -> float:
+        return sum(row.time_s / len(row.locations) for row in rows if lines_of(row, [line]))
+
+    line = max(lines, key=lambda each: own_s(each) - each.eager_s, default=None)
+    if (
+        line is None
+        or not line.eager_s
+        or own_s(line) - line.eager_s < max(gap_s / 4, line.eager_s / 4)
+    ):
+        return None
+    operator = _longest_backward(timer.variant.graphs(), line.location)
+    fix = _CHEAPER_BACKWARDS.get(operator, "")
+    return Reason(
+        "kernel",
+        f"The backward of {f'`{operator}`' if operator else 'this line'} takes "
+        f"{own_s(line) / line.eager_s:.1f}x as long compiled as the whole line does in eager. "
+        "A traced backward cannot look at values, so it may use a more general formula.",
+        fix or "Rewrite the line, or move it into a `torch.compiler.disable` function.",
+        line.location,
+    )
+
+
+def _longest_backward(graphs: list[Graph], location: Location) -> str:
+    """Of the operations on a line, the one from which most of the backward's nodes come."""
+    counts: collections.Counter[str] = collections.Counter()
+    for graph in graphs:
+        if {"dynamo", "backward"} <= graph.stages.keys():
+            traced = {node.name: node for node in graph.stages["dynamo"].nodes}
+            for node in graph.stages["backward"].nodes:
+                origin = traced.get(node.origin or "")
+                at = origin.location if origin and origin.op.startswith("call") else None
+                if origin and at and (at.file, at.line) == (location.file, location.line):
+                    counts[origin.target.rpartition(".")[2]] += 1
+    return max(counts, key=counts.__getitem__, default="")
 
 
 def _slow_kernel(lines: list[LineTime], parts: Breakdown, gap_s: float) -> Iterator[Reason]:
