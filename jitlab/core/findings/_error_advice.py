@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from jitlab.core.findings._error_kinds import RECORDS, indices_of
+from jitlab.core.findings._error_kinds import EMBEDDING, RECORDS, indices_of
 from jitlab.core.findings._remedies import ordered, prose, tried
 from jitlab.core.findings._words import listed, quoted
 from jitlab.core.report import Cause, Remedy
@@ -57,19 +57,15 @@ def remedies_for(cause: Cause, name: str) -> list[Remedy]:
 
 
 def _fields(cause: Cause, name: str) -> dict[str, str]:
-    # The user's own call says more than the line of torch's at which it ends.
-    is_torchs = cause.kind == "eager-error" and cause.call
     return {
         "name": name,
-        "expression": quoted(
-            cause.call.part if cause.call and is_torchs else cause.expression, f"`{name}`"
-        ),
+        "expression": quoted(cause.expression, f"`{name}`"),
         "callee": cause.callee or "An operator",
         "detail": cause.detail,
         "said": cause.detail and f"{cause.detail.rstrip('. ')}.",
         "at_related": f" ({cause.related})" if cause.related else "",
         "on_line": f" (line {cause.related.line})" if cause.related else "",
-        "operands": _indices(cause) + _operands(cause) * (cause.callee != "torch.embedding"),
+        "operands": _indices(cause) + _operands(cause) * (cause.callee != EMBEDDING),
     }
 
 
@@ -78,7 +74,7 @@ def _indices(cause: Cause) -> str:
         return ""
     text = f" `{indices[0].name}` holds values {indices[0].value}"
     tables = (each for each in cause.operands if each.shape and not each.value)
-    if cause.callee == "torch.embedding" and (table := next(tables, None)) and table.shape:
+    if cause.callee == EMBEDDING and (table := next(tables, None)) and table.shape:
         text += f", and `{cause.module or table.name}` has {table.shape[0]} rows"
     return f"{text}."
 

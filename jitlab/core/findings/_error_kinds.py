@@ -8,6 +8,8 @@ from jitlab.core.report import Cause, Operand, Remedy
 from jitlab.core.report.causes import ErrorKind
 from jitlab.core.report.problems import Fault
 
+EMBEDDING = "torch.nn.functional.embedding"
+
 
 class Record(NamedTuple):
     """`{name}` is what was compiled. `{said}` is the `Cause`'s `detail` as a sentence.
@@ -24,13 +26,13 @@ class Record(NamedTuple):
 
 
 def indices_of(cause: Cause) -> list[Operand]:
-    """The tensors of indices whose range was read, under the user's own names first."""
-    return [each for each in reversed(cause.operands) if each.shape is not None and each.value]
+    """The tensors of indices whose range was read."""
+    return [each for each in cause.operands if each.shape is not None and each.value]
 
 
 def _correct_it(cause: Cause) -> Iterator[Remedy]:
     if indices := indices_of(cause):
-        is_layer = cause.callee == "torch.embedding" and cause.module
+        is_layer = cause.callee == EMBEDDING and cause.module
         what = f"`{cause.module}`" if is_layer else "what is indexed"
         yield Remedy(f"Make {what} larger, or keep `{indices[0].name}` within it.")
     else:

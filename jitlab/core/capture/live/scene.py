@@ -16,20 +16,13 @@ from jitlab.core.capture.compile_log import Scene
 from jitlab.core.capture.live import conditions
 from jitlab.core.capture.live.excerpts import called, excerpts_at
 from jitlab.core.capture.live.frame_names import module_name
-from jitlab.core.capture.live.operands import (
-    MISSING,
-    full_name,
-    operand,
-    range_of_indices,
-    value_of,
-)
+from jitlab.core.capture.live.operands import MISSING, full_name, operand, value_of
 from jitlab.core.report import Cause, Condition, Location, Operand
 from jitlab.core.source import syntax
 from jitlab.core.source.locations import Frame, is_library, is_plumbing, is_resume, place
 from jitlab.core.torch_api.traced_frames import Argument, Opaque, TracedFrame
 
 _MOST_OPERANDS = 8
-_OUT_OF_RANGE = re.compile(r"out of (bounds|range)|Class values must be")
 
 
 def position_of(frame: FrameType, instruction: int | None = None) -> Positions:
@@ -54,23 +47,14 @@ def scene_of(error: BaseException, own_only: bool = False) -> Scene:
     """The place where plain Python raised `error`. With `own_only`, that in the user's own code."""
     traced = list(frames_in_traceback(error))
     own = [frame for frame in traced if not is_library(frame.code.co_filename)]
-    known = own[0].namespace if own else {}
-    is_index = isinstance(error, IndexError) or bool(_OUT_OF_RANGE.search(str(error)))
-    return read_scene(own if own_only else traced, known, with_ranges=is_index)
+    return read_scene(own if own_only else traced, own[0].namespace if own else {})
 
 
-def read_scene(
-    frames: Sequence[TracedFrame],
-    known: Mapping[str, Any],
-    root: int = 0,
-    with_ranges: bool = False,
-) -> Scene:
+def read_scene(frames: Sequence[TracedFrame], known: Mapping[str, Any], root: int = 0) -> Scene:
     """`frames` go from the outermost in. `root` is the index of the one that is being compiled."""
     stack = [_summary(frame) for frame in frames]
     scene = Scene(Cause(), _without_restarts(stack))
-    readers = [
-        _FrameReader(f, known, with_ranges) for f in frames if not is_plumbing(f.code.co_filename)
-    ]
+    readers = [_FrameReader(f, known) for f in frames if not is_plumbing(f.code.co_filename)]
     if not readers:
         return scene
     cause = scene.cause = readers[-1].cause()
@@ -118,10 +102,7 @@ def _passed(library: Sequence["_FrameReader"]) -> set[str]:
 
 
 class _FrameReader:
-    def __init__(
-        self, frame: TracedFrame, known: Mapping[str, Any], with_ranges: bool = False
-    ) -> None:
-        self._with_ranges = with_ranges
+    def __init__(self, frame: TracedFrame, known: Mapping[str, Any]) -> None:
         self.frame, self._known, self.file = frame, known, frame.code.co_filename
         first = next(iter(frame.code.co_varnames[: frame.code.co_argcount]), "")
         self._self = "self" if "self" in frame.variables else first
@@ -200,8 +181,6 @@ class _FrameReader:
             if value is MISSING or is_code:
                 continue
             found = operand(self._name(reference), value)
-            if self._with_ranges and found.shape is not None:
-                found.value = range_of_indices(value)
             if made := syntax.assignment(reference, spot):
                 found.made_by, found.location = (
                     syntax.text_of(made.value, self.file),

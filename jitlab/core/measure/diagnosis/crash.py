@@ -10,7 +10,7 @@ from typing import Any, get_args
 import torch
 
 from jitlab.core.capture.assemble.failures import place_failure, reword
-from jitlab.core.capture.live.operands import operand
+from jitlab.core.capture.live.node_operands import describe_node
 from jitlab.core.errors import JitlabError, first_line
 from jitlab.core.measure.diagnosis.experiments import Experiments, OutOfTime
 from jitlab.core.measure.diagnosis.narrow import narrow
@@ -98,7 +98,7 @@ def investigate(target: Target, graph: FailedGraph, failure: Failure) -> None:
             if error := _error_of(trial, Variant("eager", subject.fn)):
                 if _is_of_an_imitation(error):
                     return
-                _blame_code(failure, error, subject.interpreter)
+                _blame_code(failure, error, subject.interpreter, target)
             else:
                 failure.cause.experiments = [Experiment("eager", "eager", cured=True)]
                 if graph.is_whole and failure.cause.kind in _UNEXPLAINED:
@@ -141,14 +141,14 @@ def _is_of_an_imitation(error: Exception) -> bool:
     return any(re.search(r"torch/(_numpy/|_dynamo/(utils|polyfills))", file) for file in files)
 
 
-def _blame_code(failure: Failure, error: Exception, interpreter: _Interpreter) -> None:
+def _blame_code(
+    failure: Failure, error: Exception, interpreter: _Interpreter, target: Target
+) -> None:
     cause, node = failure.cause, interpreter.node
     cause.kind, cause.detail = "eager-error", first_line(error)
     cause.experiments = [Experiment("eager", "eager", cured=False)]
     if not cause.operands:  # An error at run time has no scene.
-        # Dynamo names a node after its variable, and an input after its source.
-        names = {each: re.sub(r"^[lg]_+|_$", "", each.name) for each in node.all_input_nodes}
-        cause.operands = [operand(name, interpreter.env[each]) for each, name in names.items()]
+        describe_node(cause, node, interpreter.env, error, target.journal.compiles)
         # A custom operator's kernel is the user's own code, though a graph calls it.
         within = frames_of(traceback.walk_tb(error.__traceback__))
         own = [frame for frame in within if not is_library(frame.file)]
