@@ -54,7 +54,7 @@ display.views = _views
 
 
 def __dir__() -> list[str]:
-    return [*_PUBLIC, "aot"]
+    return [*_PUBLIC, "aot", "repairs"]
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:

@@ -19,6 +19,18 @@ class Tally(Data):
     """The code of each finding that calls for a fix."""
     time_s: float | None = None
     """The median of some repeats of each target's last call. None if they failed or compiled."""
+    compiled_share: float | None = None
+    """The part of the last call's tensor work that ran compiled. Contained lines did not."""
+
+
+class EditedFile(Data):
+    """A cell or a file, before and after a repair."""
+
+    file: str
+    before: str
+    after: str
+    cell: int | None = None
+    cell_id: str | None = None
 
 
 class Attempt(Data):
@@ -34,16 +46,8 @@ class Attempt(Data):
     location: Location | None = None
     patch: str = ""
     """The diff of an offered change, from the repaired code."""
-
-
-class EditedFile(Data):
-    """A cell or a file, before and after a repair."""
-
-    file: str
-    before: str
-    after: str
-    cell: int | None = None
-    cell_id: str | None = None
+    edited: list[EditedFile] = []
+    """Of an offered change, each cell or file as it is now, and with this and all that was kept."""
 
 
 class Repair(Shown):

@@ -4,6 +4,7 @@ import ast
 import difflib
 import functools
 import io
+import itertools
 import linecache
 import textwrap
 import tokenize
@@ -106,16 +107,32 @@ class Text:
         typed, code = (functools.reduce(_spliced, ordered, it) for it in (self.typed, self.code))
         return replace(self, typed=typed, code=code)
 
-    def diff(self, new: "Text") -> str:
+    def with_preamble(self, code: str) -> "Text":
+        """This text with `code` after its opening imports, less the imports that it has there."""
+        opening = list(itertools.takewhile(_opens_a_file, self.tree.body))
+        known = set(map(ast.unparse, opening))
+        new = "\n".join(line for line in code.split("\n") if line not in known)
+        if not (new and self.tree.body):
+            return self.edited([Splice((1, 0), (1, 0), new and f"{new}\n")])
+        return self.edited(
+            [self.after(opening[-1], new) if opening else self.before(self.tree.body[0], new)]
+        )
+
+    def diff(self, new: "Text", context: int = 3) -> str:
         name = f"In[{self.cell.number}]" if self.cell else self.file
         old_lines, new_lines = (each.typed.splitlines(keepends=True) for each in (self, new))
-        lines = difflib.unified_diff(old_lines, new_lines, name, name)
+        lines = difflib.unified_diff(old_lines, new_lines, name, name, n=context)
         mark = "\n" if self.cell else "\n\\ No newline at end of file\n"
         return "".join(line if line.endswith("\n") else line + mark for line in lines)
 
 
 def indented(text: str, indent: str = "    ") -> str:
     return textwrap.indent(text, indent)
+
+
+def _opens_a_file(statement: ast.stmt) -> bool:
+    is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_docstring or isinstance(statement, ast.Import | ast.ImportFrom)
 
 
 def _end(node: Placed) -> tuple[int, int]:

@@ -170,3 +170,12 @@ def saved_by(node: Any) -> Iterator[torch.Tensor]:
 
 def is_cast(op: Any) -> bool:
     return op is torch.ops.aten._to_copy.default
+
+
+def above_autograd() -> AbstractContextManager[Any]:
+    """A context, within a custom operator's kernel, in which autograd records as usual."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    names = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+    for name in () if torch.is_inference_mode_enabled() else names:
+        excluded = excluded.remove(getattr(torch._C.DispatchKey, name))
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)

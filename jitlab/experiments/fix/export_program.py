@@ -25,6 +25,8 @@ EXPORT_OPTIONS = ("strict", "dynamic_shapes")
 
 
 class ExportProgram(Program):
+    is_export = True
+
     def __init__(self, call: ExportCall, keywords: dict[str, Any]) -> None:
         """`keywords` are all those that `export` was given."""
         if not isinstance(call.module, torch.nn.Module):
@@ -46,7 +48,7 @@ class ExportProgram(Program):
     def real_report(self) -> None:
         return None
 
-    def _variant(self, change: Change) -> tuple[Variant, list[Journal]]:
+    def _variant(self, change: Change, quick: bool) -> tuple[Variant, list[Journal]]:
         # The first export also shows the obstacles behind the one at which it stops.
         journal = Journal(OBSERVERS if self._errors else DRAFTING_OBSERVERS)
         self._errors.append((change, ""))

@@ -14,23 +14,29 @@ from jitlab.core.source.edits import Text
 from jitlab.core.targets.target import Target, find
 from jitlab.core.trials.subject import Subject, Variant
 from jitlab.core.trials.trial import Trial
-from jitlab.experiments.fix import live_code
+from jitlab.experiments.fix.assignments import assigned
 from jitlab.experiments.fix.change import Change
 from jitlab.experiments.spelling import merged
+from jitlab.repairs import live_code
 
 _REPEATS = 5
 """A call is made this often where it has recompiled before, since one call cannot show that."""
+
+Around = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
+"""It makes the user's call, given the function and its arguments."""
 
 
 class Program:
     own: Text | None = None
     """The cell or script that makes the compiled code, if the repair is of one."""
+    is_export = False
 
     def __init__(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
     ) -> None:
         self.subject, self.args, self.kwargs = Subject(fn), args, kwargs
         self.repeats = 1
+        self.around: Around = lambda fn, args, kwargs: fn(*args, **kwargs)
         self.notes: list[str] = []
         if (target := find(fn)) and target.report().recompiles:
             self.subject, self.repeats = Subject(_repeating(fn)), _REPEATS
@@ -38,6 +44,10 @@ class Program:
 
     def calls(self) -> list[str]:
         """The name of each call that is judged by itself. A program of one call needs none."""
+        return [""]
+
+    def unlike_calls(self) -> list[str]:
+        """The first of `calls` of each function."""
         return [""]
 
     def turn_to(self, call: str, trial: Trial) -> None:
@@ -54,30 +64,55 @@ class Program:
         entered = (getattr(t.entered, "__globals__", {}) for t in self.targets)
         return collections.ChainMap(subjects, *entered)
 
+    def text_of(self, file: str) -> Text:
+        return self.own if self.own and self.own.file == file else live_code.loaded_text(file)
+
     def real_report(self) -> Report | None:
         """That of the user's own compiles, if all of them have one."""
         known = self.subject.parts and all(part.target for part in self.subject.parts)
         return report_of([target.journal for target in self.targets]) if known else None
 
     @contextlib.contextmanager
-    def compiled(self, change: Change) -> Iterator[tuple[Variant, list[Journal]]]:
-        """A block in which the program has `change`. Yields its variant and its journals."""
-        with contextlib.ExitStack() as stack:
-            for text in change.texts.values():
-                stack.enter_context(live_code.swapped(text))
-            stack.callback(self.subject.close)
-            variant, journals = self._variant(change)
-            yield replace(variant, fn=functools.partial(self._call, variant.fn, change)), journals
+    def compiled(
+        self, change: Change, quick: bool = False
+    ) -> Iterator[tuple[Variant, list[Journal]]]:
+        """Yields a private compile of `change` and its journals. `quick` makes no kernels."""
+        with contextlib.closing(self.subject):
+            variant, journals = self._variant(change, quick and self.makes_kernels)
+            with self.changed(change, variant) as changed:
+                yield changed, journals
 
-    def _variant(self, change: Change) -> tuple[Variant, list[Journal]]:
-        subject, options = self.subject, merged(self.subject.options, change.options)
+    @contextlib.contextmanager
+    def changed(self, change: Change, variant: Variant) -> Iterator[Variant]:
+        """Yields `variant` with the change's edits, which are in place only within its stance."""
+        with contextlib.ExitStack() as stack:
+            swaps = [stack.enter_context(live_code.prepared(t)) for t in change.texts.values()]
+
+            @contextlib.contextmanager
+            def stance() -> Iterator[None]:
+                with contextlib.ExitStack() as entered:
+                    for each in (*(swap.in_place() for swap in swaps), variant.stance()):
+                        entered.enter_context(each)
+                    yield
+
+            fn = functools.partial(self._call, variant.fn, change)
+            yield replace(variant, fn=fn, stance=stance)
+
+    @property
+    def makes_kernels(self) -> bool:
+        return not self.is_export and self.subject.backend not in ("eager", "aot_eager")
+
+    def _variant(self, change: Change, quick: bool) -> tuple[Variant, list[Journal]]:
+        subject = self.subject
+        given = subject.with_backend("aot_eager") if quick else subject.options
+        options = merged(given, change.options)
         modules = {name: eval(name, {}, self.scope) for name in change.names}
         variant = subject.of_modules(modules, options) if modules else subject.variant(options)
         return variant, [target.journal for target in variant.targets]
 
     def _call(self, fn: Callable[..., Any], change: Change, /, *args: Any, **kwargs: Any) -> Any:
-        with live_code.assigned(change.assignments, self.scope):
-            return fn(*args, **kwargs)
+        with assigned(change.assignments, self.scope):
+            return self.around(fn, args, kwargs)
 
 
 def _repeating(fn: Callable[..., Any]) -> Callable[..., Any]:

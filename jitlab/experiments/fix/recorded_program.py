@@ -13,7 +13,7 @@ from jitlab.core.report import Report
 from jitlab.core.source.edits import Text
 from jitlab.core.trials.recording.recorded_call import Replayable
 from jitlab.core.trials.trial import Trial
-from jitlab.experiments.fix import live_code
+from jitlab.experiments.fix.assignments import assigned
 from jitlab.experiments.fix.change import Change
 from jitlab.experiments.fix.programs import Program
 
@@ -49,6 +49,9 @@ class RecordedProgram(Program):
     def calls(self) -> list[str]:
         return list(self._calls)
 
+    def unlike_calls(self) -> list[str]:
+        return list({call.name: name for name, call in reversed(self._calls.items())}.values())
+
     def turn_to(self, call: str, trial: Trial) -> None:
         self._now, self._inputs = self._calls[call], [tensor for _, tensor in trial.inputs]
 
@@ -71,8 +74,12 @@ class RecordedProgram(Program):
         arguments = {key: given[name] for key, name in self._names[id(call)].items()}
         with contextlib.ExitStack() as stack:
             stack.enter_context(call.as_it_was())
-            stack.enter_context(live_code.assigned(self._change.assignments, self.scope))
-            return self._with_failed_backward(lambda: call.call(arguments))
+            stack.enter_context(assigned(self._change.assignments, self.scope))
+
+            def make(**given: Any) -> Any:
+                return self._with_failed_backward(lambda: call.call(given))
+
+            return self.around(make, (), arguments)
 
     def _with_failed_backward(self, call: Callable[[], Any]) -> Any:
         """The call's result, after any kind of backward at which the real run has raised."""

@@ -8,11 +8,15 @@ from jitlab.core.report import Location
 from jitlab.core.report.base import original_file
 from jitlab.core.report.experiments import EditedFile, Repair
 from jitlab.core.source.edits import Text
+from jitlab.core.source.locations import is_library
 from jitlab.experiments import spelling
 from jitlab.experiments.fix.change import Change
-from jitlab.experiments.fix.export_program import ExportProgram
 from jitlab.experiments.fix.programs import Program
 from jitlab.experiments.fix.runs import Run
+from jitlab.repairs.live_code import loaded_text
+from jitlab.repairs.overrides import override_code
+
+_OVERRIDES = "jitlab_overrides.py"
 
 
 def repair_of(program: Program, first: Run, best: Run) -> Repair:
@@ -22,12 +26,11 @@ def repair_of(program: Program, first: Run, best: Run) -> Repair:
         return result
     result.after = best.tally()
     result.options = {name: spelling.code_of(v) for name, v in best.change.options.items()}
-    pairs = [(_original(program, file), new) for file, new in _texts(program, best.change).items()]
-    pairs = [(old, new) for old, new in pairs if old.typed != new.typed]
+    pairs = _pairs(program, best.change)
     result.patch = "".join(old.diff(new) for old, new in pairs)
-    for old, new in pairs:
-        number, cell_id = (old.cell.number, old.cell.id) if old.cell else (None, None)
-        result.edited.append(EditedFile(old.file, old.typed, new.typed, number, cell_id))
+    result.edited = edited_files(program, best.change)
+    if any(new.file == _OVERRIDES for _, new in pairs):
+        result.notes.append(f"Import `{_OVERRIDES}` before the first call.")
     if cells := [new.typed for _, new in pairs if new.cell]:
         found = re.search(r"^[ \t]*%%jit\b", cells[0], re.MULTILINE)
         result.cell = cells[0][found.start() if found else 0 :]
@@ -37,20 +40,30 @@ def repair_of(program: Program, first: Run, best: Run) -> Repair:
         )
     if best.change.options and not _homes(program):
         given = ", ".join(spelling.keywords_of(best.change.options))
-        how = (
-            "export it with `export"
-            if isinstance(program, ExportProgram)
-            else "compile it with `jitlab.jit"
-        )
+        how = "export it with `export" if program.is_export else "compile it with `jitlab.jit"
         result.notes.append(f"The patch leaves this out: {how}(..., {given})`.")
     return result
 
 
+def edited_files(program: Program, change: Change) -> list[EditedFile]:
+    return [
+        EditedFile(
+            old.file, old.typed, new.typed, old.cell and old.cell.number, old.cell and old.cell.id
+        )
+        for old, new in _pairs(program, change)
+    ]
+
+
+def _pairs(program: Program, change: Change) -> list[tuple[Text, Text]]:
+    pairs = ((_original(program, file), new) for file, new in _texts(program, change).items())
+    return [(old, new) for old, new in pairs if old.typed != new.typed]
+
+
 def patch_between(program: Program, old: Change, new: Change) -> str:
     before = _texts(program, old)
-    after = _texts(program, new).items()
+    after = {file: _original(program, file) for file in before} | _texts(program, new)
     return "".join(
-        (before.get(file) or _original(program, file)).diff(text) for file, text in after
+        (before.get(file) or _original(program, file)).diff(text) for file, text in after.items()
     )
 
 
@@ -61,14 +74,14 @@ def original_place(location: Location | None, change: Change) -> Location | None
     file, line = original_file(location.file), location.line
     if new := change.texts.get(file):
         wanted = "".join(new.typed.split("\n")[line - 1 : line]).strip()
-        old = enumerate(Text.read(file).typed.split("\n"), start=1)
+        old = enumerate(loaded_text(file).typed.split("\n"), start=1)
         alike = [number for number, each in old if each.strip() in (wanted, f"el{wanted}")]
         line = min(alike, key=lambda number: abs(number - location.line), default=line)
     return replace(location, file=file, line=line)
 
 
 def _original(program: Program, file: str) -> Text:
-    return program.own if program.own and program.own.file == file else Text.read(file)
+    return Text(file, "", "") if file == _OVERRIDES else program.text_of(file)
 
 
 def _homes(program: Program) -> list[tuple[str, int | None]]:
@@ -90,7 +103,12 @@ def _texts(program: Program, change: Change) -> dict[str, Text]:
         else:
             moved = line and _moved_line(_original(program, file), text, line)
             homes[file] = spelling.with_arguments(text, change.options, moved)
-    return homes | {file: text for file, text in change.texts.items() if file not in homes}
+    texts = homes | {file: text for file, text in change.texts.items() if file not in homes}
+    # An installed file is never edited: the program overrides its functions.
+    if overrides := [override_code(texts.pop(file)) for file in [*texts] if is_library(file)]:
+        home = next(iter(homes.values()), _original(program, _OVERRIDES))
+        texts[home.file] = home.with_preamble("\n".join(["import jitlab.repairs", *overrides]))
+    return texts
 
 
 def _moved_line(old: Text, new: Text, line: int) -> int:

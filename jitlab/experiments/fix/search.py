@@ -152,7 +152,10 @@ class _Search:
             reasons = dict.fromkeys(each.reason for each in steps if each.outcome == "offered")
             patch = rendering.patch_between(self._runner.program, self.kept.run.change, run.change)
             reason = " ".join(reasons) or "It helps only together with a change that was dropped."
-            yield Attempt(change, "offered", reason, steps[0].code, steps[0].location, patch)
+            edited = rendering.edited_files(self._runner.program, run.change)
+            yield Attempt(
+                change, "offered", reason, steps[0].code, steps[0].location, patch, edited
+            )
 
     def _improve(self, start: Run, may_alter: bool) -> _Plan:
         plan, tried = _Plan(start), set[ProblemKey]()
