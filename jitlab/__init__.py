@@ -18,7 +18,7 @@ _PUBLIC = {
     "unjit": "core.api",
     "report": "core.api",
     "record": "core.api",
-    "why": "core.targets.why",
+    "why": "core.why",
     "check": "core.measure.check",
     "bench": "core.measure.timing.bench",
     "profile": "core.measure.timing.profile",

@@ -37,8 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     reports.add_show_arguments(
         command(
             "show",
-            "Print a report's findings, or write it as HTML.",
-            "jitlab show run.json --fail-on graph-break",
+            "Print a report's findings, hold them to a baseline, or write it as HTML.",
+            "jitlab show run.json --baseline compile-baseline.json",
         )
     )
     reports.add_diff_arguments(

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from jitlab.cli import as_python
 from jitlab.core.errors import UsageError
-from jitlab.core.loading import with_workers
+from jitlab.core.loading import with_workers, workers_folder
 from jitlab.core.record_script import WORKERS_VARIABLE, Recorder
 from jitlab.core.report import Report
 from jitlab.core.report.disk import FileError
 from jitlab.core.report.files import of_this_rank
 from jitlab.widgets import summary
+from jitlab.widgets.findings import findings_text, openable
 from jitlab.widgets.markup import printable
 from jitlab.widgets.units import count
 
@@ -31,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "each rank writes to a folder of that name",
     )
     parser.add_argument(
+        "--check",
+        action="store_true",
+        help="then compare the script's first calls into compiled code with eager",
+    )
+    parser.add_argument("--bench", action="store_true", help="then time those calls beside eager")
+    parser.add_argument(
         "--fix",
         action="store_true",
         help="then try fixes on the calls that the script has made into compiled code; writes a "
@@ -39,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-effects",
         action="store_true",
-        help="let --fix repeat the writes and other effects of those calls",
+        help="let those three repeat the writes and other effects of those calls",
     )
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m`")
     parser.add_argument("script", nargs=argparse.PARSER, help="the script, then its own arguments")
@@ -55,14 +62,15 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.fix and (arguments.module or of_this_rank(Report()).environment.rank is not None):
         raise UsageError("`--fix` takes a script's file, in one process: no `-m` and no torchrun.")
     output = _destination(arguments.output)
-    workers = output.with_name(f"{output.name}.workers")
+    workers = workers_folder(output)
     # A path that cannot be written should not cost a whole run.
     of_this_rank(Report(title=script.name)).save(output)
 
-    recorder = Recorder(script.name, workers, output, keeps_calls=arguments.fix)
+    replays = arguments.check or arguments.bench or arguments.fix
+    recorder = Recorder(script.name, workers, output, keeps_calls=replays)
     with _recording_workers(workers):
         status = as_python.execute(argv, arguments.module, recorder.explain)
-        if not arguments.fix:  # The trials need a Python that is not shutting down.
+        if not replays:  # The trials need a Python that is not shutting down.
             as_python.shut_down()
     if os.getpid() != process:  # The script has forked, and its child has come to the end too.
         return status
@@ -70,8 +78,14 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         report = with_workers(recorder.report(), workers)
         recorder.file.finish(report)
+        if (arguments.check or arguments.bench) and status != as_python.INTERRUPTED:
+            from jitlab.cli.replays import measure_script
+
+            results = measure_script(recorder.calls, arguments)
+            report = with_workers(recorder.report(results=results), workers)
+            report.save(output)
         if arguments.fix and status != as_python.INTERRUPTED:
-            from jitlab.cli.repair import repair_script
+            from jitlab.cli.replays import repair_script
 
             patch = output.with_name(f"{output.name.partition('.')[0]}.patch")
             report.repair = repair_script(
@@ -86,8 +100,21 @@ def _run(arguments: argparse.Namespace) -> int:
     said = f"jitlab: saved {output} ({', '.join(summary.facts(report))})"
     if others := len(list(workers.glob("process_*.json"))):
         said += f", and {count(others, 'worker report')} in {workers.name}"
-    print(printable(said), file=sys.stderr)
+    with contextlib.chdir(start) if start.is_dir() else contextlib.nullcontext():
+        # One write, so that the lines of several ranks do not mix.
+        sys.stderr.write(printable("\n".join([said, *_findings(report, output), ""])))
     return status
+
+
+def _findings(report: Report, output: Path) -> Iterator[str]:
+    """The ranks of a job mostly find the same, so only the first prints its findings."""
+    if not report.findings:
+        return
+    if of_this_rank(Report()).environment.rank:
+        found = count(len(report.findings), "finding")
+        yield f"This rank has {found}. `jitlab show {output.parent}` compares the ranks."
+    else:
+        yield findings_text(report.findings, openable)
 
 
 @contextlib.contextmanager

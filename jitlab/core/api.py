@@ -17,7 +17,8 @@ from jitlab.core.observers import OBSERVERS
 from jitlab.core.report import Location, Report
 from jitlab.core.report.base import detached
 from jitlab.core.source.locations import current_stack, locate, text_at
-from jitlab.core.targets import call_wrappers, explain_exceptions
+from jitlab.core.targets import call_wrappers, explain_exceptions, inner_calls
+from jitlab.core.targets.adopted import compiled_for
 from jitlab.core.targets.target import Target, container_of, find, target_for
 from jitlab.core.torch_api import dynamo
 from jitlab.core.torch_api.options import check_options
@@ -86,6 +87,8 @@ def _investigate(target: Target, *graph_and_failure: Any) -> None:
 
 
 def is_compiled(subject: Any) -> bool:
+    if inner_calls.is_watched(subject):
+        return False
     is_aot = hasattr(subject, "jitlab_feed")
     is_script = isinstance(subject, torch.jit.ScriptModule | torch.jit.ScriptFunction)
     return is_aot or is_script or dynamo.is_compiled(subject) or find(subject) is not None
@@ -124,8 +127,8 @@ def _is_block(module: torch.nn.Module) -> bool:
 def report(subject: Any = None, *, trust: bool = False) -> Report:
     """A snapshot of a target's report. With no argument, that of the latest `%%jit` cell.
 
-    It also takes an `ExportedProgram`, or the path of a `.pt2` file. torch opens a saved program
-    with pickle, which can run its code, so that needs `trust=True`.
+    It also takes what `torch.compile` returned, an `ExportedProgram`, or the path of a `.pt2` file.
+    torch opens a saved program with pickle, which can run its code, so that needs `trust=True`.
     """
     if isinstance(subject, Report):
         return subject
@@ -133,7 +136,9 @@ def report(subject: Any = None, *, trust: bool = False) -> Report:
         return report_of_shipped(subject, trust)
     if subject is not None:
         own = getattr(subject, "jitlab_feed", None)
-        return detached(own.report() if isinstance(own, Feed) else target_for(subject).report())
+        return detached(
+            (own if isinstance(own, Feed) else compiled_for(subject, OBSERVERS)).report()
+        )
     if latest_cell is None:
         raise UsageError("No `%%jit` cell has run yet. Name a target: `jitlab.report(f)`.")
     return detached(latest_cell.report())

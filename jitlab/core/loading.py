@@ -49,6 +49,20 @@ def load(path: str | os.PathLike[str]) -> Report:
     return _load_folder(source) if source.is_dir() else _load_file(source)
 
 
+def load_processes(report: Report, path: Path) -> list[Report]:
+    """`report`, which was loaded from `path`, and those of its job's other processes."""
+    if path.is_dir():
+        files = [Path(rank.path) for rank in report.ranks]
+    else:
+        files = sorted(workers_folder(path).glob("process_*.json"))
+    return [report, *map(_load_file, files)]
+
+
+def workers_folder(output: Path) -> Path:
+    """Where the processes that a script has started leave their reports."""
+    return output.with_name(f"{output.name}.workers")
+
+
 def diff(a: object, b: object, *, trust: bool = False) -> Diff:
     """What changed from `a` to `b`. Each is a path for `load`, or whatever `report` takes."""
     reports = [report_of(a, trust), report_of(b, trust)]

@@ -18,10 +18,12 @@ from jitlab.core.capture.live import observers as live
 from jitlab.core.hooks import observers as hooks
 from jitlab.core.hooks import to_report, watches
 from jitlab.core.targets import (
+    adopted,
     compiled_autograd,
     edits,
     eviction,
     failed_graphs,
+    inner_calls,
     stale_methods,
     target,
 )
@@ -30,6 +32,7 @@ from jitlab.core.torch_api.trace_records import ENDS, OBSTACLES, STAGES, Kind
 
 OBSERVERS = Observers(
     running_target,
+    adopted.listening_journal,
     # These run on the compiler's own stack, once the record is in the compile's log.
     at_record=[
         ([Kind.BEGIN, Kind.PHASE, *ENDS], interrupts.guard_compile, "the guard against Stop"),
@@ -39,6 +42,7 @@ OBSERVERS = Observers(
         ([Kind.BEGIN], live.read_frame, "the frame that was compiled"),
         ([Kind.BEGIN], live.read_settings, "the compiler's settings"),
         ([Kind.BEGIN], target.name_variables, "the names of the variables"),
+        ([Kind.BEGIN], adopted.note_compile, "the report of the function by itself"),
         ([Kind.BEGIN], target.tell_of_compile, "the record of the call"),
         ([Kind.BEGIN], live.find_followed, "the break that led to a compile"),
         ([Kind.RECOMPILE, Kind.END], changed_values.read_changed_values, "the values that changed"),
@@ -88,6 +92,7 @@ OBSERVERS = Observers(
     ],
     # These run before a target's first call in each cell, and before its first after a new hook.
     before_call=[
+        (inner_calls.stop_at_call, "the end of the watch on inner modules"),
         (stale_methods.look_before_call, "the check for stale code"),
         (live.note_tensor_arguments, "the arguments of the call"),
         (hooks.scan_call, "the hooks"),

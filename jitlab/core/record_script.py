@@ -7,12 +7,13 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jitlab.core.findings import explain
 from jitlab.core.gaps import noting_gaps, unheard_gaps
-from jitlab.core.report import Report
+from jitlab.core.report import Bench, Check, Report
 from jitlab.core.report.disk import FileError
 from jitlab.core.report.files import of_this_rank
 from jitlab.core.report.growing_file import GrowingFile
@@ -57,8 +58,12 @@ class Recorder(logging.Handler):
         logging.getLogger(TRACE_LOGGER).removeHandler(self)
         self._stack.close()
 
-    def report(self, gaps: list[str] | None = None) -> Report:
+    def report(
+        self, gaps: list[str] | None = None, results: Sequence[Check | Bench] = ()
+    ) -> Report:
         heading = Report(title=self._title, gaps=gaps or [])
+        for result in results:
+            heading.add(result)
         if self._journal is None:
             return of_this_rank(_unheard(heading))
         from jitlab.core.capture.journal import report_of
@@ -147,5 +152,5 @@ def _unheard(report: Report) -> Report:
 
         with noting_gaps(report, "the check that every compile was heard"):
             report.gaps += unheard_gaps(ended_compiles().values())
-    report.findings = explain(report) if report.gaps else []
+    report.findings = explain(report) if report.gaps or report.results() else []
     return report

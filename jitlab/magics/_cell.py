@@ -25,11 +25,13 @@ from jitlab.core.feed import Feed
 from jitlab.core.observers import OBSERVERS
 from jitlab.core.report import LeftAlone, Location, Report
 from jitlab.core.source import cells, locations
-from jitlab.core.targets import explain_exceptions
+from jitlab.core.targets import explain_exceptions, inner_calls
 from jitlab.core.torch_api.options import backend_names, check_options
+from jitlab.core.trials.recording.recorder import CallRecorder
 from jitlab.magics import _rerun_diff, _session
 from jitlab.magics._bindings import CALLBACK, announce_bindings
 from jitlab.magics._cell_repair import CellRepair
+from jitlab.magics._plain_compiles import PlainCompiles
 from jitlab.magics._selection import Selection
 
 _COMPILE_OPTIONS = ("backend", "mode", "dynamic", "fullgraph", "options", "guard_hooks", "settings")
@@ -80,6 +82,8 @@ class CellRun:
         )
         self.codes = self._compile(tree, silent=_ends_in_semicolon(self.source))
         self.journals: list[Journal] = []
+        self._plain: list[str] = []
+        """The names of what the cell has called of plain `torch.compile`."""
 
     def _execution_count(self) -> int:
         # The outermost, since the cell that `%%capture` runs within its own has the next number.
@@ -147,37 +151,43 @@ class CellRun:
     @contextlib.contextmanager
     def _running(self, last_runs: _rerun_diff.LastRuns) -> Iterator[None]:
         __tracebackhide__ = True
-        feed = api.latest_cell = _feed(self.journals, self.selection.left_alone)
+        feed = api.latest_cell = _feed(self.journals, self.selection.left_alone, self._plain)
 
         def join(journal: Journal) -> None:
             journal.feeds.append(feed)
             self.journals.append(journal)
 
-        self.selection.on_target.append(lambda target: join(target.journal))
-        cell = _session.running
-        cell.quiet = bool(self.arguments.quiet)
+        self.selection.on_target += [lambda target: join(target.journal), inner_calls.watch]
+        cell, arguments = _session.running, self.arguments
+        cell.quiet = bool(arguments.quiet)
         cell.follow_compiles()
-        repair = CellRepair(feed, self.file, self.shell.user_ns, self.arguments)
-        if not self.arguments.compiled_autograd:
+        measures = bool(arguments.check or arguments.bench)
+        calls = CallRecorder(keeps_alive=measures or bool(arguments.fix))
+        repair = CellRepair(feed, self.file, self.shell.user_ns, arguments, calls)
+        if not arguments.compiled_autograd:
             self.selection.on_target.append(repair.follow)
+        plain = PlainCompiles(self._plain, join, repair.follow)
         self.shell.user_ns[CALLBACK] = self.selection.bound
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(_recording_exports(join))
-                if self.arguments.compiled_autograd:
+                stack.enter_context(plain.following(calls))
+                if arguments.compiled_autograd:
                     from jitlab.core.targets.compiled_autograd import compiling_backward
 
                     join(stack.enter_context(compiling_backward(self.options, OBSERVERS)))
-                if self.arguments.check or self.arguments.bench:
+                if measures:
                     from jitlab.core.measure.watch_cell import watching
 
-                    check, bench = bool(self.arguments.check), bool(self.arguments.bench)
-                    watch = watching(check, bench, self.arguments.allow_effects, cell.progress.show)
+                    check, bench = bool(arguments.check), bool(arguments.bench)
+                    watch = watching(check, bench, arguments.allow_effects, cell.progress.show)
                     self.selection.on_target.append(stack.enter_context(watch))
                 self.selection.start()
                 yield
-            if not self.journals:
-                print(_no_target_message(self.selection.left_alone), file=sys.stderr)
+            if measures:
+                plain.measure(calls, arguments, cell.progress.show)
+            if remark := self._remark():
+                print(remark, file=sys.stderr)
         except Exception as error:
             explain_exceptions.explain_late(error)
             repair.after_own_cell()
@@ -185,7 +195,7 @@ class CellRun:
         else:
             repair.after_own_cell()
         finally:
-            repair.close()
+            calls.let_go()
             self.shell.user_ns.pop(CALLBACK, None)
             if self.journals and not cell.quiet:
                 cell.end_progress()
@@ -193,6 +203,16 @@ class CellRun:
                 _session.mark_as_shown(self.journals, report)
                 _rerun_diff.show_change(last_runs, report, self.number, cell.id)
                 display(report)
+
+    def _remark(self) -> str:
+        if not self.journals:
+            return _no_target_message(self.selection.left_alone)
+        if self.options and self._plain and not any(each.target for each in self.journals):
+            return (
+                f"The options of %%jit are for its own targets. `{self._plain[0]}` comes from "
+                "`torch.compile`, and has the options of that call."
+            )
+        return ""
 
 
 @contextlib.contextmanager
@@ -216,15 +236,21 @@ def _ends_in_semicolon(source: str) -> bool:
     return words[-1:] == [";"]
 
 
-def _feed(journals: list[Journal], left_alone: dict[str, LeftAlone]) -> Feed:
-    return Feed(lambda: report_of(journals, Report(left_alone=list(left_alone.values()))))
+def _feed(journals: list[Journal], left_alone: dict[str, LeftAlone], plain: list[str]) -> Feed:
+    def build() -> Report:
+        report = report_of(journals, Report(left_alone=list(left_alone.values())))
+        if plain:
+            report.title = ", ".join(dict.fromkeys([*(t.name for t in report.targets), *plain]))
+        return report
+
+    return Feed(build)
 
 
 def _no_target_message(left_alone: dict[str, LeftAlone]) -> str:
     reasons = "".join(f" `{name}` was left alone: {it.reason}." for name, it in left_alone.items())
     return (
-        f"%%jit found no target, so the cell ran eagerly.{reasons} Define a function or create an "
-        "nn.Module in the cell, or name one: `%%jit NAME`."
+        f"%%jit found no target, and the cell called nothing from `torch.compile`.{reasons} "
+        "Define a function or create an nn.Module in the cell, or name one: `%%jit NAME`."
     )
 
 

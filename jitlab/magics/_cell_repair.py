@@ -9,7 +9,7 @@ from jitlab.core.feed import Feed
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report.experiments import Repair
 from jitlab.core.source.edits import Text
-from jitlab.core.targets.target import Target
+from jitlab.core.targets.target import Compiled, Target
 from jitlab.core.trials.recording.recorder import CallRecorder
 from jitlab.magics import _session
 
@@ -18,16 +18,22 @@ class CellRepair:
     """The cell's feed owns it."""
 
     def __init__(
-        self, feed: Feed, file: str, namespace: dict[str, Any], arguments: argparse.Namespace
+        self,
+        feed: Feed,
+        file: str,
+        namespace: dict[str, Any],
+        arguments: argparse.Namespace,
+        recorder: CallRecorder,
     ) -> None:
         self._feed, self._file, self._namespace = weakref.proxy(feed), file, namespace
         self._is_asked, self._allow_effects = bool(arguments.fix), arguments.allow_effects
-        self._recorder = CallRecorder(keeps_alive=self._is_asked)
-        self._targets: weakref.WeakSet[Target] = weakref.WeakSet()
+        self._recorder = recorder
+        self._targets: weakref.WeakSet[Compiled] = weakref.WeakSet()
 
-    def follow(self, target: Target) -> None:
+    def follow(self, target: Compiled) -> None:
         self._targets.add(target)
-        self._recorder.follow(target)
+        if isinstance(target, Target):
+            self._recorder.follow(target)
         self._feed.repair = self._search
 
     def after_own_cell(self) -> None:
@@ -42,9 +48,6 @@ class CellRepair:
             return None
         del _session.awaiting_calls[self]
         return self._search_and_attach()
-
-    def close(self) -> None:
-        self._recorder.let_go()
 
     def _search_and_attach(self) -> Repair:
         try:

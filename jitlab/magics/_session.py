@@ -58,6 +58,10 @@ class RunningCell:
         self.end_progress()
         if self._following is not None:
             self._following.close()
+        if _has_targets():
+            from jitlab.core.targets import inner_calls
+
+            inner_calls.stop()
 
 
 class _Told(set[str]):
@@ -89,11 +93,13 @@ def before_cell(info: ExecutionInfo) -> None:
     running.end()
     running = RunningCell(text, cell_id)
     if _has_targets():
+        from jitlab.core.targets import inner_calls
         from jitlab.core.targets.target import alive
 
         running.follow_compiles()
         for target in alive:
             target.prepared_at = -1
+            inner_calls.watch(target)
 
 
 def after_cell(result: ExecutionResult | None) -> None:
@@ -144,10 +150,12 @@ def _repair_earlier_cells(result: ExecutionResult) -> None:
 
 
 def _news(changed: "Journal", late_error: bool) -> list[Finding]:
-    if changed.target is None:
+    if not (changed.target or changed.feeds[1:]):  # No cell has shown it.
         return []
     told = changed.parts.of(_Told)
-    codes = (*_ONCE, "compile-error") if late_error else _ONCE
+    codes: tuple[str, ...] = (*_ONCE, "compile-error") if late_error else _ONCE
+    if changed.target and not changed.called:  # Only the modules inside it have run.
+        codes += ("not-compiled",)
     findings = changed.report().findings
     news = [f for f in findings if f.code in _ALWAYS or (f.code in codes and f.message not in told)]
     told.update(finding.message for finding in findings)

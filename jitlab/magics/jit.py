@@ -72,7 +72,8 @@ class JitMagics(Magics):
         Usage: ``%%jit [NAME ...] [options]``
 
         With no names, the targets are the cell's top-level functions and the modules that it
-        creates. Names that start with ``_``, hooks and training loops are left alone.
+        creates. Names that start with ``_``, hooks and training loops are left alone. Whatever
+        the cell calls of plain ``torch.compile``, as through a trainer, is reported too.
 
         Options::
 

@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from jitlab.core.report import Graph, Report
 from jitlab.widgets import repair, summary
-from jitlab.widgets.findings import findings_html, findings_text
+from jitlab.widgets.findings import Place, findings_html, findings_text
 from jitlab.widgets.markup import details, panel, printable, prose, tag
 from jitlab.widgets.units import count, nbytes
 
@@ -18,10 +18,10 @@ _IN_A_NOTEBOOK = (
 )
 
 
-def text(report: Report) -> str:
+def text(report: Report, place: Place = str) -> str:
     lines = ["  ".join([summary.title(report), *summary.facts(report)])]
     if report.findings:
-        lines.append(findings_text(report.findings))
+        lines.append(findings_text(report.findings, place))
     if report.repair:
         lines.append(repair.text(report.repair))
     lines += [f"Left alone: {name.name} ({name.reason})" for name in report.left_alone]

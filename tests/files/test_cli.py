@@ -24,6 +24,7 @@ class TestRun:
         traceback = finished.stderr.rpartition("Traceback (most recent call last):\n")[2]
         assert re.findall(r'File ".*/(.+)"', traceback) == ["train.py"]
         assert "ValueError: the loss is NaN\njitlab: saved " in traceback
+        assert "\nwarning [graph-break] train.py:19: " in traceback
         assert (recorded.title, recorded.gaps) == ("train.py", [])
         assert [g.function for g in recorded.graphs] == ["layer", *["clip"] * 4, "tag", "tag"]
 
@@ -82,7 +83,7 @@ class TestShow:
         options = [word for code in codes for word in ("--fail-on", code)]
         outcome, out, _ = cli("show", job.folder / "jitlab-run.json", *options)
         assert outcome == status
-        assert "warning [graph-break] train.py:19: " in out
+        assert f"warning [graph-break] {job.folder}/train.py:19: " in out
 
     def test_a_misspelt_code_does_not_pass(self, job, cli):
         status, _, err = cli("show", job.log, "--fail-on", "graph-breaks")

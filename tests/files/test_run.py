@@ -155,3 +155,36 @@ def test_a_long_job_is_seldom_rewritten_and_a_kill_loses_no_compile(python, tmp_
     alone = jitlab.load(tmp_path / "r.json")
     assert len(alone.graphs) == 38
     assert "which are in r.json.tail" in alone.findings[0].message
+
+
+MEASURED = """\
+import torch
+
+def off_by_one(graph, inputs):
+    return lambda *args: [each + 1 for each in graph(*args)]
+
+def main():
+    net = torch.compile(torch.nn.Linear(4, 4), backend="aot_eager")
+    score = torch.compile(lambda y: y.sum(), backend=off_by_one)
+    for step in range(20):
+        net(torch.randn(3, 4)).sum().backward()
+    score(torch.ones(2))
+    with open("runs.txt", "a") as file:
+        file.write("ran")
+
+main()
+"""
+
+
+def test_check_and_bench_take_the_scripts_own_calls_and_it_runs_once(python, tmp_path):
+    (tmp_path / "s.py").write_text(MEASURED)
+    finished = python("-m", "jitlab", "run", "--check", "--bench", "s.py", cwd=tmp_path)
+    assert (finished.returncode, (tmp_path / "runs.txt").read_text()) == (0, "ran")
+    report = jitlab.load(tmp_path / "jitlab-run.json")
+    checks = [(each.target, each.outcome, each.calls, each.location.line) for each in report.checks]
+    assert checks == [("Linear", "match", 3, 10), ("<lambda>", "mismatch", 1, 11)]
+    assert [(each.target, each.backward) for each in report.benches if each.timings] == [
+        ("Linear", True),
+        ("<lambda>", False),
+    ]
+    assert (len(report.graphs), "\nerror [mismatch] s.py:" in finished.stderr) == (2, True)

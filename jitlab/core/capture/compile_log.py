@@ -281,6 +281,11 @@ class CompileLog:
         return self.torch_id.rpartition("/")[0]
 
     @property
+    def first(self) -> "CompileLog":
+        """The compile from whose graph breaks this one follows, or else itself."""
+        return self.follows.first if self.follows else self
+
+    @property
     def is_compiled_autograd(self) -> bool:
         return self.torch_id.startswith("!")
 

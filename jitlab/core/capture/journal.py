@@ -24,6 +24,7 @@ class Observers(NamedTuple):
     """Who looks on, in order. Each comes with what a report lacks if it fails."""
 
     running_target: Callable[[], Any] = lambda: None
+    adopted_journal: Callable[[], "Journal | None"] = lambda: None
     at_record: Sequence[tuple[Sequence[Kind], Callable[[CompileLog], None], str]] = ()
     at_export: Sequence[tuple[Sequence[Kind], Callable[[CompileLog], None], str]] = ()
     before_call: Sequence[tuple[Callable[..., None], str]] = ()
@@ -40,6 +41,8 @@ class Journal:
         """What does not come from a compile: measurements, edits, errors at run time."""
         self.parts = Parts()
         self.called = self.inlined = False
+        self.is_open = False
+        """A block that records in it, or a cell that shows it, is running."""
         self.feeds = [Feed(lambda: report_of([self]))]
         """Its own feed, then every other that shows it. They live as long as it does."""
 

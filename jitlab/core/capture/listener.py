@@ -51,7 +51,8 @@ class Listener(logging.Handler):
         """Listen for as long as `holder` lives, or until the returned function is called."""
         self._observers = journal.observers
         self.held.append(journal)
-        journal.parts.of(_Listened).until = math.inf
+        if (listened := journal.parts.of(_Listened)).until < math.inf:
+            listened.since, listened.until = time.time() * 1e6, math.inf
         for name in _LOGGERS:
             logging.getLogger(name).addHandler(self)
         self._skips.attach()
@@ -72,12 +73,13 @@ class Listener(logging.Handler):
     def recording(self, journal: Journal, only_backward: bool = False) -> Iterator[None]:
         """File the compiles that start within the block, on any thread, in `journal` too."""
         release = self.hold(journal, journal)
-        self.recordings[journal] = only_backward
+        self.recordings[journal], journal.is_open = only_backward, True
         try:
             with contextlib.nullcontext() if only_backward else self.exports.recording(journal):
                 yield
         finally:
             del self.recordings[journal]
+            journal.is_open = False
             release()
             for close, what in journal.observers.after_block:
                 with noting_gaps(journal.notes, what):
@@ -156,6 +158,8 @@ class Listener(logging.Handler):
             journals += [
                 each for each, only_backward in self.recordings.items() if not only_backward
             ]
+        if not target and (adopted := self._observers.adopted_journal()):
+            journals.append(adopted)
         if not journals:
             return
         with noting_gaps(journals[0].notes, "the reason why a function was skipped"):
@@ -194,13 +198,17 @@ class Listener(logging.Handler):
             for journal, only_backward in list(self.recordings.items()):
                 if compiled.is_compiled_autograd or not only_backward:
                     journals.append(journal)
+        # Plain `torch.compile` shares a frame's versions among all the modules that run it.
+        others = [each for journal in journals[:1] or self.held for each in journal.compiles]
+        with noting_gaps(compiled.notes, "the function to which a compile belongs"):
+            if not target and (adopted := self._observers.adopted_journal()):
+                journals.append(adopted)
         if not journals:
             self._latest.pop(torch_id, None)
             return None
 
-        first: Journal = journals[0]
-        for other in first.compiles:
-            if other.frame_id == compiled.frame_id and self._latest.get(other.torch_id) is other:
+        for other in others:
+            if other.frame_id == compiled.frame_id and other is self.compile_of(other.torch_id):
                 compiled.earlier[other.torch_id] = other
         self._latest[torch_id] = self._by_id[compiled.id] = compiled
         compiled.journals.update(journals)

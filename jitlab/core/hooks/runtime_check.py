@@ -11,7 +11,6 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from jitlab.core.capture.compile_log import CompileLog
-from jitlab.core.capture.listener import listener
 from jitlab.core.gaps import noting_gaps
 from jitlab.core.hooks.dynamo_sources import Scope, local_root
 from jitlab.core.hooks.frozen_values import Read, changes
@@ -25,7 +24,7 @@ from jitlab.core.torch_api.graph_run_hook import GraphRunHook
 
 def is_watched(compiled: CompileLog) -> bool:
     """Whether a target, or a block that is still open, wants to know what the graph's runs do."""
-    return any(journal.target or journal in listener.recordings for journal in compiled.journals)
+    return any(journal.target or journal.is_open for journal in compiled.journals)
 
 
 class RuntimeCheck:
@@ -67,7 +66,7 @@ class RuntimeCheck:
             return
         journals = list(compiled.journals)
         # Plain `torch.compile` has no entry of jitlab's that could arm this again.
-        recorded = any(journal in listener.recordings for journal in journals)
+        recorded = any(journal.is_open for journal in journals)
         if not (recorded or self._varying or self._reads):
             self.disarm()
         with noting_gaps(compiled.notes, f"the hooks of graph {compiled.id}"):

@@ -62,7 +62,7 @@ def check(
         raise UsageError("`steps` is for compiled Python code, and not for a package or a program.")
     if steps is not None:
         with contextlib.closing(Subject(fn, against, allow_effects)) as subject:
-            check_call = functools.partial(_check_call, backward=backward, progress=no_progress)
+            check_call = functools.partial(check_in_trial, backward=backward, progress=no_progress)
             subject.attach(
                 result := check_steps(subject, args, kwargs, steps, check_call, progress)
             )
@@ -78,12 +78,12 @@ def check(
         contextlib.closing(Subject(fn, against, allow_effects)) as subject,
         Trial(subject, args, kwargs) as trial,
     ):
-        result, _ = _check_call(trial, backward, progress)
+        result, _ = check_in_trial(trial, backward, progress)
     subject.attach(result)
     return result
 
 
-def _check_call(
+def check_in_trial(
     trial: Trial, backward: bool | None, progress: OnProgress
 ) -> tuple[Check, Examination]:
     subject, notes = trial.subject, list[str]()

@@ -131,5 +131,7 @@ class Graph(Data):
     """Dynamo traced it, but the backend then raised, so it never ran."""
     follows: str = ""
     """The `site` of the break without which it would have been part of another graph."""
+    entered: str = ""
+    """With `follows`, the compiled function that the program called."""
     export: Export | None = None
     """For an exported program, its signature and its constraints."""

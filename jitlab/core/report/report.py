@@ -70,6 +70,16 @@ def families(findings: Iterable[Finding]) -> list[list[Finding]]:
 Measurement = Check | Bench | Profile | Tuning | Reduction
 
 
+class InnerCall(Data):
+    """A module inside a target that was called, though the target itself was not."""
+
+    module: str
+    """Its dotted path."""
+    method: str = ""
+    """The target's method that led to it, such as "generate"."""
+    location: Location | None = None
+
+
 class TargetInfo(Data):
     """A function or module that jitlab was asked to compile."""
 
@@ -85,6 +95,7 @@ class TargetInfo(Data):
     was_traced: bool = True
     """Whether Dynamo has begun a compile for it. It is kept only for one that is "not-compiled"."""
     got_tensors: bool = False
+    inner_calls: list[InnerCall] = []
 
 
 class LeftAlone(Data):

@@ -47,7 +47,32 @@ class LiveProgram(NamedTuple):
     namespace: dict[str, Any]
 
 
-class Target:
+class Compiled:
+    """Compiled code with a report of its own: a target, or what plain `torch.compile` returned."""
+
+    name: str
+    options: dict[str, Any]
+    journal: Journal
+
+    def report(self) -> Report:
+        return self.journal.report()
+
+    def attach(self, result: Measurement | Repair) -> None:
+        self.journal.notes.add(detached(result))
+        self.journal.publish()
+
+    def programs(self) -> list[LiveProgram]:
+        found = []
+        for compiled in (each for each in self.journal.compiles if each.succeeded):
+            for program in compiled.graphs.programs:
+                phase, namespace = program.phase, program.namespace
+                kernels = [k for k in compile_report(compiled).kernels if k.phase == phase]
+                if namespace is not None:
+                    found.append(LiveProgram(compiled.id, phase, kernels, program.text, namespace))
+        return found
+
+
+class Target(Compiled):
     """A compiled function or module. Its entry alone owns it, so it is freed with that."""
 
     def __init__(
@@ -269,23 +294,6 @@ class Target:
             investigate = functools.partial(self.investigate, self)
             explain_exceptions.explain_call(error, self.name, self.journal, investigate)
 
-    def report(self) -> Report:
-        return self.journal.report()
-
-    def attach(self, result: Measurement | Repair) -> None:
-        self.journal.notes.add(detached(result))
-        self.journal.publish()
-
-    def programs(self) -> list[LiveProgram]:
-        found = []
-        for compiled in (each for each in self.journal.compiles if each.succeeded):
-            for program in compiled.graphs.programs:
-                phase, namespace = program.phase, program.namespace
-                kernels = [k for k in compile_report(compiled).kernels if k.phase == phase]
-                if namespace is not None:
-                    found.append(LiveProgram(compiled.id, phase, kernels, program.text, namespace))
-        return found
-
 
 def find(subject: object) -> Target | None:
     """The target of a compiled function, of a method made from one, or of a module."""
@@ -313,7 +321,10 @@ def target_for(subject: Any) -> Target:
     name = getattr(subject, "__name__", f"This {type(subject).__name__}")
     if call_wrappers.target_of(subject):
         raise UsageError(f"{name} was made eager by `unjit`. Compile it again to get a report.")
-    raise UsageError(f"{name} is not a jitlab target. Compile it with `%%jit` or `jitlab.jit`.")
+    raise UsageError(
+        f"{name} is not a jitlab target, nor what `torch.compile` returned. Compile it with "
+        "`%%jit` or `jitlab.jit`."
+    )
 
 
 @contextlib.contextmanager

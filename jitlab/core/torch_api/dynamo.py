@@ -126,6 +126,19 @@ def never_trace(code: CodeType, nor_its_calls: bool = False) -> None:
     set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, calls))
 
 
+def before_each_compile(callback: Callable[[object], None]) -> Callable[[], None]:
+    """Returns the function that ends this."""
+    from torch._dynamo.callback import callback_handler
+
+    def remove() -> None:
+        # A new list, since this may be called while torch goes through the old one.
+        others = [each for each in callback_handler.start_callbacks if each is not callback]
+        callback_handler.start_callbacks = others
+
+    callback_handler.register_start_callback(callback)
+    return remove
+
+
 def has_compiled_autograd() -> bool:
     from torch._dynamo.compiled_autograd import compiled_autograd_enabled
 

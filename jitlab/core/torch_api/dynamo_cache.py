@@ -60,11 +60,9 @@ def _unshared(backend_class: type) -> type:
 def own_root(compiled: Any) -> Callable[..., Any]:
     """The function at which Dynamo is switched on, with a code object that is not shared."""
     from torch._dynamo.eval_frame import always_optimize_code_objects
-    from torch._dynamo.external_utils import wrap_inline
 
     root: Callable[..., Any] = compiled._torchdynamo_orig_callable
-    # torch enters all decorated functions and partials through one code object.
-    if getattr(root, "__code__", None) is wrap_inline(print).__code__:
+    if hasattr(root, "__code__") and is_shared_root(root.__code__):
         root.__code__ = root.__code__.replace()
         always_optimize_code_objects[root.__code__] = True
         start_afresh(root.__code__)
@@ -77,6 +75,18 @@ class CachedGraph:
     def __init__(self, entry: Any) -> None:
         self.entry, self._guards = entry, entry.guard_manager
         self.compile_id = str(entry.compile_id)
+
+    @property
+    def backend(self) -> object:
+        return versions.innermost_backend(self.entry.backend)
+
+    @property
+    def rewritten_code(self) -> CodeType:
+        code: CodeType = self.entry.code
+        return code
+
+    def guard_tree(self) -> str:
+        return str(self._guards)
 
     def fits(self, variables: Mapping[str, Any]) -> bool:
         return bool(self._guards.check(variables))
@@ -96,6 +106,27 @@ def cached_graphs(code: CodeType) -> list[CachedGraph]:
     entries = _debug_get_cache_entry_list(code)
     alive = (e for e in entries if not isinstance(e.guard_manager, DeletedGuardManagerWrapper))
     return list(map(CachedGraph, alive))
+
+
+def compile_ids(code: CodeType) -> set[str]:
+    """The ids of all the entries for `code`, with those that a freed object has invalidated."""
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
+
+    return {str(entry.compile_id) for entry in _debug_get_cache_entry_list(code)}
+
+
+def traced_codes() -> list[CodeType]:
+    """The code of each frame that Dynamo has taken up since it was last reset."""
+    from torch._dynamo.convert_frame import input_codes
+
+    return [code for reference in list(input_codes.seen) if (code := reference())]
+
+
+def is_shared_root(code: CodeType) -> bool:
+    """Whether this is the one frame through which torch enters every stock module and partial."""
+    from torch._dynamo.external_utils import wrap_inline
+
+    return code is wrap_inline(print).__code__
 
 
 def drop(backend: object, compiles: list[tuple[CodeType, str]]) -> None:

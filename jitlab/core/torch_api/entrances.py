@@ -7,6 +7,7 @@ function is replaced for the length of a block.
 import contextlib
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import CellType, FrameType, FunctionType
 from typing import Any
@@ -22,35 +23,65 @@ WRAPPER_ATTRIBUTES = ("forward", "_forward", "_compiled_call_impl")
 """Where a compiled module keeps its wrapper."""
 # Eager `torch.cond` and `flex_attention` call `torch.compile` for their own ends.
 _TORCHS_OWN = ("torch._higher_order_ops.", "torch.nn.attention.")
+_PASS_ON_A_CALL = (torch.nn.Module._wrapped_call_impl, torch.nn.Module._call_impl)
+_CALLS_OF_A_MODULE = ("__call__", "_wrapped_call_impl", "_call_impl", "forward")
 
 
 class Entrance:
     """The wrapper that one call of `torch.compile` made."""
 
     def __init__(self, context: Any, function: Any) -> None:
-        self._context, self._function = context, function
-        self._backend = versions.innermost_backend(context.callback)
-        self.is_jitlabs = dynamo_cache.is_isolated(self._backend)
-        self.backend_name = dynamo.backend_name(self._backend)
+        self.context, self._function = context, function
+        self.backend = versions.innermost_backend(context.callback)
+        """Dynamo lets it use the graphs of any backend that equals this one."""
+        self.is_jitlabs = dynamo_cache.is_isolated(self.backend)
+        self.backend_name = dynamo.backend_name(self.backend)
         function = inspect.unwrap(function)
         owner = getattr(function, "__self__", function)
-        self.subject = owner if isinstance(owner, torch.nn.Module) else function
+        self._is_under_ddp = isinstance(owner, torch.nn.parallel.DistributedDataParallel)
+        owner = owner.module if self._is_under_ddp else owner
+        is_module = isinstance(owner, torch.nn.Module)
+        self.subject = owner if is_module else function
         """The function or module that was compiled."""
-        self.key = (id(getattr(self.subject, "__code__", self.subject)), self.backend_name)
-        """The same for each wrapper of a loop that calls `torch.compile` again and again."""
+        method = function.__name__ if is_module and inspect.ismethod(function) else ""
+        self._method = "" if method in _CALLS_OF_A_MODULE else method
+        self.home = owner if is_module else getattr(function, "__code__", context)
+        """What its graphs live as long as."""
+
+    @property
+    def key(self) -> object:
+        """The same for each wrapper of a loop that calls `torch.compile` again and again.
+
+        It changes while a fix is tried, which gives the function other code.
+        """
+        return id(getattr(self.subject, "__code__", self.subject)), self._method, self.backend_name
+
+    @property
+    def subject_name(self) -> str:
+        return str(getattr(self.subject, "__name__", type(self.subject).__name__))
 
     @property
     def name(self) -> str:
-        return str(getattr(self.subject, "__name__", type(self.subject).__name__))
+        """Lightning compiles several methods of one module."""
+        return ".".join(filter(None, [self.subject_name, self._method]))
 
-    def wrapper(self) -> Callable[..., Any]:
-        """A function that enters it, with the same caches."""
-        made: Callable[..., Any] = self._context(self._function)
-        return made
+    def wrapper_parts(self) -> tuple[Callable[..., Any], Any]:
+        """The first, applied to the second, enters the same caches. DDP's messages are left out."""
+        return self.context, self.subject if self._is_under_ddp else self._function
+
+    def first_traced(self) -> Callable[..., Any]:
+        """What gets the call's arguments in the first frame that Dynamo compiles."""
+        function = self._function
+        is_call = inspect.ismethod(function) and function.__func__ in _PASS_ON_A_CALL
+        function = self.subject.forward if is_call or self._is_under_ddp else function
+        found: Callable[..., Any] = (
+            slot.cell_contents if (slot := callee_slot(function)) else function
+        )
+        return found
 
     def options(self) -> dict[str, Any]:
         """Arguments of `torch.compile` that compile in the same way."""
-        backend, name = self._backend, self.backend_name
+        backend, name = self.backend, self.backend_name
         options: dict[str, Any] = {"backend": name, **getattr(backend, "kwargs", {})}
         if name not in torch.compiler.list_backends(exclude_tags=()):
             options["backend"] = getattr(backend, "compiler_fn", backend)
@@ -58,19 +89,19 @@ class Entrance:
             options["options"] = dict(backend.config)
         if (dynamic := getattr(backend, "dynamic", None)) is not None:
             options["dynamic"] = dynamic
-        if getattr(self._context, "fullgraph", False):
+        if getattr(self.context, "fullgraph", False):
             options["fullgraph"] = True
         return options
 
     def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         """What its backend makes of a graph, with no Dynamo."""
-        return self._backend(graph, inputs)
+        return self.backend(graph, inputs)
 
     def take_over(self) -> Any:
         """For `redirected`: has the call that is entering use this compiler and its caches."""
         if versions.isolates_recompiles():
-            interpreter.set_eval_frame_isolate_recompiles_id(self._context._isolate_recompiles_id)
-        return self._context.callback
+            interpreter.set_eval_frame_isolate_recompiles_id(self.context._isolate_recompiles_id)
+        return self.context.callback
 
 
 def entrance_of(fn: Any) -> Entrance | None:
@@ -98,17 +129,37 @@ def callee_slot(fn: Any) -> CellType | None:
 @contextlib.contextmanager
 def watched(see: Callable[[Entrance, bool], None]) -> Iterator[None]:
     """`see` gets each entrance that is called, and whether that is from within another."""
-    known: dict[Any, Entrance] = {}
+    known: dict[object, Entrance] = {}
 
     def decide(callback: Any, wrapper: FrameType) -> Any:
         if not _is_torchs_own(wrapper):
-            if callback not in known:
-                known[callback] = _entrance_in(wrapper)
-            see(known[callback], _is_nested(wrapper))
+            if (key := _identity(callback, wrapper)) not in known:
+                known[key] = _entrance_in(wrapper)
+            see(known[key], _is_nested(wrapper))
         return callback
 
     with _deciding(decide):
         yield
+
+
+class FirstCalls:
+    """Tells of the first few calls through each compiler. Later ones cost one look-up."""
+
+    def __init__(self, see: Callable[[], object], most: int) -> None:
+        self._see, self._most = see, most
+        self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return _deciding(self._decide)
+
+    def count_afresh(self) -> None:
+        self._counts.clear()
+
+    def _decide(self, callback: Any, wrapper: FrameType) -> Any:
+        if (count := self._counts.get(callback, 0)) < self._most:
+            self._counts[callback] = count + 1
+            self._see()
+        return callback
 
 
 @contextlib.contextmanager
@@ -117,11 +168,11 @@ def redirected(to: Callable[[Entrance], Entrance | None]) -> Iterator[None]:
     known: dict[Any, tuple[Entrance, Entrance | None]] = {}
 
     def decide(callback: Any, wrapper: FrameType) -> Any:
-        if callback not in known:
+        if (key := _identity(callback, wrapper)) not in known:
             entered = _entrance_in(wrapper)
             keep = entered.is_jitlabs or _is_torchs_own(wrapper)
-            known[callback] = entered, entered if keep else to(entered)
-        entered, other = known[callback]
+            known[key] = entered, entered if keep else to(entered)
+        entered, other = known[key]
         if other is entered:
             return callback
         return other.take_over() if other else None
@@ -154,6 +205,8 @@ def users_entrance_in(frame: FrameType) -> Entrance | None:
     """The entrance whose wrapper runs in `frame`, if it is from the user's own `torch.compile`."""
     if not frames.is_compile_wrapper(frame) or _is_torchs_own(frame):
         return None
+    if _caller_of(frame) == "torch._dynamo.compiled_autograd":
+        return None
     entrance = _entrance_in(frame) if frame.f_locals["self"].callback else None
     return None if entrance is None or entrance.is_jitlabs else entrance
 
@@ -162,9 +215,17 @@ def _entrance_in(wrapper: FrameType) -> Entrance:
     return Entrance(wrapper.f_locals["self"], wrapper.f_locals["fn"])
 
 
+def _identity(callback: Any, wrapper: FrameType) -> object:
+    """One compiler may serve several functions, as it does the steps of a Lightning module."""
+    return callback, id(wrapper.f_locals["fn"])
+
+
+def _caller_of(wrapper: FrameType) -> str:
+    return str(wrapper.f_back.f_globals.get("__name__", "")) if wrapper.f_back else ""
+
+
 def _is_torchs_own(wrapper: FrameType) -> bool:
-    caller = wrapper.f_back.f_globals.get("__name__", "") if wrapper.f_back else ""
-    return str(caller).startswith(_TORCHS_OWN)
+    return _caller_of(wrapper).startswith(_TORCHS_OWN)
 
 
 def _is_nested(wrapper: FrameType) -> bool:

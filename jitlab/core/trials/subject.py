@@ -11,14 +11,17 @@ from unittest import mock
 
 from jitlab.core.capture.assemble.kernels import bare_kernels
 from jitlab.core.capture.export_reports import is_shipped
+from jitlab.core.capture.listener import listener
 from jitlab.core.capture.parse.inductor_output import phase_of
 from jitlab.core.errors import UsageError
 from jitlab.core.observers import OBSERVERS
 from jitlab.core.report import Graph, Report
+from jitlab.core.report.base import detached
 from jitlab.core.report.experiments import Repair
 from jitlab.core.report.report import Measurement
 from jitlab.core.source.locations import is_library
 from jitlab.core.targets import call_wrappers, eviction
+from jitlab.core.targets.adopted import adopt
 from jitlab.core.targets.target import LiveProgram, Target, alive, container_of, find, scratch
 from jitlab.core.torch_api import compiled_calls, entrances, frames, graph_runs
 from jitlab.core.torch_api.entrances import Entrance
@@ -39,10 +42,13 @@ class Part:
     name: str
     options: Options
     target: Target | None = None
-    key: object = None
-    """Without a target, its `Entrance.key`."""
+    entrance: Entrance | None = None
     nested: bool = False
     """It is called only from within another part."""
+
+    @property
+    def key(self) -> object:
+        return self.entrance.key if self.entrance else None
 
 
 @dataclass
@@ -303,10 +309,13 @@ class Subject:
         return {**kept, "backend": backend, **more}
 
     def attach(self, result: Measurement | Repair) -> None:
-        """Add `result` to the report of each target that the call reaches from plain Python."""
+        """Add `result` to the open recordings, and to each report that the call reaches first."""
         parts = [*self.outer_parts, *(self.against.outer_parts if self.against else ())]
-        for target in dict.fromkeys(part.target for part in parts if part.target):
-            target.attach(result)
+        reached = (adopt(p.entrance, OBSERVERS) if p.entrance else p.target for p in parts)
+        for compiled in filter(None, dict.fromkeys(reached)):
+            compiled.attach(result)
+        for journal in list(listener.recordings):
+            journal.notes.add(detached(result))
 
     def forget_variants(self) -> None:
         """Have the next request for each private variant compile it again."""
@@ -357,7 +366,7 @@ def diverted(
 def _part_of(compiled: Target | Entrance) -> Part:
     if isinstance(compiled, Target):
         return Part(compiled.name, dict(compiled.options), compiled)
-    return Part(_name_of(compiled.subject), compiled.options(), key=compiled.key)
+    return Part(_name_of(compiled.subject), compiled.options(), entrance=compiled)
 
 
 def _backend(options: Options) -> Any:

@@ -14,6 +14,7 @@ import torch
 from jitlab.core.errors import JitlabError, UsageError, first_line
 from jitlab.core.report.measurements import Call
 from jitlab.core.source import locations
+from jitlab.core.targets import inner_calls
 from jitlab.core.torch_api import (
     compiled_calls,
     cuda_graphs,
@@ -186,6 +187,7 @@ class Trial:
             if cuda_graphs.has_live_outputs():
                 self._unreplayed = undo.enter_context(cuda_graphs.bypassed())
             undo.enter_context(lazy_backward.left_open())
+            inner_calls.stop()
             self._look_around(undo)
             undo.callback(under_way.reset, under_way.set(True))
             undo.callback(self.state.restore)

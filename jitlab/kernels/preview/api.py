@@ -9,13 +9,15 @@ from typing import Any
 from jitlab.core.capture.parse.graphs import sites
 from jitlab.core.capture.provenance.relate import relate_kernel
 from jitlab.core.errors import JitlabError, UsageError, unknown
+from jitlab.core.observers import OBSERVERS
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.replay.graph_spec import GraphSpec
 from jitlab.core.replay.processes import require_timeout
 from jitlab.core.replay.worker import Worker
 from jitlab.core.report import Graph, Kernel, Phase, Report
 from jitlab.core.report.base import detached
-from jitlab.core.targets.target import Target, target_for
+from jitlab.core.targets.adopted import compiled_for
+from jitlab.core.targets.target import Compiled
 from jitlab.kernels.preview import job
 from jitlab.kernels.preview.gpus import GPUS
 from jitlab.kernels.preview.inductor_program import settings_of
@@ -55,7 +57,7 @@ def triton_preview(
         kernels = jitlab.triton_preview(step, arch="sm_80")
         print(kernels[0].code, kernels[0].artifacts["ptx"], kernels[0].launch["registers"])
     """
-    target = target_for(fn)
+    target = compiled_for(fn, OBSERVERS)
     require_timeout(timeout)
     if arch is not None and arch not in GPUS:
         raise UsageError(f"Unknown architecture {arch!r}. Choose from {', '.join(GPUS)}.")
@@ -103,7 +105,7 @@ def triton_preview(
     return preview
 
 
-def _as_they_ran(target: Target, report: Report, kernels: list[Kernel]) -> Preview:
+def _as_they_ran(target: Compiled, report: Report, kernels: list[Kernel]) -> Preview:
     preview = Preview(target.name, report.graphs[0].backend, None)
     preview.add(kernels)
     # A time is that of the code that was profiled, which an edit may since have replaced.
@@ -114,7 +116,7 @@ def _as_they_ran(target: Target, report: Report, kernels: list[Kernel]) -> Previ
     return preview
 
 
-def _portable(target: Target, graphs: list[Graph], preview: Preview) -> dict[str, GraphSpec]:
+def _portable(target: Compiled, graphs: list[Graph], preview: Preview) -> dict[str, GraphSpec]:
     taken = {compiled.id: compiled.graphs.spec for compiled in target.journal.compiles}
     found = {}
     for graph in graphs:

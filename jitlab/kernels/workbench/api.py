@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jitlab.core.errors import UsageError, unknown
+from jitlab.core.observers import OBSERVERS
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.replay.processes import Died, require_timeout
 from jitlab.core.replay.worker import Worker
 from jitlab.core.report import Location, Phase
 from jitlab.core.report.kernels import EditResult
-from jitlab.core.targets.target import Target, target_for
+from jitlab.core.targets.adopted import compiled_for
+from jitlab.core.targets.target import Compiled
 from jitlab.kernels.workbench import try_edit
 from jitlab.kernels.workbench.other_sizes import OpenSizes
 from jitlab.kernels.workbench.real_call import arguments_in_call
@@ -31,7 +33,7 @@ def kernel_source(
     phase: Phase | None = None,
 ) -> tuple[str, str]:
     """How `%%jit_kernel` names the kernel, and its present source."""
-    target = target_for(fn)
+    target = compiled_for(fn, OBSERVERS)
     slots = slots_of(target)
     slot = _only(target, slots, kernel, graph, phase)
     return _spelling(slot, slots), slot.kernel.code
@@ -65,7 +67,7 @@ def edit_kernel(
         raise UsageError("`on` is a callable and its arguments, such as `(step, (x,))`.")
     if on is None and not made_up:
         raise UsageError("Without made-up inputs, the edit needs a call to be tried on: `--on`.")
-    target = target_for(fn)
+    target = compiled_for(fn, OBSERVERS)
     slot = _only(target, slots_of(target), kernel, graph, phase)
     name = slot.kernel.name
     above = at.line if at else 0
@@ -117,7 +119,7 @@ def restore_kernel(
     phase: Phase | None = None,
 ) -> EditResult:
     """Put back the original of each edited kernel that fits: by default, of all."""
-    target = target_for(fn)
+    target = compiled_for(fn, OBSERVERS)
     fitting = _fitting(target, slots_of(target), kernel, graph, phase)
     edited = [slot for slot in fitting if slot.kernel.edited]
     for slot in edited:
@@ -129,7 +131,7 @@ def restore_kernel(
 
 
 def _fitting(
-    target: Target, slots: list[Slot], kernel: str | None, graph: str | None, phase: Phase | None
+    target: Compiled, slots: list[Slot], kernel: str | None, graph: str | None, phase: Phase | None
 ) -> list[Slot]:
     report = target.report()
     if not report.graphs:
@@ -150,7 +152,7 @@ def _fitting(
 
 
 def _only(
-    target: Target, slots: list[Slot], kernel: str | None, graph: str | None, phase: Phase | None
+    target: Compiled, slots: list[Slot], kernel: str | None, graph: str | None, phase: Phase | None
 ) -> Slot:
     fitting = _fitting(target, slots, kernel, graph, phase)
     if len(fitting) > 1:

@@ -12,7 +12,7 @@ from jitlab.core.errors import UsageError
 from jitlab.core.report import Kernel, Location
 from jitlab.core.report.kernels import Edit
 from jitlab.core.targets.edits import note_edit
-from jitlab.core.targets.target import LiveProgram, Target
+from jitlab.core.targets.target import Compiled, LiveProgram
 from jitlab.core.torch_api import pickling
 from jitlab.kernels.preview.api import Previews
 from jitlab.kernels.preview.inductor_program import InductorProgram, settings_of
@@ -25,7 +25,7 @@ _ORIGINALS = "jitlab_originals"
 
 @dataclass
 class Slot(ABC):
-    target: Target
+    target: Compiled
     kernel: Kernel
     on_gpu: bool
 
@@ -41,7 +41,7 @@ class Slot(ABC):
     def restore(self) -> None: ...
 
 
-def slots_of(target: Target) -> list[Slot]:
+def slots_of(target: Compiled) -> list[Slot]:
     live: dict[tuple[str, ...], Slot] = {}
     on_gpu = {graph.id: graph.device.startswith("cuda") for graph in target.report().graphs}
     for program in target.programs():

@@ -71,6 +71,7 @@ def build_graph(compiled: CompileLog, report: Report, locate_guard: Locate) -> G
         cached=compiled.times.cached,
         eager_saved_nbytes=compiled.graphs.eager_saved_nbytes,
         failed=not compiled.succeeded,
+        entered=function_name(compiled.first) if compiled.follows else "",
     )
     if compiled.export:
         graph.kind, graph.frame = "export", compiled.id

@@ -204,8 +204,12 @@ class BenchRun:
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Bench | None:
         """After an interrupt, the result so far, or None."""
+        with Trial(self._subject, args, kwargs) as trial:
+            return self.run_in(trial)
+
+    def run_in(self, trial: Trial) -> Bench | None:
         timers: list[VariantTimer] = []
-        with Trial(self._subject, args, kwargs) as trial, silence(), trial.blaming("when repeated"):
+        with silence(), trial.blaming("when repeated"):
             try:
                 timed = TimedCall(trial, self._backward)
                 variants = [self._baseline(), *self._variants_to_time()]

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from jitlab.core.report import Location
+from jitlab.core.source.locations import current_stack, locate
 from jitlab.core.torch_api import tensor_internals
 from jitlab.core.trials.modes import Modes
 from jitlab.core.trials.recording.copies import MOST_MEMBERS, UNKNOWN, Copier, Rebuilder
@@ -31,28 +33,36 @@ class RecordedCall:
     def __init__(
         self,
         name: str,
-        fn: Callable[..., Any],
+        callee: Sequence[Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         copier: Copier,
-        state: State | None = None,
+        earlier: "RecordedCall | None" = None,
     ) -> None:
-        """`state` is that of an earlier call, if all the guards on it have passed again."""
+        """`callee` is a function, after the decorator that compiles it if it needs one.
+
+        `earlier` is a call whose guards have all passed again, so that its state can serve.
+        """
         self.name, self.modes, self._keywords = name, Modes.now(), list(kwargs)
+        self.location, self.has_compiled = locate(current_stack()), False
+        fn = callee[-1]
         named = [*zip(positional_names(fn, len(args)), args, strict=True), *kwargs.items()]
         with tensor_internals.unobserved():
-            self._fn = copier.refer_to(fn)
+            self._callee = [copier.refer_to(each) for each in callee]
             self._arguments = {key: copier.copy(value, deep=True) for key, value in named}
-            self.state = _state([*named, (name, fn)], copier) if state is None else state
+            is_alike = earlier and earlier.modes == self.modes
+            self.state: State = (
+                earlier.state if earlier and is_alike else _state([*named, (name, fn)], copier)
+            )
             copier.finish()
         self.nbytes = copier.nbytes
 
     def replayable(self) -> "Replayable | None":
         """It is None if the function or one of the arguments has been freed."""
         rebuilder = Rebuilder()
-        fn = rebuilder.rebuild(self._fn)
+        *decorators, fn = map(rebuilder.rebuild, self._callee)
         named = {key: rebuilder.rebuild(value) for key, value in self._arguments.items()}
-        if any(each is UNKNOWN for each in (fn, *named.values())):
+        if any(each is UNKNOWN for each in (*decorators, fn, *named.values())):
             return None
         now = Reach([*named.items(), (self.name, fn)])
         changes = list(self._changes(now, rebuilder))
@@ -63,7 +73,10 @@ class RecordedCall:
             if id(value) not in now.objects
         ]
         roots = [(self.name, fn), *earlier]
-        return Replayable(self.name, fn, named, self._keywords, self.modes, changes, roots)
+        fn = decorators[0](fn) if decorators else fn
+        call = Replayable(self.name, fn, named, self._keywords, self.modes, changes, roots)
+        call.location, call.has_compiled = self.location, self.has_compiled
+        return call
 
     def _changes(
         self, now: Reach, rebuilder: Rebuilder
@@ -96,6 +109,9 @@ class Replayable:
     """What differed from today. A member that is `UNKNOWN` stays as it is."""
     roots: list[Named]
     """What it reaches besides its arguments, with the objects that were there at the time."""
+    location: Location | None = None
+    has_compiled: bool = False
+    """The real call has made a graph."""
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:
@@ -111,9 +127,14 @@ class Replayable:
         with self.modes.entered():
             yield
 
+    def split(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional arguments, and those that were given by keyword."""
+        args = tuple(value for key, value in arguments.items() if key not in self.keywords)
+        return args, {key: arguments[key] for key in self.keywords}
+
     def call(self, arguments: Mapping[str, Any]) -> Any:
-        args = [value for key, value in arguments.items() if key not in self.keywords]
-        return self.fn(*args, **{key: arguments[key] for key in self.keywords})
+        args, kwargs = self.split(arguments)
+        return self.fn(*args, **kwargs)
 
 
 def _state(roots: list[Named], copier: Copier) -> State:

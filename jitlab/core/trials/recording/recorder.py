@@ -10,9 +10,9 @@ from typing import Any
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.listener import listener
 from jitlab.core.errors import first_line
-from jitlab.core.targets import call_wrappers
+from jitlab.core.targets.adopted import outermost_call
 from jitlab.core.targets.target import Occasion, Target
-from jitlab.core.torch_api import entrances, frames
+from jitlab.core.torch_api.entrances import Entrance, FirstCalls
 from jitlab.core.torch_api.trace_records import Kind
 from jitlab.core.trials.recording.copies import Copier, NotRecorded
 from jitlab.core.trials.recording.recorded_call import RecordedCall, Replayable
@@ -53,23 +53,33 @@ class CallRecorder:
         target.on_call = self._see
 
     @contextlib.contextmanager
-    def following_all(self) -> Iterator[None]:
-        """Record the calls into anything compiled. A recording of the trace must be open."""
+    def following_all(self, see_plain: Callable[[Entrance], None] | None = None) -> Iterator[None]:
+        """Record the calls into anything compiled, if the listener hears its compiles.
+
+        With `see_plain`, only those into plain `torch.compile`, of which it is told first.
+        """
+
+        def see(occasion: Occasion) -> None:
+            if see_plain is not None:
+                _, source = outermost_call() or (None, None)
+                if not isinstance(source, Entrance):
+                    return
+                see_plain(source)
+            self._see(occasion)
 
         def see_compile(compiled: CompileLog, kind: Kind) -> None:
-            if kind is Kind.BEGIN:
-                self._see("compile")
+            if kind is Kind.BEGIN and not under_way.get():
+                first_calls.count_afresh()
+                see("compile")
 
-        def see_call(*_: object) -> None:
-            self._see("next")
-
-        with listener.following(see_compile), entrances.watched(see_call):
+        first_calls = FirstCalls(lambda: see("next"), 1 + _MOST["next"])
+        with listener.following(see_compile), first_calls.watching():
             yield
 
     def _see(self, occasion: Occasion) -> bool:
         """Record the running call if it is wanted. It is true if the next one is wanted too."""
         # The compile of `--check` is the one that the user's own call would have made.
-        running = None if under_way.get() and occasion != "compile" else _outermost_call()
+        running = None if under_way.get() and occasion != "compile" else outermost_call()
         if running is None:
             return False
         frame, source = running
@@ -79,6 +89,7 @@ class CallRecorder:
             calls = self._of_others.get(source.key) or self._of_others.setdefault(
                 source.key, _Calls()
             )
+            occasion = "first" if occasion == "next" and not calls.kept else occasion
         if calls.left[occasion] and (occasion != "next" or calls.kept):
             self._record(calls, frame, source, occasion)
         return bool(calls.left["next"] and calls.kept)
@@ -89,31 +100,34 @@ class CallRecorder:
         variables = frame.f_locals
         number, earlier = variables.get(_MARK, (None, None))
         if number is not None and (occasion != "compile" or earlier != "next"):
+            for call in (call for each, call in calls.kept if each == number):
+                call.has_compiled |= occasion == "compile"
             return
-        if (
-            number is not None
-        ):  # It was taken for a call like the last, and has turned out not to be.
+        if number is not None:  # It was taken for a call like the last, and is not.
             calls.kept = [each for each in calls.kept if each[0] != number]
             calls.left["next"] += 1
         variables[_MARK] = (number := next(_numbers)), occasion
         calls.left[occasion] -= 1
-        fn: Callable[..., Any] = source.callable if isinstance(source, Target) else source.wrapper()
-        state = calls.kept[-1][1].state if occasion == "next" else None
+        callee = [source.callable] if isinstance(source, Target) else source.wrapper_parts()
+        last = calls.kept[-1][1] if occasion == "next" else None
         copier = Copier(MOST_BYTES - _nbytes(calls), self._held if self._keeps_alive else None)
         try:
             call = RecordedCall(
-                source.name, fn, variables["args"], variables["kwargs"], copier, state
+                source.name, callee, variables["args"], variables["kwargs"], copier, last
             )
         except Exception as error:  # The user's call matters more than its record.
             why = str(error) if isinstance(error, NotRecorded) else first_line(error)
             calls.lost = f"A call of `{source.name}` was not recorded: {why}."
             return
+        call.has_compiled = occasion == "compile"
         calls.kept.append((number, call))
         _make_room(calls)
 
-    def replayable(self) -> tuple[list[Replayable], list[str]]:
+    def replayable(self, of_targets: bool = True) -> tuple[list[Replayable], list[str]]:
         """The calls that can be made again, in their order, and why any others cannot."""
-        groups = [calls for target, calls in self._of_targets.items() if target.active]
+        groups = [
+            calls for target, calls in self._of_targets.items() if target.active and of_targets
+        ]
         groups += self._of_others.values()
         found, notes = [], [calls.lost for calls in groups if calls.lost]
         for _, call in sorted(each for calls in groups for each in calls.kept):
@@ -124,21 +138,13 @@ class CallRecorder:
         return found, list(dict.fromkeys(notes))
 
     def has_calls(self) -> bool:
-        return any(calls.kept or calls.lost for calls in self._of_targets.values())
+        groups = [*self._of_targets.values(), *self._of_others.values()]
+        return any(calls.kept or calls.lost for calls in groups)
 
     def let_go(self) -> None:
         """From now on, keep no model alive."""
         self._held.clear()
         self._keeps_alive = False
-
-
-def _outermost_call() -> tuple[types.FrameType, Target | entrances.Entrance] | None:
-    """The frame in which the user's code has entered compiled code. It has `args` and `kwargs`."""
-    found = None
-    for frame in frames.running():
-        source = call_wrappers.target_in(frame) or entrances.users_entrance_in(frame)
-        found = (frame, source) if source else found
-    return None if found and isinstance(found[1], Target) and found[1].private else found
 
 
 def _nbytes(calls: _Calls) -> int:

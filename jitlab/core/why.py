@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 from jitlab.core.capture.assemble.compile_report import compile_report
@@ -11,11 +12,14 @@ from jitlab.core.capture.live.frame_names import probe_of
 from jitlab.core.capture.live.guard_eval import rejections
 from jitlab.core.capture.parse.guard_failures import read_miss
 from jitlab.core.errors import UsageError
+from jitlab.core.observers import OBSERVERS
 from jitlab.core.report import GuardFailure, Why
 from jitlab.core.source.locations import is_resume
+from jitlab.core.targets.adopted import Adopted, compiled_for
 from jitlab.core.targets.eviction import cached_of
-from jitlab.core.targets.target import Target, target_for
-from jitlab.core.torch_api.dynamo_cache import CachedGraph
+from jitlab.core.targets.target import Compiled, Target
+from jitlab.core.torch_api.dynamo_cache import CachedGraph, cached_graphs
+from jitlab.core.torch_api.entrances import entrance_of
 from jitlab.core.torch_api.hook_tables import tables_of
 
 
@@ -24,42 +28,69 @@ def why(subject: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None
 
     The answer holds for the present grad mode and other global state.
     """
-    target = target_for(subject)
+    target = compiled_for(subject, OBSERVERS)
     if not isinstance(args, tuple | list):
         raise UsageError("`args` is a tuple of arguments: for one argument, write `(x,)`.")
     if inspect.ismethod(subject):
         args = (subject.__self__, *args)
-    if target.is_container and subject is target.subject:
-        raise UsageError(f"`{target.name}` cannot be called. Ask about one of its blocks.")
-    module = subject if target.is_container else target.subject
-    entered = module.forward if target.is_module else target.entered
+    module, entered, first = _way_in(target, subject)
     _bind(entered, args, kwargs or {}, target.name, follow_wrapped=True)
-    function, leading = _first_frame(target, module)
+    function, leading = _as_function(first)
     variables = _bind(function, (*leading, *args), kwargs or {}, target.name)
     variables |= inspect.getclosurevars(function).nonlocals
 
-    compiles = target.journal.compiles
-    cached = list(cached_of(function.__code__, compiles))
+    compiles, code = target.journal.compiles, function.__code__
+    if isinstance(target, Adopted):
+        cached = list(target.usable(code))
+    else:
+        cached = sorted(cached_of(code, compiles), key=lambda pair: compiles.index(pair[1]))
     answer = Why(target.name, hit=False, notes=list(_notes(target, function, bool(cached))))
-    for entry, compiled in cached:
-        if entry.fits(variables):
-            answer.hit, answer.graph = True, compiled.id
+    if cached and module is not None and tables_of(module)["forward-pre"]:
+        answer.notes.append(
+            "The module's pre-hooks run first, and may change the arguments that `forward` gets."
+        )
+    # Dynamo tries the entries in the order of its cache.
+    by_id = {entry.compile_id: compiled for entry, compiled in cached}
+    for entry in cached_graphs(code):
+        if entry.compile_id in by_id and entry.fits(variables):
+            answer.hit, answer.graph = True, by_id[entry.compile_id].id
             return answer
-    for entry, compiled in sorted(cached, key=lambda pair: -compiles.index(pair[1])):
+    for entry, compiled in reversed(cached):
         answer.failures += _failures(entry, compiled, variables)
     return answer
 
 
-def _first_frame(target: Target, module: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The first function that Dynamo compiles on a call, and what precedes the call's arguments."""
+def _way_in(target: Compiled, subject: Any) -> tuple[Any, Any, Any]:
+    """The module whose hooks run before Dynamo starts, if there is one; the function whose
+    signature the call must fit; and the first function that Dynamo compiles."""
+    if not isinstance(target, Target):
+        if (entrance := entrance_of(subject)) is None:
+            raise UsageError(f"Give `why` what `torch.compile` returned for this `{target.name}`.")
+        first = entrance.first_traced()
+        forward = getattr(entrance.subject, "forward", None)
+        is_wrapped = forward and getattr(first, "__wrapped__", None) is entrance.subject
+        return (
+            entrance.subject if first == forward else None,
+            forward if is_wrapped else first,
+            first,
+        )
+    if target.is_container and subject is target.subject:
+        raise UsageError(f"`{target.name}` cannot be called. Ask about one of its blocks.")
+    if not target.is_module:
+        return None, target.entered, target.root
+    module = subject if target.is_container else target.subject
     if target.is_stock:
-        return target.root, (module,)
-    function = module.forward if target.is_module else target.root
-    if inspect.ismethod(function):
-        return function.__func__, (function.__self__,)
-    if not inspect.isfunction(function):
-        return type(function).__call__, (function,)
-    return function, ()
+        return None, module.forward, MethodType(target.root, module)
+    return module, module.forward, module.forward
+
+
+def _as_function(called: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The function that runs, and what precedes the call's arguments."""
+    if inspect.ismethod(called):
+        return called.__func__, (called.__self__,)
+    if not inspect.isfunction(called):
+        return type(called).__call__, (called,)
+    return called, ()
 
 
 def _bind(
@@ -79,7 +110,7 @@ def _bind(
     return dict(bound.arguments)
 
 
-def _notes(target: Target, function: Any, has_entries: bool) -> Iterator[str]:
+def _notes(target: Compiled, function: Any, has_entries: bool) -> Iterator[str]:
     compiles = target.journal.compiles
     parts = [compile_report(compiled) for compiled in compiles if compiled.outcome]
     if not has_entries:
@@ -103,8 +134,6 @@ def _notes(target: Target, function: Any, has_entries: bool) -> Iterator[str]:
             "This covers the code up to the first graph break. The frames that resume after it "
             "are guarded on values computed during the call, so they cannot be predicted."
         )
-    if target.is_module and tables_of(target.subject)["forward-pre"] and not target.is_stock:
-        yield "The module's pre-hooks run first, and may change the arguments that `forward` gets."
 
 
 def _failures(

@@ -1,17 +1,27 @@
-"""`jitlab run --fix`: fixes are tried on the calls that the script has made."""
+"""`jitlab run --check`, `--bench` and `--fix` work on the calls that the script has made."""
 
+import argparse
 import os
 import sys
 from pathlib import Path
 
 from jitlab.core.errors import Interrupted
-from jitlab.core.report import Report
+from jitlab.core.measure.recorded_calls import measure_calls
+from jitlab.core.report import Bench, Check, Report
 from jitlab.core.report.disk import write_whole
 from jitlab.core.report.experiments import Repair
 from jitlab.core.source.edits import Text
 from jitlab.core.trials.recording.recorder import CallRecorder
 from jitlab.experiments.fix.search import fix_recorded
 from jitlab.widgets.markup import printable
+
+
+def measure_script(calls: CallRecorder, arguments: argparse.Namespace) -> list[Check | Bench]:
+    found, notes = calls.replayable()
+    if not (found or notes):
+        notes = ["Its own process made no call into compiled code."]
+    asked = arguments.check, arguments.bench, arguments.allow_effects
+    return list(measure_calls(found, notes, *asked, _say))
 
 
 def repair_script(
