@@ -208,7 +208,7 @@ class Listener(logging.Handler):
             return None
 
         for other in others:
-            if other.frame_id == compiled.frame_id and other is self.compile_of(other.torch_id):
+            if other.frame_id == compiled.frame_id and self.compile_of(other.torch_id) == other:
                 compiled.earlier[other.torch_id] = other
         self._latest[torch_id] = self._by_id[compiled.id] = compiled
         compiled.journals.update(journals)

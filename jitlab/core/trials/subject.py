@@ -245,7 +245,7 @@ class Subject:
     def _with_stand_ins(self, options: Options) -> Variant:
         history = compiled_calls.SizeHistory()
         runs: dict[Target, Callable[..., Any]] = {}
-        compilers: dict[object, Entrance | None] = {}
+        compilers: dict[Part, Entrance | None] = {}
         fn, made = self.fn, []
         for part in self.parts:
             changed = self._options_for(part, options)
@@ -256,9 +256,13 @@ class Subject:
             # torch's wrapper stays, and borrows this target's compiler. The call goes through the
             # target, so that those compiles are filed with it.
             made.append(own := self._new_target(self.eager.fn, changed, history))
-            compilers[part.key] = entrances.entrance_of(own.wrapper)
+            compilers[part] = entrances.entrance_of(own.wrapper)
             own.run, fn = fn, own.call
-        stance = functools.partial(diverted, runs, lambda each: compilers.get(each.key), history)
+
+        def compiler_for(entered: Entrance) -> Entrance | None:
+            return next((each for part, each in compilers.items() if part.key == entered.key), None)
+
+        stance = functools.partial(diverted, runs, compiler_for, history)
         name = self.backend if options == self.options else backend_name(options)
         return Variant(name, fn, stance, made)
 

@@ -42,7 +42,7 @@ _DECORATORS += (functools.partialmethod, functools.singledispatchmethod)  # type
 _UNDERNEATH = ("__func__", "fget", "fset", "func")
 _SETTERS = {"set_float32_matmul_precision", "setrecursionlimit", "setswitchinterval"}
 """Settings that are kept only where the code names their setter."""
-_LAST_ATTRIBUTE = re.compile(r"\.(\w+)(\[[^.]*\])*( #\d+)?$")
+_LAST_ATTRIBUTE = re.compile(r"\.(\w+)(\[[^.]*\]| #\d+)*$")
 
 
 class Reach:
