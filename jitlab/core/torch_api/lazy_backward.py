@@ -26,6 +26,8 @@ def left_open() -> Iterator[None]:
             variables = frame.f_locals
             compiled.append((variables["ctx"]._forward_cls, variables.get("backward_compiler")))
 
+    # A compiled step calls backward with Dynamo on, and torch holds its compile lock here.
+    dynamo.never_trace(note.__code__, nor_its_calls=True)
     _blocks.append(callback_handler.register_start_callback(note))
     try:
         yield
