@@ -260,6 +260,7 @@ def _evidence(failure: GuardFailure, report: Report) -> Evidence:
     within = (
         g.source
         for g in guards
-        if re.search(rf"(?<![\w.]){re.escape(g.source)}(?!\w)", failure.source)
+        if g.source in failure.source  # A pattern for each of a model's guards would take long.
+        and re.search(rf"(?<![\w.]){re.escape(g.source)}(?!\w)", failure.source)
     )
     return Evidence("guards", failure.graph, max(within, key=len, default=None))

@@ -39,7 +39,8 @@ _ITEM = re.compile(r"(?<!\))\.item\(\)")
 
 def without_elements(report: Report) -> Report:
     """A copy of `report` to store, or `report` itself if that has nothing to hide."""
-    might_hold = [getattr(report, name) for name in (*_RESULTS, *_PROBLEMS)]
+    might_hold = [getattr(report, name) for name in (*_RESULTS, *_PROBLEMS) if name != "recompiles"]
+    might_hold += [each for each in report.recompiles if _is_after_a_break(each)]
     might_hold += [_is_after_a_read(graph) or _has_constants(graph) for graph in report.graphs]
     if not any(might_hold):
         return report
@@ -49,6 +50,10 @@ def without_elements(report: Report) -> Report:
         return report
     stored.environment.has_hidden_numbers = True
     return stored
+
+
+def _is_after_a_break(event: Recompile | LimitHit) -> bool:
+    return bool(event.follows) or any(each.from_break for each in event.failures)
 
 
 class _Redaction:
@@ -168,7 +173,7 @@ class _Redaction:
         events: list[Recompile | LimitHit] = [*report.recompiles, *report.limits]
         for event in events:
             graph_id = getattr(event, "graph", "")
-            if event.follows or graph_id in taken or any(f.from_break for f in event.failures):
+            if graph_id in taken or _is_after_a_break(event):
                 numbers = set[float]().union(*map(self._guarded, event.failures))
                 taken.setdefault(graph_id, set()).update(numbers)
                 if reason := getattr(event, "reason", ""):

@@ -24,7 +24,7 @@ _REWRITES = [
         (r"\._(?:modules|parameters|buffers)\['(\d+)'\]", r"[\1]"),
         (r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1"),
         (r"\.__dict__\['(\w+)'\]", r".\1"),
-        (r"(\S+)\[list\(dict\.keys\(\1\)\)\[(\d+)\]\]", r"list(\1.values())[\2]"),
+        (r"(?<![\w.])(\S+)\[list\(dict\.keys\(\1\)\)\[(\d+)\]\]", r"list(\1.values())[\2]"),
         (r"___as_tensor\((\S+?)\)\.item\(\)|___(?:as_tensor|from_numpy)\((\S+?)\)", r"\1\2"),
         (r"dict\(type\((\S+?)\)(?:\.__mro__\[\d+\])?\.__dict__\)\['(\w+)'\]", r"type(\1).\2"),
         (r"list\(dict\.keys\((\S+?)\)\)\[", r"list(\1)["),
@@ -39,6 +39,14 @@ def is_part_of(source: str, whole: str) -> bool:
     """Whether the value at `source` is that at `whole`, or is reached through it."""
     part, outer = _unaliased(source), _unaliased(whole)
     return part == outer or part.startswith((f"{outer}.", f"{outer}["))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _rewritten(code: str) -> str:
+    """Each version of a frame has mostly the same guards."""
+    for pattern, replacement in _REWRITES:
+        code = pattern.sub(replacement, code)
+    return code
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,8 +68,7 @@ class Names:
     """In the code after a graph break, the variables that the code before it has made."""
 
     def plain(self, code: str) -> str:
-        for pattern, replacement in _REWRITES:
-            code = pattern.sub(replacement, code)
+        code = _rewritten(code)
         if self.aliases:
             known = rf"(?<![\w.'\"])({'|'.join(map(re.escape, self.aliases))})(?!\w)"
             code = re.sub(known, lambda found: self.aliases[found[1]], code)

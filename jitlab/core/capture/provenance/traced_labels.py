@@ -1,6 +1,7 @@
 """The user's name for each value of a Dynamo graph: its variable, or else its expression."""
 
 import ast
+import functools
 import re
 from collections.abc import Mapping
 
@@ -51,9 +52,13 @@ def _variable(
         1 if stem.strip("_") in node.target.lower().strip("_").split(".") else _LONGEST_STATEMENT
     )
     source = [lines.get(f.file, {}).get(f.line - up, "") for f in frames for up in range(reach)]
-    targets = " ".join("".join(found) for line in said + source for found in _TARGETS.findall(line))
-    assigned = re.findall(r"\w+", targets)
+    assigned = {name for line in said + source for name in _assigned_on(line)}
     return next((name for name in (node.name, stem) if name in assigned), "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _assigned_on(line: str) -> list[str]:
+    return re.findall(r"\w+", " ".join("".join(found) for found in _TARGETS.findall(line)))
 
 
 def _whole_module_calls(nodes: Mapping[str, Node]) -> set[str]:
