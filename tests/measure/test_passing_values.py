@@ -73,6 +73,24 @@ def test_what_a_graph_returns_at_a_break_is_compared(is_warm, dropout):
     assert result.culprit.stage == "kernels"
 
 
+@pytest.mark.parametrize("use", ["queued", "compared", "dead"])
+def test_only_a_value_that_python_uses_at_a_break_is_looked_into(use):
+    def hand_over(values):
+        if use == "queued":
+            kept.put(values["y"])
+        elif use == "compared" and values["y"].sum() > 1e9:
+            raise ValueError
+
+    def f(x):
+        torch.compiler.disable(hand_over)({"y": x.tan()})
+        return x
+
+    kept = queue.SimpleQueue()
+    target = jitlab.jit(f, backend=scaling(2))
+    result = jitlab.check(target, (torch.ones(4),), allow_effects=True)
+    assert result.outcome == ("match" if use == "dead" else "mismatch")
+
+
 def test_a_tangent_that_compiled_code_drops_is_a_mismatch():
     def outcome(backend):
         flow = jitlab.jit(lambda x, t: x * torch.cos(t) + t.square(), backend=backend)

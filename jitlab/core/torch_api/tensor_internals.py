@@ -91,6 +91,12 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return is_wrapped or isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
+def as_plain_tensors() -> AbstractContextManager[Any]:
+    """A block in which no subclass's `__torch_function__` is called."""
+    block: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return block
+
+
 def version(tensor: torch.Tensor) -> int | None:
     """The count of writes by which autograd tells that a saved tensor was changed."""
     return None if tensor.is_inference() else tensor._version

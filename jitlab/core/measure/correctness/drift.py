@@ -10,6 +10,7 @@ from jitlab.core.measure.correctness.compare_runs import RunComparer
 from jitlab.core.measure.correctness.compare_values import comparable, differs
 from jitlab.core.measure.correctness.run_once import Key, Observation
 from jitlab.core.measure.correctness.tolerance import (
+    HUGE,
     RESULT,
     chunks,
     magnitude,
@@ -20,6 +21,8 @@ from jitlab.core.measure.correctness.tolerance import (
 from jitlab.core.trials.state.pieces import TensorData
 
 _REMEMBERED = 3
+_SWING, _SWING_IN_HALF = 4, 1.5
+"""Rounding errors swing this much from step to step. Half precision has less room to spare."""
 _ENDLESS = 1e12
 """It stands for an error that no rounding explains, such as NaN or another count."""
 
@@ -35,7 +38,8 @@ class Precedent:
         for key, (mean, most) in comparer.explained.items():
             if key not in comparer.lost and (size := _size(values.get(key))):
                 recent = self._allowed.setdefault(key, collections.deque(maxlen=_REMEMBERED))
-                recent.append((mean / size, most / size))
+                swing = _SWING_IN_HALF if values[key].itemsize < 4 else _SWING
+                recent.append((swing * mean / size, swing * most / size))
 
     def errors(self, comparer: RunComparer, seen: Observation) -> dict[Key, float]:
         """Each value's error, as a multiple of what is allowed it. Above 1, it is in doubt."""
@@ -57,15 +61,14 @@ class Precedent:
     def _error(self, key: Key, eager: torch.Tensor, compiled: torch.Tensor) -> float:
         squares = most = 0.0
         for _, (ours, theirs) in chunks(eager, compiled):
-            gap = (wide(theirs) - wide(ours)).abs_()
+            gap = (wide(theirs) - wide(ours)).abs()
             if not math.isfinite(here := float(gap.amax())):
                 # Masks are infinite on both sides, but a value that is all NaN shows nothing.
                 gap = gap.where(ours != theirs, 0)
                 if not math.isfinite(here := float(gap.amax())):
                     return _ENDLESS
             if here:
-                squares += (here * float(torch.linalg.vector_norm(gap.div_(here)))) ** 2
-                most = max(most, here)
+                squares, most = squares + _squares(gap, here), max(most, here)
         if not (rtol := RESULT.relative(eager.dtype)):
             return _ENDLESS * differs(eager, compiled)
         if not most:
@@ -78,13 +81,20 @@ class Precedent:
         return min(max(mean / allowed[0], most / allowed[1]), _ENDLESS)
 
 
+def _squares(sizes: torch.Tensor, most: float) -> float:
+    """The sum of the squares, which float32 may be too narrow to hold."""
+    if not 1e-12 < most < 1e12:
+        sizes = sizes.double()
+    return float(sizes.dot(sizes))
+
+
 def _size(value: Any) -> float:
     """Its ordinary size. Where only a few rows are not zero, some elements cannot show that."""
     if not (isinstance(value, torch.Tensor) and value.numel()):
         return 0.0
     some = magnitude(spread(value))
     if 2 * int(some.count_nonzero()) < len(some) < value.numel():
-        return float(torch.linalg.vector_norm(wide(value)).nan_to_num(0, 0)) / math.sqrt(
-            value.numel()
-        )
-    return ordinary_size(some)
+        some = magnitude(value.reshape(-1))
+    if (most := float(some.amax())) >= HUGE:
+        return ordinary_size(some)
+    return math.sqrt(_squares(some, most) / len(some))

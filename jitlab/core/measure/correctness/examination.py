@@ -8,7 +8,12 @@ import torch
 from jitlab.core.errors import first_line
 from jitlab.core.measure.correctness.chance import Chance, with_eagers_numbers
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
-from jitlab.core.measure.correctness.graph_outputs import GraphComparer, LooseEnds, reworded
+from jitlab.core.measure.correctness.graph_outputs import (
+    GraphComparer,
+    LooseEnds,
+    looked_at,
+    reworded,
+)
 from jitlab.core.measure.correctness.run_once import (
     TANGENT,
     Key,
@@ -159,9 +164,9 @@ class Examination:
             ends = LooseEnds()
             with ends.watching(), live_run(trial, variant, False, on_compared=ends.tie):
                 pass
-        if not ends.names:
+        if not (names := ends.names and looked_at(trial, variant, ends.names)):
             return []
-        comparer = GraphComparer(trial, ends.names)
+        comparer = GraphComparer(trial, names)
         if self.on_eagers_numbers:
             variant = subject.variant(self.options)
         seen = comparer.observe(variant)
@@ -179,7 +184,7 @@ class Examination:
             return []
         if lost := [reworded(verdicts[key]) for key in keys if key in comparer.lost]:
             return [_with_the_rest(lost)]
-        if len(keys) < len(ends.names):
+        if len(keys) < len(names):
             return [
                 "At a graph break, a graph returns a value that only Python sees. It could not be "
                 "compared, since a fresh trace has other graphs."

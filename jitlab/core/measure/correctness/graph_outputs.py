@@ -5,6 +5,7 @@ the reference is a fresh trace of the same code, whose graphs run on eager opera
 """
 
 import contextlib
+import itertools
 import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -61,6 +62,44 @@ class LooseEnds:
     def _tie_memory(self, values: Sequence[Any]) -> None:
         for tensor in _tensors(values):
             self.names -= self._by_memory.pop(tensor.untyped_storage(), set())
+
+
+def looked_at(trial: Trial, variant: Variant, names: set[str]) -> set[str]:
+    """Those of `names` that Python reads or keeps. At a break, a graph also returns dead variables.
+
+    This takes one more run, in which those outputs tell of their use.
+    """
+    used: set[str] = set()
+    alive: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+    runs = itertools.count(1)
+
+    class Telling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            given = {id(each) for each in tensor_internals.tree_leaves((args, kwargs))}
+            used.update(name for name, each in alive.items() if id(each) in given)
+            with tensor_internals.as_plain_tensors():
+                return fn(*args, **(kwargs or {}))
+
+    def swap(graph: LiveGraph, run: Callable[[], Any], _: object) -> Any:
+        outputs = run()
+        named = _named(graph, next(runs), outputs).items()
+        swapped = {
+            id(t): alive.setdefault(n, t.as_subclass(Telling)) for n, t in named if n in names
+        }
+        if not isinstance(outputs, list | tuple):
+            return swapped.get(id(outputs), outputs)
+        return type(outputs)(swapped.get(id(each), each) for each in outputs)
+
+    try:
+        # A guard on such a tensor fails, and must not add a graph to the user's code.
+        with graph_runs.wrapped(swap):
+            trial.run(variant, lambda: torch.compiler.set_stance("eager_on_recompile"))
+        return used | set(alive)
+    except Exception:  # The code has refused a subclass, and so has looked at it.
+        return names
+    finally:
+        trial.state.restore()
 
 
 class GraphComparer(RunComparer):

@@ -11,7 +11,7 @@ CHUNK = 1 << 16
 SMALL = 4096
 """A tensor of more elements has its typical figures taken from some of them."""
 _UNNOTICED = 1e-3
-_HUGE = 1e3
+HUGE = 1e3
 """A value this large may be a mask, which says nothing of the size of its neighbours."""
 
 
@@ -51,13 +51,13 @@ class Tolerance(NamedTuple):
 
 def ordinary_size(magnitudes: torch.Tensor) -> float:
     """The root mean square of the magnitudes that are not masks, or else of all."""
-    ordinary = magnitudes[magnitudes < _HUGE]
+    ordinary = magnitudes[magnitudes < HUGE]
     chosen = ordinary if ordinary.any() else magnitudes.nan_to_num()
     return float(chosen.double().square().mean().sqrt()) if chosen.numel() else 0.0
 
 
 def _ordinary_median(magnitudes: torch.Tensor) -> float:
-    ordinary = magnitudes[(magnitudes > 0) & (magnitudes < _HUGE)]
+    ordinary = magnitudes[(magnitudes > 0) & (magnitudes < HUGE)]
     return min(float(ordinary.median()), 1.0) if ordinary.numel() else 0.0
 
 
