@@ -111,22 +111,27 @@ def measure(name: str, call: str, backend: str, dtype: str) -> str:
     step(batch)
     forget_the_peak()
     step(batch)
-    times = []
-    with torch.compiler.set_stance("force_eager"):
-        for _ in range(3):
-            with cpu_time() as spent:
-                step(batch)
-            times.append(sum(spent))
-    eager_s, before = statistics.median(times), peak_nbytes()
+
+    def eager_times() -> list[float]:
+        times = []
+        with torch.compiler.set_stance("force_eager"):
+            for _ in range(3):
+                with cpu_time() as spent:
+                    step(batch)
+                times.append(sum(spent))
+        return times
+
+    times, before = eager_times(), peak_nbytes()
     more = {"steps": STEPS} if call == "steps" else {}
     with cpu_time() as spent:
         result = jitlab.check(checked, (batch,), **more)
+    added, eager_s = peak_nbytes() - before, statistics.median(times + eager_times())
     size = sum(each.nbytes for each in model.parameters())
     ratio = sum(spent) / eager_s / more.get("steps", 1)
     why = [*(each.text for each in result.differences), *result.caveats][:1]
     return (
         f"| {name} | {size / 1e6:.0f} MB | {call} | {eager_s:.2f} s | {ratio:.1f} "
-        f"| {(peak_nbytes() - before) / size:.1f} | {' '.join([result.outcome, *why])} |"
+        f"| {added / size:.1f} | {' '.join([result.outcome, *why])} |"
     )
 
 

@@ -19,6 +19,10 @@ def test_check_sees_wrong_gradients_behind_equal_outputs(lesson):
     assert check.culprit.stage == "dynamo"
 
 
+def test_steps_find_where_training_leaves_eager(lesson):
+    assert "first at step 21 of 40" in lesson["steps"].text
+
+
 def test_bench_gives_an_interval_and_a_sweep(lesson):
     timing = lesson["bench"].report.benches[-1].timings["inductor"]
     assert None not in (timing.interval, timing.compile_s)

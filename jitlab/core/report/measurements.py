@@ -62,7 +62,7 @@ class Comparison(Data):
     sends to `x` is `grad(x)`; one that the call itself stores is `x.grad`."""
     aspect: Aspect
     agreement: Agreement
-    """Within the dtype's tolerance is "close"; beyond it but cleared by float64 is "rounding"."""
+    """Within the dtype's tolerance is "close"; beyond it but explained is "rounding"."""
     text: str = ""
     """What differs, as a sentence."""
     max_error: float | None = None

@@ -1,4 +1,4 @@
-"""A quick comparison spares large tensors the float64 runs that sample rounding error.
+"""A quick comparison spares large tensors the runs that sample rounding error.
 
 A difference counts without them only if it is gross. The script that is offered has had them all.
 """

@@ -21,8 +21,6 @@ from jitlab.core.measure.correctness.tolerance import (
 from jitlab.core.trials.state.pieces import TensorData
 
 _REMEMBERED = 3
-_SWING, _SWING_IN_HALF = 4, 1.5
-"""Rounding errors swing this much from step to step. Half precision has less room to spare."""
 _ENDLESS = 1e12
 """It stands for an error that no rounding explains, such as NaN or another count."""
 
@@ -38,7 +36,7 @@ class Precedent:
         for key, (mean, most) in comparer.explained.items():
             if key not in comparer.lost and (size := _size(values.get(key))):
                 recent = self._allowed.setdefault(key, collections.deque(maxlen=_REMEMBERED))
-                swing = _SWING_IN_HALF if values[key].itemsize < 4 else _SWING
+                swing = _swing(values[key])
                 recent.append((swing * mean / size, swing * most / size))
 
     def errors(self, comparer: RunComparer, seen: Observation) -> dict[Key, float]:
@@ -73,12 +71,17 @@ class Precedent:
             return _ENDLESS * differs(eager, compiled)
         if not most:
             return 0.0
-        size, recent = _size(eager), self._allowed.get(key, ())
-        allowed = [size * max([rtol, *(each[n] for each in recent)]) for n in (0, 1)]
+        size, recent, swing = _size(eager), self._allowed.get(key, ()), _swing(eager)
+        allowed = [size * max([swing * rtol, *(each[n] for each in recent)]) for n in (0, 1)]
         if not size:
             return _ENDLESS
         mean = math.sqrt(squares / eager.numel())
         return min(max(mean / allowed[0], most / allowed[1]), _ENDLESS)
+
+
+def _swing(value: torch.Tensor) -> float:
+    """How much rounding errors may swing between steps. Half precision has less room to spare."""
+    return 4 if value.itemsize >= 4 else 1.5
 
 
 def _squares(sizes: torch.Tensor, most: float) -> float:

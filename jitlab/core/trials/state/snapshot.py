@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitlab.core.errors import UsageError
-from jitlab.core.torch_api import devices
+from jitlab.core.errors import JitlabError, UsageError
+from jitlab.core.report.units import nbytes
+from jitlab.core.torch_api import devices, tensor_internals
+from jitlab.core.trials import host_memory
 from jitlab.core.trials.state import pieces
 from jitlab.core.trials.state.pieces import Restorable, RngState, Variable
 from jitlab.core.trials.state.reach import Reach
@@ -21,6 +23,7 @@ class Snapshot:
 
     def __init__(self, found: Reach, left_alone: Collection[tuple[int, str]] = ()) -> None:
         """`left_alone` has the `id` of an owner and a key, for each piece that stays as it is."""
+        _require_room(found)
         data = (_copy(*each) for each in found.data if (id(each[1]), "") not in left_alone)
         rest = (each for each in found.pieces if (id(each.owner), each.key) not in left_alone)
         self.pieces: list[Restorable] = [*data, *rest, *_settings()]
@@ -55,6 +58,23 @@ class Snapshot:
         except KeyboardInterrupt:
             self.restore()
             raise
+
+
+def _require_room(found: Reach) -> None:
+    sizes = {name: _nbytes(value) for name, value in found.data}
+    if not host_memory.has_room(need := sum(sizes.values())):
+        largest = max(sizes, key=sizes.__getitem__)
+        raise JitlabError(
+            f"The call reaches {nbytes(need)} of tensors and arrays, which must be copied to be "
+            f"put back, and only {nbytes(int(host_memory.free()))} of memory is free. The largest "
+            f"is `{largest}`, with {nbytes(sizes[largest])}."
+        )
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    return len(pieces.extent(value)) if tensor_internals.has_plain_storage(value) else 0
 
 
 def _copy(name: str, value: Any) -> Restorable:
