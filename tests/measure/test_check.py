@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -206,6 +207,28 @@ def test_random_ops_are_compared_on_one_stream():
     assert jitlab.check(target, (torch.ones(64), torch.ones(()))).culprit.stage == "dynamo"
 
 
+@pytest.mark.parametrize(
+    ("noise", "factor", "outcome"),
+    [(0, 1, "match"), (0, 1.001, "mismatch"), (0.01, 2, "inconclusive")],
+)
+def test_a_tensor_that_varies_between_eager_runs_is_not_cleared_for_that(noise, factor, outcome):
+    class Runs:
+        __count__ = 0  # A check leaves a dunder alone.
+
+    def total(x):
+        """Its terms come in another order each time, as those of atomic additions do."""
+        Runs.__count__ += 1
+        order = torch.from_numpy(np.random.default_rng(Runs.__count__).permutation(len(x)))
+        return x[order].sum(0) + noise * Runs.__count__
+
+    def scaled(x):
+        y = x * (factor if torch.compiler.is_compiling() else 1)
+        return torch.compiler.disable(total)(y), x + 1
+
+    torch.manual_seed(0)
+    assert jitlab.check(jit(scaled), (torch.randn(1000, 100),)).outcome == outcome
+
+
 def test_what_cannot_be_compared_is_said_to_be():
     def own_stream(graph, inputs):
         return lambda *args: (torch.rand(1), graph(*args))[1]
@@ -213,10 +236,8 @@ def test_what_cannot_be_compared_is_said_to_be():
     noisy = jitlab.jit(lambda x: (x + torch.rand(8), x * 2), backend=own_stream)
     result = jitlab.check(noisy, (torch.ones(8),))
     verdicts = {c.subject: c.agreement for c in result.comparisons if c.aspect == "output"}
-    assert result.ok and (verdicts["result[0]"], verdicts["result[1]"]) == (
-        "not-comparable",
-        "equal",
-    )
+    assert (verdicts["result[0]"], verdicts["result[1]"]) == ("not-comparable", "equal")
+    assert result.outcome == "inconclusive" and "other random numbers" in result.caveats[0]
     clocked = jitlab.check(jit(lambda x: (x + 1, time.perf_counter_ns())), (torch.ones(2),))
     assert clocked.ok and "two eager runs disagree" in clocked.notes[0]
 

@@ -73,7 +73,8 @@ def one_element(y, size):
 
 
 def a_small_row(y, size):
-    y[3] *= 1 + size
+    """Elements this far below the tensor's ordinary ones are `close` up to 1e-3 of their size."""
+    y[3] *= 1 + size + 1e-3
 
 
 def a_column(y, size):

@@ -2,6 +2,7 @@
 
 import queue
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,24 @@ def test_what_a_compiled_function_returns_is_compared_wherever_it_goes(compile_,
     assert outcome(1).outcome == "match"
     (subject,) = subjects(outcome(2))
     assert subject.endswith("(...)")
+
+
+@pytest.mark.parametrize("make", [int, float, str, lambda n: np.full(3, n)])
+def test_a_python_value_that_is_returned_and_only_printed_is_compared(make):
+    def outcome(compiled):
+        ours, theirs = make(compiled), make(4)
+        model = jitlab.jit(
+            lambda x: (x + 1, ours if torch.compiler.is_compiling() else theirs), backend="eager"
+        )
+        return jitlab.check(lambda x: print(model(x)[1]) or x * 2, (torch.ones(3),))
+
+    assert outcome(4).ok and subjects(outcome(3)) == ["<lambda>(...)[1]"]
+
+
+def test_a_generator_in_the_result_is_not_taken_to_match():
+    model = jitlab.jit(lambda x: x.tan(), backend="eager")
+    result = jitlab.check(lambda x: (model(x), (model(x) for _ in "ab")), (torch.ones(3),))
+    assert result.outcome == "inconclusive" and "`result[1]` is an iterator" in result.caveats[0]
 
 
 def test_a_compiled_module_is_named_as_the_user_names_it():
@@ -118,6 +137,7 @@ def test_a_tangent_that_compiled_code_drops_is_a_mismatch():
         pytest.param(lambda y: sum(row.sum().item() for row in y) / 7, id="a sum of items"),
         pytest.param(lambda y: f"loss {y.mean().item()}", id="a format string"),
         pytest.param(lambda y: {"log": f"{y[0, 0]:.9f} and {y[1, 1]:.8e}"}, id="rounded"),
+        pytest.param(lambda y: str(y.numpy()), id="a printed array"),
     ],
 )
 def test_a_number_that_has_left_its_tensor_may_differ_by_rounding_alone(leave):

@@ -132,6 +132,27 @@ def test_steps_with_dropout_are_compared_on_eagers_numbers():
     assert result.ok and result.losses.eager == result.losses.compiled
 
 
+def test_a_stale_graph_with_dropout_is_found_at_the_step_where_it_matters():
+    net, count = nn.Sequential(nn.Identity(), nn.Dropout(0.5)), torch.zeros(())
+    total, x = torch.compile(lambda x: net(x).sum()), torch.ones(64)
+    total(x)
+    net[0].register_forward_hook(lambda _, __, y: torch.where(count == 3, y * 2, y))
+    result = jitlab.check(lambda: (count.add_(1), total(x))[1], steps=5)
+    assert result.first_bad_step == 3 and [each > 1 for each in result.drift].count(True) == 1
+
+
+def test_a_value_that_is_only_printed_at_a_break_is_compared_at_every_step():
+    def wrong_at_three(graph, _):
+        return lambda x: [y * 2 if y[0] == 30 else y for y in graph(x)]
+
+    def report(x):
+        print(x * 10)
+        return x + 1
+
+    compiled = torch.compile(report, backend=wrong_at_three)
+    assert jitlab.check(compiled, lambda n: torch.ones(4) * n, steps=5).first_bad_step == 3
+
+
 def test_the_magic_draws_two_charts_and_a_saved_report_has_no_loss(shell, tmp_path):
     shell.run("""
         w = torch.tensor([1.2345678], requires_grad=True)

@@ -14,7 +14,7 @@ from jitlab.core.errors import UsageError
 from jitlab.core.measure.correctness.compare_runs import RunComparer
 from jitlab.core.measure.correctness.drift import Precedent
 from jitlab.core.measure.correctness.examination import Examination
-from jitlab.core.measure.correctness.run_once import flatten, run_on
+from jitlab.core.measure.correctness.run_once import flatten, live_run, run_on
 from jitlab.core.progress import OnProgress
 from jitlab.core.report.measurements import Check, Losses
 from jitlab.core.report.numbers_in_text import two_digits
@@ -28,9 +28,7 @@ CheckCall = Callable[[Trial], tuple[Check, Examination]]
 
 _SAMPLED_EVERY = 8
 """Rounding is sampled anew at the powers of this, since errors shrink as training goes on."""
-_EAGERS_NUMBERS = (
-    "Between the first step and the last, the compiled side was the one that draws eager's numbers."
-)
+_EAGERS_NUMBERS = "The compiled side's course is that of the compile that draws eager's numbers."
 
 
 def check_steps(
@@ -80,14 +78,16 @@ class _Course:
         self._next_sampled = 1
         self._variant: Variant | None = None
         self._has_other_numbers = self._backward = False
+        self._needs_care = True
+        """Whether only the whole check can judge the next step."""
         self._notes: list[str] = []
 
     def take(self, step: int) -> bool:
         """Judge the step, and leave the state as compiled code does. False ends the course."""
         trial = self._trial
-        is_last = step == self._steps
-        if step == 1 or (is_last and self._has_other_numbers and not self._first_bad):
-            return self._take_carefully(step)
+        staleness = self._staleness()
+        if not self._first_bad and (self._needs_care or staleness > 1):
+            return self._take_carefully(step, staleness)
         assert self._variant is not None
         comparer = RunComparer(trial, self._backward, float64_first=False)
         if comparer.eager.error:
@@ -99,7 +99,7 @@ class _Course:
         doubtful = {key for key, error in errors.items() if error > 1}
         is_due = step >= self._next_sampled
         if self._first_bad or not (doubtful or is_due):
-            self._drift.append(max(errors.values(), default=0.0))
+            self._drift.append(max([staleness, *errors.values()]))
             return not seen.error
         seen = seen.copied()
         trial.state.restore()
@@ -114,10 +114,19 @@ class _Course:
         self._drift.append(min(max(self._precedent.errors(comparer, seen).values()), 1.0))
         return self._advance()
 
-    def _take_carefully(self, step: int) -> bool:
+    def _staleness(self) -> float:
+        """How far the user's own graphs are from fresh ones, where others stand in for them."""
+        trial, subject = self._trial, self._trial.subject
+        if not (self._has_other_numbers and subject.parts):
+            return 0.0
+        fresh = RunComparer(trial, self._backward, reference=subject.variant(subject.options))
+        with live_run(trial, subject.compiled(), fresh.backward) as seen:
+            return max(self._precedent.errors(fresh, seen).values(), default=0.0)
+
+    def _take_carefully(self, step: int, staleness: float = 0.0) -> bool:
         check, examination = self._check_call(self._trial)
         subject, comparer = self._trial.subject, examination.comparer
-        self._checks[step] = check
+        self._checks[step], self._needs_care = check, examination.has_loose_ends
         if step == 1:
             self._backward = any(each.subject.startswith("grad(") for each in check.comparisons)
         if examination.on_eagers_numbers and not self._has_other_numbers:
@@ -126,7 +135,7 @@ class _Course:
         self._variant = self._variant or subject.compiled()
         self._learn(step, comparer)
         errors = self._precedent.errors(comparer, examination.seen)
-        error = max(errors.values(), default=0.0)
+        error = max([staleness, *errors.values()])
         if check.outcome == "mismatch":
             self._first_bad = step
         self._drift.append(max(error, 1.0) if self._first_bad else min(error, 1.0))

@@ -16,7 +16,7 @@ import torch
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
 from jitlab.core.measure.correctness.compare_values import comparable, compare, excuse
 from jitlab.core.measure.correctness.run_once import GENERATORS, Key, Observation, live_run
-from jitlab.core.measure.correctness.tolerance import RESULT, chunks, wide
+from jitlab.core.measure.correctness.tolerance import RESULT, SLIGHT, chunks, wide
 from jitlab.core.report.measurements import Comparison
 from jitlab.core.torch_api import devices
 from jitlab.core.torch_api.options import backend_name
@@ -29,8 +29,6 @@ _NOTE = (
 )
 _FEW_DRAWS, _MOST_DRAWS = 4, 10
 """Two sides that are alike stay apart for this many draws less than once in a million checks."""
-_SLIGHT = 64
-"""Times a dtype's tolerance. A larger difference is not taken for rounding."""
 _FRESH_LEEWAY = 8
 """Two compiles may differ by this many times as much as one of them does from eager."""
 
@@ -79,8 +77,9 @@ class Chance:
         self, keys: set[Key], unlike: dict[Key, Comparison]
     ) -> dict[Key, Comparison]:
         comparer = self._comparer
-        options = with_eagers_numbers(self.options)
+        options, streams = with_eagers_numbers(self.options), self._streams()
         if self._subject.is_shipped:
+            comparer.lost |= keys - streams
             return {key: _excused(key) for key in keys}
         variant = self._subject.variant(options)
         seen = comparer.observe(variant)
@@ -91,6 +90,7 @@ class Chance:
             found = comparer.verdicts(seen, keys)
         else:  # Inductor drops a draw that nothing uses, and another backend may have its own way.
             found = comparer.verdicts(seen, keys, most_samples=_FEW_DRAWS)
+            comparer.lost |= differing(found) - streams
             found |= {key: _excused(key) for key in differing(found)}
         self.seen, self.options = seen, options
         if differing(found):
@@ -113,8 +113,7 @@ class Chance:
         eager, compiled = ({key: [_sketch(each.get(key))] for key in unequal} for each in first)
         del first
         # Where a generator ends up follows the seed, whether or not anything else does.
-        values = unequal - {("state", each.name) for each in comparer.trial.state.streams}
-        values -= {GENERATORS}
+        values = unequal - self._streams()
         apart: set[Key] = set()
         varying: list[set[Key]] = [set(), set()]
         for seed in range(1, _MOST_DRAWS):
@@ -162,6 +161,9 @@ class Chance:
                 break
         return min(unlike, key=len)
 
+    def _streams(self) -> set[Key]:
+        return {GENERATORS, *(("state", each.name) for each in self._comparer.trial.state.streams)}
+
     def _reseed(self, seed: int) -> None:
         random.seed(seed)
         np.random.seed(seed)
@@ -184,7 +186,7 @@ def _excused(key: Key) -> Comparison:
 
 
 def _rtol(value: Any) -> float:
-    return _SLIGHT * RESULT.relative(value.dtype) if comparable(value, value) else 0.0
+    return SLIGHT * RESULT.relative(value.dtype) if comparable(value, value) else 0.0
 
 
 def _sketch(value: Any) -> Sketch:

@@ -32,7 +32,15 @@ from jitlab.core.measure.correctness.run_once import (
     live_run,
     observe,
 )
-from jitlab.core.measure.correctness.tolerance import chunks, magnitude, ordinary_size, spread
+from jitlab.core.measure.correctness.tolerance import (
+    RESULT,
+    SLIGHT,
+    chunks,
+    distance,
+    magnitude,
+    ordinary_size,
+    spread,
+)
 from jitlab.core.report.measurements import Comparison
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial
@@ -120,6 +128,8 @@ class RunComparer:
         if differing(found):
             for key in self._unsteady & differing(found):
                 excuse(found[key], "two eager runs disagree on it")
+                # A time or an id is expected to differ, but a fault could hide in a tensor.
+                self.lost |= {key} if self._is_tensor(key) else set()
         return found
 
     def _allow_for_rounding(
@@ -247,9 +257,21 @@ class RunComparer:
 
     @functools.cached_property
     def _unsteady(self) -> set[Key]:
-        """What depends on the clock, on uninitialised memory or on state out of reach."""
+        """What depends on the clock, on uninitialised memory or on state out of reach.
+
+        A sum whose order varies, as on a GPU, is steady: the samples have had that error too.
+        """
         with live_run(self.trial, self.reference, self.backward) as again:
-            return self.unequal(self.eager, again)
+            return {
+                key
+                for key, pair in self.pairs(self.eager, again).items()
+                if differs(*pair) and not (self._is_tensor(key) and _differs_slightly(*pair))
+            }
+
+    def _is_tensor(self, key: Key) -> bool:
+        """Python's numbers are compared as tensors too."""
+        is_number = self._eager_values.get((key[0], f"type({key[1]})")) in NUMBERS
+        return isinstance(self._eager_values.get(key), torch.Tensor) and not is_number
 
     def unequal(self, first: Observation, second: Observation) -> set[Key]:
         """The values that differ by more than their dtype's tolerance."""
@@ -321,6 +343,13 @@ def _as_tensors(eager: Any, compiled: Any) -> tuple[torch.Tensor, torch.Tensor] 
         return None
     ours, theirs = (python_numbers.written_in(each, eager) for each in (eager, compiled))
     return None if ours is None or theirs is None else python_numbers.as_computed(ours, theirs)
+
+
+def _differs_slightly(one: torch.Tensor, other: Any) -> bool:
+    if not comparable(one, other):
+        return False
+    most = SLIGHT * RESULT.relative(one.dtype) * ordinary_size(magnitude(spread(one)))
+    return all(distance(*pair).amax() <= most for _, pair in chunks(one, other))
 
 
 def _is_stuck(before: torch.Tensor | None, eager: Any, compiled: Any) -> bool:

@@ -15,6 +15,7 @@ from jitlab.core.measure.correctness.graph_outputs import (
     reworded,
 )
 from jitlab.core.measure.correctness.run_once import (
+    ITERATOR,
     TANGENT,
     Key,
     awaits_gradient,
@@ -73,6 +74,8 @@ class Examination:
         has_compiled = compiled_calls.graphs_made() > graphs
         self._loose_ends = None if has_compiled else ends
         """None where the run has made graphs, which it could not watch."""
+        self.has_loose_ends = False
+        """Whether `conclude` has met an output of a graph that only Python uses."""
         self._ran_compiled = has_compiled or any(hits)
         self._ran_compiled |= self._subject.is_shipped
         self._notes: list[str] = []
@@ -166,6 +169,7 @@ class Examination:
                 pass
         if not (names := ends.names and looked_at(trial, variant, ends.names)):
             return []
+        self.has_loose_ends = True
         comparer = GraphComparer(trial, names)
         if self.on_eagers_numbers:
             variant = subject.variant(self.options)
@@ -195,6 +199,9 @@ class Examination:
 
     def _doubts(self) -> list[str]:
         """Why a fault could have gone unseen."""
+        for (_, name), value in self.comparer.eager.values.items():
+            if value is ITERATOR:
+                return [f"`{name}` is an iterator, so its items were not compared. Return a list."]
         if not self._ran_compiled:
             return [NOTHING_COMPILED]
         excused = {k: v for k, v in self._verdicts.items() if v.agreement == "not-comparable"}

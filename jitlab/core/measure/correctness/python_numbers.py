@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-_DECIMAL = re.compile(r"(-?\d+\.\d+(?:e[-+]?\d+)?|-?\d+e[-+]?\d+)")
+_DECIMAL = re.compile(r"(-?\d+\.\d*(?:e[-+]?\d+)?|-?\d+e[-+]?\d+)")
+_PADDING = re.compile(r"^(?: |\\n)+|(?: |\\n)+$")
+"""In the `repr` of a string. A printed array has more or less of it as its digits change."""
 _FEWEST_LISTED = 8
 
 
@@ -22,11 +24,12 @@ def listed(value: Any) -> torch.Tensor | None:
 
 
 def written_in(text: Any, like: str) -> torch.Tensor | None:
-    """The decimal numbers in `text`, if it differs from `like` in nothing else."""
+    """The decimal numbers in `text`, if it differs from `like` in nothing else but padding."""
     if not isinstance(text, str):
         return None
     parts, others = _DECIMAL.split(text), _DECIMAL.split(like)
-    if not parts[1:] or parts[::2] != others[::2]:
+    ours, theirs = ([_PADDING.sub("", each) for each in side[::2]] for side in (parts, others))
+    if not parts[1:] or ours != theirs:
         return None
     return torch.tensor([*map(float, parts[1::2])], dtype=torch.float64, device="cpu")
 

@@ -210,23 +210,32 @@ class RoundingError:
             allowed, usual = allowed.clamp_(min=LEEWAY * worst), usual.maximum(peers)
         outside = excess > allowed.clamp_(max=LEEWAY * worst)
         self.unexplained = outside if outside.any() else excess > LEEWAY * usual
-        if outside.any() and not self._are_like_the_ties_met(excess[outside], outside):
+        if outside.any() and not self._are_like_the_ties_met(excess, usual, outside):
             return True
         ratios = (excess / usual).where(~outside & (excess > 0), 0).clamp_(max=OWN_LEEWAY)
         return rms(ratios[self._typical]) > LEEWAY
 
-    def _are_like_the_ties_met(self, excess: torch.Tensor, outside: torch.Tensor) -> bool:
+    def _are_like_the_ties_met(
+        self, excess: torch.Tensor, usual: torch.Tensor, outside: torch.Tensor
+    ) -> bool:
         """Ties that one sample alone has met show how many more there are that none has."""
         if self.samples < LEEWAY - 1:
             return False
         stored = stored_error(self._centre, self.eager.dtype)
-        lone = self._largest.where(self._largest > _JUMP * self._second.maximum(2 * stored), 0)
+        ordinary = self._second.maximum(2 * stored)
+        lone = self._largest.where(self._largest > _JUMP * ordinary, 0)
         met = lone.maximum(self._jumps) / ONE_SIDE
 
         def how_many(mask: torch.Tensor) -> float:
             return float(mask.sum() + (self._weight - 1) * mask[self._typical].sum())
 
-        return how_many(outside) <= how_many(met > 0) and float(excess.max()) <= 2 * largest(met)
+        # A jump among large elements must not excuse one among small elements.
+        usual = usual if self.peers is None else usual.maximum(self.peers)
+        return (
+            how_many(outside) <= how_many(met > 0)
+            and float(excess[outside].max()) <= 2 * largest(met)
+            and bool((excess / usual)[outside].max() <= 2 * (met / ordinary)[met > 0].max())
+        )
 
     def _drowned(
         self, gap: torch.Tensor, size: torch.Tensor, usual: torch.Tensor, among: torch.Tensor

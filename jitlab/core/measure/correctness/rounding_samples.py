@@ -69,6 +69,9 @@ SAMPLES = [
     for seed, bits in enumerate((0, 0, 0, 4, 0, 5, 0, 3, 0, 4, 2, 0, 5, 3, 2, 6, 3, 4, 2, 5))
 ]
 """The coarser ones are there to tip near ties, such as a ReLU's input that is nearly zero."""
+_FIRST_SHIFTED = 7
+"""Scrambling only ever raises a value whose last bits are low, and so leaves some ties untipped.
+From this sample on, an offset is added first and taken off after, which costs more."""
 
 
 class _Plan(NamedTuple):
@@ -240,7 +243,12 @@ class Rerounding(tensor_internals.TorchDispatchMode):
         hashed, width = self._hash(whole, form, bits), 8 * whole.itemsize
         if not bits:
             return hashed.gt_(1 << (width - 2))  # One value in four moves, as far as rounding does.
-        return hashed.bitwise_right_shift_(width - bits).bitwise_and_((1 << bits) - 1)
+        flips = hashed.bitwise_right_shift_(width - bits).bitwise_and_((1 << bits) - 1)
+        if self._sample.seed < _FIRST_SHIFTED:
+            return flips
+        offset = (self._multiplier >> 32) % (1 << bits)
+        flips.bitwise_xor_(whole + offset).sub_(offset).bitwise_xor_(whole)
+        return flips.mul_(flips.bitwise_right_shift(form.digits) == 0)
 
     def _hash(self, whole: torch.Tensor, form: _Format, bits: int = 0) -> torch.Tensor:
         """The product overflows, and leaves a shuffle of the last bits in the first ones."""

@@ -43,6 +43,9 @@ class Outline(str):
     """The phrase for a container. It is worth a word only where the two sides' differ."""
 
 
+ITERATOR = Outline("an iterator")
+
+
 class _Listed(np.ndarray[Any, Any]):
     """The floats of a list, which are compared together."""
 
@@ -54,7 +57,7 @@ class Observation:
     values: dict[Key, Any] = field(default_factory=dict)
     changes: dict[pieces.Restorable, dict[Key, Any]] = field(default_factory=dict)
     returned: dict[Key, Any] = field(default_factory=dict)
-    """The tensors that compiled functions returned on the way, and that are not in the result."""
+    """What compiled functions returned on the way, but for tensors that are in the result."""
     returned_differentiable: bool = False
     is_live: bool = False
     """Its tensors are the call's own, and hold only until the state next changes."""
@@ -187,7 +190,7 @@ def run_on(
 
 
 class _Returns:
-    """Copies of the tensors that compiled functions return to plain Python within one run."""
+    """Copies of what compiled functions return to plain Python within one run."""
 
     def __init__(
         self, trial: Trial, reference: Float64Reference | None, on_compared: OnCompared
@@ -195,6 +198,8 @@ class _Returns:
         self._on_compared, self.require_grad = on_compared, False
         self._trial, self._reference, self._elements = trial, reference, 0
         self._found: dict[Key, tuple[weakref.ref[torch.Tensor], int | None, torch.Tensor]] = {}
+        self._others: dict[Key, Any] = {}
+        """Numbers, arrays and text."""
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         subject = self._trial.subject
@@ -204,7 +209,12 @@ class _Returns:
 
     def _see(self, call: str, value: Any) -> None:
         with tensor_internals.outside_dispatch_modes():
-            parts = flatten(call, value, self._trial.state.objects)
+            parts = list(flatten(call, value, self._trial.state.objects))
+            for name, part in parts:
+                is_empty = isinstance(part, Outline) or (isinstance(part, str) and part == "None")
+                if not (is_empty or isinstance(part, torch.Tensor)):
+                    self._others["output", name] = _plain(part, None)
+                    self._others |= {("output", k): v for k, v in _types([(name, part)])}
             tensors = [part for part in parts if tensor_internals.has_plain_storage(part[1])]
             self._on_compared([tensor for _, tensor in tensors])
             self.require_grad |= any(tensor.requires_grad for _, tensor in tensors)
@@ -217,7 +227,7 @@ class _Returns:
 
     def apart_from(self, outputs: list[torch.Tensor]) -> dict[Key, Any]:
         compared = {(id(each), tensor_internals.version(each)) for each in outputs}
-        return {
+        return self._others | {
             key: copy
             for key, (tensor, version, copy) in self._found.items()
             if (id(tensor()), version) not in compared
@@ -262,7 +272,7 @@ def flatten(
         yield name, Outline(f"a {kind} of {len(value)}")
         parts += members(name, value)
     elif isinstance(value, Iterator):
-        yield name, Outline("an iterator")
+        yield name, ITERATOR
     elif isinstance(value, types.FunctionType | types.MethodType):
         yield name, Outline(f"the function {value.__name__}")
     elif not object_members.is_record(value) and hasattr(value, "__array__"):

@@ -11,6 +11,8 @@ CHUNK = 1 << 16
 SMALL = 4096
 """A tensor of more elements has its typical figures taken from some of them."""
 _UNNOTICED = 1e-3
+SLIGHT = 64
+"""Times a dtype's tolerance. Unless samples explain it, a larger difference is not rounding."""
 HUGE = 1e3
 """A value this large may be a mask, which says nothing of the size of its neighbours."""
 
