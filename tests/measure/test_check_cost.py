@@ -121,3 +121,29 @@ def test_a_near_tie_that_compiled_code_tips_is_no_mismatch(seed):
     result = jitlab.check(target, (x.requires_grad_(), w.requires_grad_()))
     gaps = [each.max_error for each in result.comparisons if each.aspect == "gradient"]
     assert result.outcome != "mismatch" and max(gaps) > 0.01
+
+
+@pytest.mark.parametrize("nudge", [0.0, 1e-4])
+def test_a_step_is_judged_from_the_gradients_that_it_was_given(nudge):
+    """A gradient is off by a little less than its tolerance, and Adam's square of it by more."""
+    torch.manual_seed(0)
+    weight, slopes = nn.Parameter(torch.rand(400, 300)), torch.ones(400, 300)
+    slopes[7] = 2.0**-20
+    optimizer = torch.optim.Adam([weight])
+    other = slopes.index_fill(0, torch.tensor([7]), 2.0**-20 * 1.0009)
+    loss_of = jitlab.jit(
+        lambda: (weight * (other if compiling() else slopes)).sum(), backend="eager"
+    )
+    move = jitlab.jit(lambda: weight.detach()[3].add_(nudge * compiling()), backend="eager")
+
+    def step():
+        optimizer.zero_grad()
+        loss_of().backward()
+        optimizer.step()
+        move()
+
+    result = jitlab.check(step, backward=False)
+    texts = {each.subject: each.text for each in result.comparisons}
+    assert "its gradient's rounding" in texts["optimizer.state[0]['exp_avg_sq']"]
+    assert ("weight" in [each.subject for each in result.differences]) == bool(nudge)
+    assert result.ok == (not nudge)

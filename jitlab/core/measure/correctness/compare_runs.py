@@ -49,6 +49,8 @@ SMALL_CALL = 100_000
 """With no more elements than this in its state and its results, float64 costs a call little."""
 _ENOUGH_TO_LOSE = 6
 """After this many samples, only float64 can tell a value that is lost from one that is zero."""
+_BEFORE_STEPPING = 2
+"""After this many samples, a large call's optimizers are tried on the compiled side's gradients."""
 _FEWEST_STUCK = 8
 """With fewer elements, rounding may be all that kept each of them from moving."""
 _KIND = re.compile(r"\['\w+'\]$")
@@ -163,7 +165,10 @@ class RunComparer:
             known = self._doubts.get(key)
             if not (known and settle(key, known, () if known.is_whole else _NOT_BEYOND)):
                 doubts[key] = Doubt(*pair)
-        for count, sample in enumerate(self._evidence(most)):
+        following: dict[Key, Doubt] = {}
+        for count, sample in enumerate(evidence := self._evidence(most)):
+            if count == _BEFORE_STEPPING and evidence[0]:
+                following = {key: doubts.pop(key) for key in self._following(doubts, seen)}
             if not (doubts or phrases):
                 break
             only_lost = not phrases and all(standings.get(key) == "lost" for key in doubts)
@@ -186,9 +191,34 @@ class RunComparer:
             doubts = {k: d for k, d in doubts.items() if not settle(k, d, ("beyond", "lost"))}
         for key, doubt in doubts.items():
             settle(key, doubt)
+        wrong = differing(found)
+        for key, doubt in following.items():
+            if self.optimizers.gradient_of(key[1]) in wrong:
+                settle(key, doubt)
+                continue
+            found[key].agreement = "rounding"
+            found[key].text = f"`{key[1]}` differs only as far as its gradient's rounding makes it."
+            if doubt.error:
+                self.explained[key] = doubt.error.explained()
         if most is None:
             self._doubts |= doubts
             self._sampled_phrases |= phrases
+
+    def _following(self, keys: Collection[Key], seen: Observation) -> list[Key]:
+        """The tensors that eager's optimizers make as `seen` has them, if given its gradients.
+
+        Adam magnifies the errors of small gradients, and many samples would be needed to show that.
+        """
+        theirs, optimizers = self.values(seen), self.optimizers
+        held = [
+            k for k in keys if optimizers.holds(k[1]) and optimizers.gradient_of(k[1]) in theirs
+        ]
+        if not held:
+            return []
+        stepping = optimizers.stepping_on(theirs)
+        with live_run(self.trial, self.reference, self.backward, around=stepping) as run:
+            ours = self.values(run)
+            return [k for k in held if k in ours and not differs(ours[k], theirs[k])]
 
     def _evidence(self, most: int | None) -> list[Sample | None]:
         """None stands for float64. It takes several times a call's time and memory, so a large

@@ -1,7 +1,7 @@
 """What a check must know of optimizers, which turn the smallest rounding errors into steps."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from jitlab.core.measure.correctness.compare_values import comparable
+from jitlab.core.measure.correctness.run_once import Key
 from jitlab.core.measure.correctness.tolerance import largest, magnitude
 from jitlab.core.torch_api import tensor_internals
 from jitlab.core.trials.state import object_members
@@ -46,6 +48,23 @@ class Optimizers:
     def holds(self, name: str) -> bool:
         """Whether `name` is a parameter that is stepped, or a tensor of an optimizer's state."""
         return name in self._parameter_of
+
+    def gradient_of(self, name: str) -> Key:
+        """The key of the gradient from which `name` is stepped."""
+        return "gradient", f"{self._parameter_of[name]}.grad"
+
+    @contextlib.contextmanager
+    def stepping_on(self, values: Mapping[Key, Any]) -> Iterator[None]:
+        """Each step takes the gradients among `values` in the place of its own."""
+
+        def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                given: Any = values.get(("gradient", f"{self._name(parameter)}.grad"))
+                if comparable(own := parameter.grad, given) and is_dense(own):
+                    own.detach().copy_(given)
+
+        with register_optimizer_step_pre_hook(before_step):
+            yield
 
     def stepped_by_noise(self, name: str) -> torch.Tensor | None:
         """The elements of `name` whose parameter's gradient is nothing but rounding error."""
