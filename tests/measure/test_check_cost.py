@@ -123,6 +123,21 @@ def test_a_near_tie_that_compiled_code_tips_is_no_mismatch(seed):
     assert result.outcome != "mismatch" and max(gaps) > 0.01
 
 
+def test_a_saturated_activation_with_one_bit_left_needs_no_float64(monkeypatch):
+    def gate(x):
+        saturated = x.tanh()
+        if compiling():
+            saturated = saturated.where(saturated > -0.9999999, -1)
+        return (1 + saturated) * x
+
+    monkeypatch.setattr(Float64Reference, "__enter__", lambda _: pytest.fail("It needed float64."))
+    torch.manual_seed(0)
+    x = torch.randn(400, 300)
+    x[7] = -8.7
+    result = jitlab.check(jitlab.jit(gate, backend="eager"), (x,))
+    assert result.ok and result.comparisons[0].agreement == "rounding"
+
+
 @pytest.mark.parametrize("nudge", [0.0, 1e-4])
 def test_a_step_is_judged_from_the_gradients_that_it_was_given(nudge):
     """A gradient is off by a little less than its tolerance, and Adam's square of it by more."""

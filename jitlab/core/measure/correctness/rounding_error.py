@@ -26,8 +26,8 @@ OWN_LEEWAY = 24
 """Times an element's own error. It is large because few samples can be small by luck."""
 LEEWAY = 4
 """Times the worst error in the tensor, and times the elements' own in root mean square."""
-PEER_LEEWAY = 8
-"""Times the error of the elements that are like it, which no luck makes small."""
+PEER_LEEWAY = 16
+"""Times the error of the elements that are like it. Among millions, luck reaches half of this."""
 UNLUCKY_LEEWAY = 1024
 """Times an element's own error, at most, for what its peers' errors allow it."""
 _UNSEEN_LEEWAY = 256
@@ -36,6 +36,8 @@ ONE_SIDE = 0.7
 """A sample's distance from eager holds the rounding errors of both. This part is one side's."""
 _JUMP = 8
 """An error this many times an element's usual one comes from a near tie that fell the other way."""
+_LONE_JUMP = 64
+"""Likewise, where the tensor as a whole shows none, as when `1 + tanh(x)` has one bit left."""
 _TIES = 256
 """Errors of this many units in the last place may all be from near ties."""
 _LOST = 0.25
@@ -115,8 +117,9 @@ class RoundingError:
         # Few elements can grow that much by luck.
         luck = 1.5 + 6 / math.sqrt(len(error[self._typical]))
         worst = max(self.worst, largest(usual))
-        if growth > luck * coarser or largest(error) > max(luck, LEEWAY) * coarser * worst:
-            self._jumps = self._jumps.maximum(error.where(error > 2 * coarser * usual, 0))
+        has_tie = growth > luck * coarser or largest(error) > max(luck, LEEWAY) * coarser * worst
+        least = (2 if has_tie else _LONE_JUMP) * coarser * usual
+        self._jumps = self._jumps.maximum(error.where(error > least, 0))
 
     def _count(self, error: torch.Tensor) -> None:
         error = error.to(self._length.dtype)
