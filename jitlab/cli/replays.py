@@ -5,10 +5,11 @@ import os
 import sys
 from pathlib import Path
 
+from jitlab.cli.patch_file import write_patch
 from jitlab.core.errors import Interrupted
 from jitlab.core.measure.recorded_calls import measure_calls
 from jitlab.core.report import Bench, Check, Report
-from jitlab.core.report.disk import write_whole
+from jitlab.core.report.disk import FileError
 from jitlab.core.report.experiments import Repair
 from jitlab.core.source.edits import Text
 from jitlab.core.trials.recording.recorder import CallRecorder
@@ -47,9 +48,13 @@ def repair_script(
         ):
             result.patch = str(result.patch).replace(f"{old}\n", f"{new}\n")
     print(repr(result), file=sys.stderr)
-    if result.patch:
-        write_whole(patch, result.patch.encode())
-        _say(f"wrote {patch}. `patch -p1` or `git apply` takes it.")
+    plans = [(patch, result.edited)]
+    plans += [(patch.with_suffix(".offered.patch"), each.edited) for each in result.of("offered")]
+    for path, edited in (plan for plan in plans if plan[1]):
+        try:
+            _say(f"wrote {path}. {write_patch(edited, path, script.parent, folder)}")
+        except FileError as error:  # The report still has the repair.
+            _say(str(error))
     return result
 
 

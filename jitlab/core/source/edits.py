@@ -16,6 +16,7 @@ from jitlab.core.source import cells
 from jitlab.core.source.syntax import Spot
 
 Placed = ast.stmt | ast.expr
+_NO_NEWLINE = "\n\\ No newline at end of file\n"
 
 
 class Splice(NamedTuple):
@@ -120,10 +121,18 @@ class Text:
 
     def diff(self, new: "Text", context: int = 3) -> str:
         name = f"In[{self.cell.number}]" if self.cell else self.file
-        old_lines, new_lines = (each.typed.splitlines(keepends=True) for each in (self, new))
-        lines = difflib.unified_diff(old_lines, new_lines, name, name, n=context)
-        mark = "\n" if self.cell else "\n\\ No newline at end of file\n"
-        return "".join(line if line.endswith("\n") else line + mark for line in lines)
+        patch = unified_diff(self.typed, new.typed, name, name, context)
+        return patch.replace(_NO_NEWLINE, "\n") if self.cell else patch
+
+
+def lines_of(text: str) -> list[str]:
+    """The lines with their ends. `str.splitlines` would also end one at a form feed."""
+    return io.StringIO(text, newline="\n").readlines()
+
+
+def unified_diff(old: str, new: str, old_name: str, new_name: str, context: int = 3) -> str:
+    lines = difflib.unified_diff(lines_of(old), lines_of(new), old_name, new_name, n=context)
+    return "".join(line if line.endswith("\n") else line + _NO_NEWLINE for line in lines)
 
 
 def indented(text: str, indent: str = "    ") -> str:
