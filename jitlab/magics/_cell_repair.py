@@ -8,7 +8,6 @@ from jitlab.core.errors import Interrupted
 from jitlab.core.feed import Feed
 from jitlab.core.progress import OnProgress, no_progress
 from jitlab.core.report.experiments import Repair
-from jitlab.core.source.edits import Text
 from jitlab.core.targets.target import Compiled, Target
 from jitlab.core.trials.recording.recorder import CallRecorder
 from jitlab.magics import _session
@@ -64,8 +63,9 @@ class CellRepair:
 
     def _search(self, progress: OnProgress = no_progress) -> Repair:
         from jitlab.experiments.fix.search import fix_recorded
+        from jitlab.repairs.live_code import loaded_text
 
-        own, report = Text.read(self._file), self._feed.report()
+        own, report = loaded_text(self._file), self._feed.report()
         return fix_recorded(
             own, self._namespace, self._recorder, report, self._allow_effects, progress
         )

@@ -7,45 +7,93 @@ import gc
 import hashlib
 import linecache
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from jitlab.core.report.base import TRIAL_MARK, original_file
 from jitlab.core.source import cells
-from jitlab.core.source.edits import Text
+from jitlab.core.source.edits import Text, lines_of
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ABSENT = object()
-_installed: dict[str, tuple[Text, contextlib.ExitStack]] = {}
+_installed: dict[str, Text] = {}
+_overridden: dict[str, list[Text]] = {}
+"""For an installed text that overrides other files, the texts that those had before."""
+_first_code = weakref.WeakKeyDictionary[types.FunctionType, types.CodeType]()
 
 
 def loaded_text(file: str) -> Text:
     """The text whose code the functions of `file` have now."""
-    return _installed[file][0] if file in _installed else Text.read(file)
+    return _installed.get(file) or Text.read(file)
 
 
-def install(text: Text) -> None:
-    """Give the live functions of `text`'s file its code for good."""
-    if earlier := _installed.pop(text.file, None):
-        earlier[1].close()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(stack.enter_context(prepared(text)).in_place())
-        _installed[text.file] = text, stack.pop_all()
+def install(text: Text, namespace: dict[str, Any] | None = None) -> list[str]:
+    """Give the live functions of `text`'s file its code for good. Returns the files that changed.
+
+    Its new names stay in their globals and in `namespace`. To undo it, install the earlier text.
+    """
+    if _placed(text) == _placed(loaded_text(text.file)):
+        _installed[text.file] = text
+        return []
+    changed = [file for each in _overridden.pop(text.file, []) for file in install(each)]
+    original, earlier = Text.read(text.file), dict(_installed)
+    with contextlib.ExitStack() as on_failure:
+        file = _register(text, on_failure)
+        added = compile(ast.Module(_added(original, text), []), file, "exec", dont_inherit=True)
+        pairs = _new_codes(text, file)
+        scopes = [*(function.__globals__ for function, _ in pairs), namespace]
+        for scope in {id(each): each for each in scopes if each is not None}.values():
+            exec(added, scope)
+        on_failure.pop_all()
+    is_original = _placed(text) == _placed(original)
+    for function, code in pairs:
+        first = _first_code.setdefault(function, function.__code__)
+        is_back = is_original and first.co_filename == text.file
+        function.__code__ = first if is_back else code or function.__code__
+    others = [name for name, now in _installed.items() if now is not earlier.get(name)]
+    _overridden[text.file] = [earlier.get(name) or Text.read(name) for name in others]
+    _installed[text.file] = text
+    if text.cell:
+        cells.cells[file] = text.cell._replace(text=text.typed)
+        cells.name_as_cell(file, text.cell.number)
+    return [text.file, *changed, *others]
+
+
+def _placed(text: Text) -> str:
+    return ast.dump(text.tree, include_attributes=True)
 
 
 @contextlib.contextmanager
 def prepared(text: Text) -> Iterator["Swap"]:
     """A block in which torch and jitlab find `text`'s lines, under a file name of their own."""
-    file = f"{text.file}{TRIAL_MARK}{hashlib.sha256(text.code.encode()).hexdigest()[:8]})"
     with contextlib.ExitStack() as undo:
-        if file not in linecache.cache:  # Otherwise it is installed, or an outer block has it.
-            lines = f"{text.code}\n".splitlines(keepends=True)
-            linecache.cache[file] = (len(text.code), None, lines, file)
-            undo.callback(linecache.cache.pop, file, None)
-            if text.cell:
-                cells.cells[file] = text.cell._replace(text=text.typed)
-                undo.callback(cells.cells.pop, file, None)
-        yield Swap(text, file)
+        yield Swap(text, _register(text, undo))
+
+
+def _register(text: Text, undo: contextlib.ExitStack) -> str:
+    file = f"{text.file}{TRIAL_MARK}{hashlib.sha256(text.code.encode()).hexdigest()[:8]})"
+    if file not in linecache.cache:  # Otherwise it is installed, or an outer block has it.
+        linecache.cache[file] = (len(text.code), None, lines_of(f"{text.code}\n"), file)
+        undo.callback(linecache.cache.pop, file, None)
+        if text.cell:
+            cells.cells[file] = text.cell._replace(text=text.typed)
+            undo.callback(cells.cells.pop, file, None)
+    return file
+
+
+def _new_codes(text: Text, file: str) -> list[tuple[types.FunctionType, types.CodeType | None]]:
+    """Each live function of `text`'s file, with its code in `text` if it can be given that."""
+    new, pairs = _codes_by_name(text, file), []
+    for each in gc.get_objects():
+        if (
+            type(each) is types.FunctionType
+            and original_file(each.__code__.co_filename) == text.file
+        ):
+            code, *namesakes = new[each.__code__.co_qualname] or [None]
+            fits = code and not namesakes and code.co_freevars == each.__code__.co_freevars
+            pairs.append((each, code if fits else None))
+    return pairs
 
 
 class Swap:
@@ -53,18 +101,9 @@ class Swap:
 
     def __init__(self, text: Text, file: str) -> None:
         self.file = file
-        functions = [
-            each
-            for each in gc.get_objects()
-            if type(each) is types.FunctionType
-            and original_file(each.__code__.co_filename) == text.file
-        ]
-        new = _codes_by_name(compile(text.code, file, "exec", dont_inherit=True))
-        self._codes: list[tuple[types.FunctionType, types.CodeType]] = []
-        for function in functions:
-            code, *namesakes = new[function.__code__.co_qualname] or [None]
-            if code and not namesakes and code.co_freevars == function.__code__.co_freevars:
-                self._codes.append((function, code))
+        pairs = _new_codes(text, file)
+        functions = [function for function, _ in pairs]
+        self._codes = [(function, code) for function, code in pairs if code]
         added = _added(loaded_text(text.file), text)
         self._names: list[tuple[dict[str, Any], dict[str, Any]]] = []
         for namespace in {id(each.__globals__): each.__globals__ for each in functions}.values():
@@ -105,7 +144,18 @@ def obstacle(old: Text, new: Text) -> str:
         if first != second:
             line = (second or first).partition("\n")[0]
             return f"It changes `{line}`, which has run already and is not run again."
+    old_codes, new_codes = (_codes_by_name(each, each.file) for each in (old, new))
+    for function, code in _new_codes(new, new.file):
+        name = function.__code__.co_qualname
+        if not code and [*map(_meaning, old_codes[name])] != [*map(_meaning, new_codes[name])]:
+            return f"It changes `{name}`, which has to be defined anew to get that code."
     return ""
+
+
+def _meaning(code: types.CodeType) -> object:
+    """What the code does, wherever it stands in its file."""
+    constants = [_meaning(c) if type(c) is types.CodeType else repr(c) for c in code.co_consts]
+    return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
 
 
 def _outline(statements: list[ast.stmt]) -> list[str]:
@@ -150,7 +200,8 @@ def _bound(nodes: list[Any]) -> set[str]:
     return found - {"_", "*"}
 
 
-def _codes_by_name(module: types.CodeType) -> dict[str, list[Any]]:
+def _codes_by_name(text: Text, file: str) -> dict[str, list[Any]]:
+    module = compile(text.code, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     found, codes = collections.defaultdict(list), [module]
     for code in codes:
         found[code.co_qualname].append(code)

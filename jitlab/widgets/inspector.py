@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import anywidget
+import msgspec
 import traitlets
 from IPython.core.getipython import get_ipython
 from IPython.utils.capture import capture_output
@@ -15,6 +16,7 @@ from jitlab.core.errors import UsageError
 from jitlab.core.feed import Feed, feed_of
 from jitlab.core.loading import report_of
 from jitlab.core.report import Evidence, Report
+from jitlab.core.report.experiments import EditedFile
 from jitlab.core.report.redaction import without_elements
 from jitlab.widgets import snapshot
 
@@ -102,29 +104,35 @@ class Inspector(anywidget.AnyWidget):
         if self._whole:
             self.send({"whole": self._whole})
 
-    def _answer(self, _widget: object, request: dict[str, str], _buffers: object) -> None:
-        if "measure" in request:
-            self._measure(request)
-        else:
+    def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
+        """Several requests may wait at once, so a reply has the `id` of its own."""
+        if "id" not in request:
             self._send_whole()
-
-    def _measure(self, request: dict[str, str]) -> None:
-        """Measure the Timing tab's call, or try fixes, and reply with the error if there is one."""
-        error = ""
+            return
+        text = error = ""
         try:
-            feed, shell = self._feed(), get_ipython()
-            if feed is None or shell is None:
-                raise UsageError("This report's targets are gone. Run their cell again.")
-            with capture_output():
-                if request["measure"] == "fix" and feed.repair:
-                    result = feed.repair()
-                else:
-                    magic = _MEASURING_MAGICS[request["measure"]]
-                    result = shell.run_line_magic(magic, f"-o {request['call']}")
-            feed.attach(result)
+            if "measure" in request:
+                self._measure(request)
+            else:
+                text = _apply(request)
+        except UsageError as refusal:
+            error = str(refusal)
         except (Exception, KeyboardInterrupt) as failure:
             error = f"{type(failure).__name__}: {failure}"
-        self.send({"error": error})
+        self.send({"id": request["id"], "text": text, "error": error})
+
+    def _measure(self, request: dict[str, str]) -> None:
+        """Measure the Timing tab's call, or try fixes."""
+        feed, shell = self._feed(), get_ipython()
+        if feed is None or shell is None:
+            raise UsageError("This report's targets are gone. Run their cell again.")
+        with capture_output():
+            if request["measure"] == "fix" and feed.repair:
+                result = feed.repair()
+            else:
+                magic = _MEASURING_MAGICS[request["measure"]]
+                result = shell.run_line_magic(magic, f"-o {request['call']}")
+        feed.attach(result)
 
     def close(self) -> None:
         super().close()
@@ -144,6 +152,15 @@ class Inspector(anywidget.AnyWidget):
             return {"text/plain": repr(self)}
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
         return {**self._forms, _WIDGET_MIME_TYPE: view}
+
+
+def _apply(request: dict[str, Any]) -> str:
+    from jitlab.widgets.apply.load import load  # Showing a saved report must not import torch.
+    from jitlab.widgets.apply.merge import merge
+
+    if "merge" in request:
+        return merge(msgspec.convert(request["merge"], EditedFile), request["present"])
+    return load(msgspec.convert(request["load"], list[EditedFile]))
 
 
 def host_metadata() -> dict[str, Any]:

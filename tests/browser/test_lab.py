@@ -546,17 +546,85 @@ def test_a_finding_is_fixed_applied_undone_and_run_clean(lab):
     expect(inspector.locator(".patch .added")).to_contain_text(["torch.where"])
     assert source_of(lab, index) == typed
 
-    lab.page.evaluate("i => panel.model.cells.get(i).sharedModel.updateSource(0, 0, '#')", index)
-    inspector.get_by_role("button", name="Apply").click()
-    expect(inspector.get_by_role("status")).to_contain_text("has changed since it ran")
-    lab.page.evaluate("i => panel.model.cells.get(i).sharedModel.updateSource(0, 1, '')", index)
-
-    inspector.get_by_role("button", name="Apply").click()
+    apply, status = inspector.get_by_role("button", name="Apply"), inspector.get_by_role("status")
+    apply.click()
+    expect(status).to_contain_text("no cell needs to run again")
     assert "h = torch.where(h.sum() > 100, h * 2, h)" in source_of(lab, index)
-    lab.page.evaluate("i => panel.model.cells.get(i).sharedModel.undo()", index)
+    lab.page.keyboard.press("ControlOrMeta+z")
+    expect(status).to_contain_text("Undone")
     assert source_of(lab, index) == typed
 
-    inspector.get_by_role("button", name="Apply").click()
+    apply.click()
+    expect(status).to_contain_text("Applied")
+    lab.page.evaluate("i => panel.model.cells.get(i).sharedModel.undo()", index)
+    expect(status).to_contain_text("Undone")
+    assert source_of(lab, index) == typed
+
+    apply.click()
+    expect(status).to_contain_text("Applied")
     lab.run(index)
     expect(lab.inspector(index).locator(".facts")).to_contain_text("1 graph")
     expect(lab.inspector(index).locator(".finding")).to_have_count(0)
+
+
+ROUTER = """
+    class Router(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+        def forward(self, x):
+            if x.sum() > 0:
+                y = x * 2
+            else:
+                y = 1 - x
+            if y.mean() > 0:
+                y = self.left(y)
+            else:
+                y = self.right(y)
+            return y
+"""
+
+
+def test_a_class_in_an_earlier_cell_takes_a_repair_and_an_offer_and_keeps_its_weights(lab):
+    defines = lab.execute(ROUTER)
+    lab.execute("router = Router()\nknown = router(x)")
+    index = lab.execute("%%jit router --backend aot_eager\nrouter(x);")
+    call = lab.add("assert torch.equal(router(x), known)")
+    inspector, typed = lab.inspector(index), source_of(lab, defines)
+
+    def breaks_after_a_call():
+        lab.run(call)
+        counted = lab.execute("len(jitlab.report(router).breaks)")
+        [output] = lab.cells()[counted]["outputs"]
+        lab.cell(index)
+        return int(output["data"]["text/plain"])
+
+    show_tab(inspector, "Timing").get_by_label("Call to measure").fill("x.sin()")
+    inspector.get_by_role("button", name="Try a fix").first.click()
+    inspector.get_by_role("button", name="Check").click()
+    expect(inspector.locator(".patch .added").first).to_be_visible()
+    expect(inspector.get_by_role("button", name=re.compile("Trying|Running"))).to_have_count(0)
+
+    note = "# A note.\n"
+    edit = "([i, text]) => panel.model.cells.get(i).sharedModel.updateSource(0, 0, text)"
+    lab.page.evaluate(edit, [defines, note])
+    apply = inspector.get_by_role("button", name="Apply", exact=True)
+    kept, offered = inspector.get_by_role("status").all()
+    apply.click()
+    expect(kept).to_contain_text("has changed since it ran")
+    lab.run(defines)
+    lab.cell(index)
+    apply.click()
+    number = lab.cells()[defines]["execution_count"]
+    expect(kept).to_contain_text(f"Applied to In[{number}]. The kernel has this code now")
+    assert source_of(lab, defines).startswith(note) and "torch.where" in source_of(lab, defines)
+    assert breaks_after_a_call() == 1
+
+    inspector.get_by_role("button", name="Apply this offer").click()
+    expect(offered).to_contain_text(f"Applied to In[{number}]. The kernel has this code now")
+    assert "torch.cond" in source_of(lab, defines) and breaks_after_a_call() == 0
+
+    inspector.get_by_role("button", name="Undo").click()
+    expect(offered).to_contain_text(f"Undone in In[{number}]. The kernel has this code now")
+    assert source_of(lab, defines) == note + typed and breaks_after_a_call() == 2

@@ -82,6 +82,19 @@ def numbered_as_typed(text: str, code: str) -> str:
     return "\n".join(lines.get(number, "") for number in range(1, max(lines, default=0) + 1))
 
 
+def code_of(text: str) -> str:
+    """The Python of a cell, numbered as typed. The cell magics at its top become comments."""
+    lines = text.split("\n")
+    top = list(itertools.takewhile(lambda line: line.lstrip()[:2] in ("%%", ""), lines))
+    body = "\n".join([*(f"# {line}" for line in top), *lines[len(top) :]])
+    return numbered_as_typed(body, _shell().transform_cell(body))
+
+
+def name_as_cell(file: str, number: int) -> None:
+    """Have IPython's tracebacks call `file` by this execution count. IPython 7 calls none so."""
+    getattr(_shell().compile, "_filename_map", {})[file] = number
+
+
 def cell_files() -> list[str]:
     """The file names of all the cells that have run, the oldest first."""
     if (shell := _shell()) is None:

@@ -63,6 +63,19 @@ def evict_abandoned() -> None:
             warnings.warn(f"jitlab cannot free compiled code in this torch: {error}", stacklevel=1)
 
 
+def evict_now(compiles: list[CompileLog]) -> None:
+    """Free these compiles of a target that lives on."""
+    _abandoned.append((compiles, None))
+    evict_abandoned()
+
+
+def drop_plain_compiles() -> None:
+    """Have all that plain `torch.compile` has cached be compiled again."""
+    entries = ((c, e) for c in dynamo_cache.traced_codes() for e in dynamo_cache.cached_graphs(c))
+    plain = [(c, e.compile_id) for c, e in entries if not dynamo_cache.is_isolated(e.backend)]
+    dynamo_cache.drop(None, plain)
+
+
 def _evict(compiles: list[CompileLog], backend: object) -> None:
     own = [each for each in compiles if not each.parts.of(_Ownership).is_foreign]
     codes = ((each.frame.live_code(), each.torch_id) for each in own)

@@ -160,6 +160,14 @@ class Target(Compiled):
             release()
         eviction.evict_abandoned()
 
+    def forget_compiles(self) -> None:
+        """Have the next call compile anew. The journal stays, so its inspectors do too."""
+        eviction.evict_now(list(self.journal.compiles))
+        self.journal.compiles.clear()
+        self.journal.called = self.journal.inlined = False
+        self.prepare_again()
+        self.journal.publish()
+
     def deactivate(self) -> None:
         self.release()
         self.active = False

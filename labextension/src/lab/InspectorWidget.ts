@@ -5,6 +5,7 @@ import { MIME_TYPE } from "../report/output";
 import { readSnapshot } from "../report/read";
 import type { Snapshot } from "../report/types";
 import type { Host } from "../view/store";
+import { CellApplier } from "./CellApplier";
 import { reread } from "./reread";
 import type { ReportOutput, WatchedNotebook } from "./WatchedNotebook";
 
@@ -38,15 +39,16 @@ export class InspectorWidget extends Widget implements IRenderMime.IRenderer {
     if (this.isDisposed) return;
     const shown = () => this.snapshot.value as Snapshot;
     const output = () => notebook.outputOf(this.model);
+    const applier = new CellApplier(notebook, output, shown);
     const host: Host = {
       reread,
-      measure: (request) => notebook.link.measure(shown().widget, request),
+      measure: (request) => notebook.link.ask(shown().widget, request),
       goTo: (location, cellId) => {
         const cell = notebook.cellAt(location, cellId, output());
         notebook.goTo(cell, location.line);
         return cell !== undefined;
       },
-      applyEdits: (edits) => notebook.applyEdits(edits, output()),
+      applier,
       insertCell: (text) => notebook.insertCell(output(), text),
       openInTab:
         openInTab &&
@@ -69,6 +71,7 @@ export class InspectorWidget extends Widget implements IRenderMime.IRenderer {
     });
     this.disposed.connect(() => {
       stop();
+      applier.dispose();
       view.dispose();
     });
   }

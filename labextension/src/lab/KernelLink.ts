@@ -11,24 +11,26 @@ import type { JSONObject } from "@lumino/coreutils";
 import { signal } from "@preact/signals";
 import {
   ASK_FOR_WHOLE,
-  type MeasureReply,
-  type MeasureRequest,
+  type Reply,
+  type Request,
+  Requests,
   type Traits,
   type Whole,
 } from "../report/output";
 
 const INSPECTOR = "jitlab.widgets.inspector.Inspector";
+const GONE = "The inspector was closed, or its kernel stopped.";
 
 interface WidgetMessage {
   method?: string;
   state?: Partial<Traits> & { _anywidget_id?: string };
-  content?: MeasureReply | Whole;
+  content?: Reply | Whole;
 }
 
 export class KernelLink {
   /** The traits of each inspector that lives in the kernel, by widget id. */
   readonly widgets = signal<ReadonlyMap<string, Partial<Traits & Whole>>>(new Map());
-  private readonly waiting = new Map<string, (reply: MeasureReply) => void>();
+  private readonly requests = new Map<string, Requests>();
 
   constructor(
     private readonly session: ISessionContext,
@@ -53,11 +55,14 @@ export class KernelLink {
     }
   }
 
-  measure(id: string, request: MeasureRequest): Promise<MeasureReply> {
+  async ask(id: string, request: Request): Promise<Reply> {
     const kernel = this.session.session?.kernel;
-    if (!kernel) return Promise.resolve({ error: "This notebook has no kernel." });
-    send(kernel, id, { method: "custom", content: { ...request } });
-    return new Promise((resolve) => this.waiting.set(id, resolve));
+    if (!kernel || !this.widgets.peek().has(id)) return { id: "", text: "", error: GONE };
+    const requests = this.requests.get(id) ?? new Requests();
+    this.requests.set(id, requests);
+    return requests.ask(request, (content) =>
+      send(kernel, id, { method: "custom", content: content as unknown as JSONObject }),
+    );
   }
 
   private receive({ header, content }: KernelMessage.IMessage) {
@@ -74,13 +79,13 @@ export class KernelLink {
     } else if (data?.content && "whole" in data.content) {
       this.widgets.value = new Map(this.widgets.value).set(id, { ...known, ...data.content });
     } else if (data?.content && "error" in data.content) {
-      this.waiting.get(id)?.(data.content);
+      this.requests.get(id)?.answer(data.content);
     }
   }
 
   private forget(id: string) {
-    this.waiting.get(id)?.({ error: "The inspector was closed, or its kernel stopped." });
-    this.waiting.delete(id);
+    this.requests.get(id)?.fail(GONE);
+    this.requests.delete(id);
     this.widgets.value = new Map([...this.widgets.value].filter(([each]) => each !== id));
   }
 

@@ -7,7 +7,7 @@ import type { ReadonlyPartialJSONObject } from "@lumino/coreutils";
 import { signal } from "@preact/signals";
 import { MIME_TYPE, type Traits } from "../report/output";
 import { readSnapshot } from "../report/read";
-import type { EditedFile, Location, Snapshot } from "../report/types";
+import type { Location, Snapshot } from "../report/types";
 import { KernelLink } from "./KernelLink";
 
 const SETTLE_MS = 80;
@@ -83,31 +83,6 @@ export class WatchedNotebook {
     editor.setCursorPosition(position);
     editor.focus();
     editor.revealPosition(position);
-  }
-
-  /** Give each cell its new text as one step of its undo history, or else say why none has it. */
-  applyEdits(edits: EditedFile[], output?: ReportOutput): string {
-    const changes: (() => void)[] = [];
-    for (const { file, cell: number, cell_id, before, after } of edits) {
-      const cell = this.cellAt({ file, line: 1, cell: number, function: "" }, cell_id, output);
-      if (!cell) return `In[${number}] is not in this notebook any more.`;
-      const { sharedModel } = cell.model;
-      const source = sharedModel.getSource();
-      if (source.trim() === after.trim()) return "It has been applied already.";
-      if (source.trim() !== before.trim()) {
-        return `In[${number}] has changed since it ran, so nothing was edited. Run it and try again.`;
-      }
-      if (cell.model.getMetadata("editable") === false) return `In[${number}] is read-only.`;
-      changes.push(() => {
-        const { undoManager } = sharedModel as { undoManager?: { stopCapturing(): void } };
-        // Otherwise an edit within half a second would join this step.
-        undoManager?.stopCapturing();
-        sharedModel.updateSource(0, source.length, after.trimEnd());
-        undoManager?.stopCapturing();
-      });
-    }
-    for (const change of changes) change();
-    return "";
   }
 
   /** Add a code cell under the one that shows `output`. */

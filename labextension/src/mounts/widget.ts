@@ -4,9 +4,9 @@ import type { Render } from "@anywidget/types";
 import { gunzip } from "../report/gzip";
 import {
   ASK_FOR_WHOLE,
-  type MeasureReply,
-  type MeasureRequest,
   MIME_TYPE,
+  type Reply,
+  Requests,
   type Traits,
   type Whole,
 } from "../report/output";
@@ -28,15 +28,11 @@ const render: Render<Traits> = async ({ model, el, host }) => {
   page.jitlabViews[id] ??= load(bundle.get("code"));
   const { View } = await page.jitlabViews[id];
 
-  let answer = (_: MeasureReply) => {};
+  const requests = new Requests();
   let whole = "";
-  const measure = (request: MeasureRequest) =>
-    new Promise<MeasureReply>((resolve) => {
-      answer = resolve;
-      model.send(request);
-    });
-
-  const view = new View(el, { measure });
+  const view = new View(el, {
+    measure: (request) => requests.ask(request, (message) => model.send(message)),
+  });
   const show = () => {
     view.store.live.value = model.get("live");
     return view.showSnapshot(model.get("output")[MIME_TYPE], model.get("overflow"), whole);
@@ -44,8 +40,8 @@ const render: Render<Traits> = async ({ model, el, host }) => {
   model.on("change:output", () => {
     whole = "";
   });
-  model.on("msg:custom", (message: MeasureReply | Whole) => {
-    if (!("whole" in message)) return answer(message);
+  model.on("msg:custom", (message: Reply | Whole) => {
+    if (!("whole" in message)) return requests.answer(message);
     whole = message.whole;
     show();
   });

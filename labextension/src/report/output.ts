@@ -1,5 +1,7 @@
 /** The contract with `jitlab/widgets/inspector.py`. */
 
+import type { EditedFile } from "./types";
+
 export const MIME_TYPE = "application/vnd.jitlab.report+json";
 
 /** The widget's traits. */
@@ -24,7 +26,37 @@ export interface MeasureRequest {
   call: string;
 }
 
-export interface MeasureReply {
+/** `merge` carries an edit over to a cell's `present` text. `load` makes edits in the live code. */
+export type Request =
+  MeasureRequest | { merge: EditedFile; present: string } | { load: EditedFile[] };
+
+export interface Reply {
+  /** That of its request. */
+  id: string;
+  text: string;
   /** Empty on success. */
   error: string;
+}
+
+/** The requests to one widget that await their replies. */
+export class Requests {
+  private readonly waiting = new Map<string, (reply: Reply) => void>();
+
+  ask(request: Request, send: (message: Request & { id: string }) => void): Promise<Reply> {
+    // Every page that shows the notebook hears every reply, so a counter would not do.
+    const id = Math.random().toString(36);
+    return new Promise((resolve) => {
+      this.waiting.set(id, resolve);
+      send({ ...request, id });
+    });
+  }
+
+  answer(reply: Reply) {
+    this.waiting.get(reply.id)?.(reply);
+    this.waiting.delete(reply.id);
+  }
+
+  fail(error: string) {
+    for (const id of this.waiting.keys()) this.answer({ id, text: "", error });
+  }
 }

@@ -1,6 +1,6 @@
 /** One inspector's state. It refers to things by name, so a live update keeps all of it. */
 
-import { batch, computed, type Signal, signal } from "@preact/signals";
+import { batch, computed, type ReadonlySignal, type Signal, signal } from "@preact/signals";
 import { createContext } from "preact";
 import { useContext } from "preact/hooks";
 import {
@@ -13,20 +13,27 @@ import {
   kernelsOf,
   lineKey,
 } from "../report/lookup";
-import type { MeasureReply, MeasureRequest } from "../report/output";
+import type { MeasureRequest, Reply } from "../report/output";
 import { bareContent, type Reread } from "../report/read";
 import { Relatives, type Selection } from "../report/relatives";
 import type { EditedFile, Evidence, Kernel, Location } from "../report/types";
 
 export type Tab = Evidence["tab"];
 
+/** Puts one plan of a repair into the notebook and its kernel, and takes it out again. */
+export interface Applier {
+  /** The plan that was last pressed, whether it is in place, and what came of the press. */
+  readonly state: ReadonlySignal<{ plan: string; isApplied: boolean; said: string }>;
+  apply(plan: string, edits: EditedFile[]): void;
+  undo(): void;
+}
+
 /** What the page around an inspector can do for it. */
 export interface Host {
-  measure?(request: MeasureRequest): Promise<MeasureReply>;
+  measure?(request: MeasureRequest): Promise<Reply>;
   /** Put the editor's cursor on a line of a cell. False if the notebook has no such cell. */
   goTo?(location: Location, cellId: string | null): boolean;
-  /** Give these cells their new text, or else say why none was changed. */
-  applyEdits?(edits: EditedFile[]): string;
+  applier?: Applier;
   insertCell?(text: string): void;
   openInTab?(): void;
   reread?: Reread;

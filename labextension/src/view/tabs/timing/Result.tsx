@@ -1,5 +1,6 @@
 /** A check, benchmark or profile. Its words and columns are those of `jitlab/widgets/`. */
 
+import { type ComponentChildren, Fragment } from "preact";
 import { kernelKey, kernelsOf } from "../../../report/lookup";
 import type { Cell, Remark, Sheet, Table } from "../../../report/types";
 import { Bar } from "../../parts/controls";
@@ -12,7 +13,12 @@ import { sourceOf } from "../Kernels";
 import { Chart } from "./Chart";
 import { MemoryView } from "./MemoryView";
 
-export function Result({ sheet }: { sheet: Sheet }) {
+interface Props {
+  sheet: Sheet;
+  underPatch?(text: string): ComponentChildren;
+}
+
+export function Result({ sheet, underPatch }: Props) {
   const { of, headline, tone, blocks, charts, memory } = sheet;
   return (
     <section class={`result ${tone}`} aria-label={of}>
@@ -23,7 +29,10 @@ export function Result({ sheet }: { sheet: Sheet }) {
         block.type === "Remark" ? (
           <Sentence key={index} {...block} />
         ) : block.type === "Patch" ? (
-          <Lines key={index} text={block.text} />
+          <Fragment key={index}>
+            <Lines text={block.text} />
+            {underPatch?.(block.text)}
+          </Fragment>
         ) : block.of_memory && memory ? (
           <MemoryView key={index} {...memory} />
         ) : block.folded ? (
