@@ -11,6 +11,7 @@ from jitlab.core.capture.live import (
     exports,
     frame_events,
     interrupts,
+    last_batch,
     tensor_work,
     torch_warnings,
 )
@@ -46,6 +47,7 @@ OBSERVERS = Observers(
         ([Kind.BEGIN], target.tell_of_compile, "the record of the call"),
         ([Kind.BEGIN], live.find_followed, "the break that led to a compile"),
         ([Kind.RECOMPILE, Kind.END], changed_values.read_changed_values, "the values that changed"),
+        ([Kind.RECOMPILE], last_batch.note_last_batch, "the data loader behind a new size"),
         ([Kind.START], torch_warnings.listen, "torch's warnings"),
         ([Kind.START], hooks.scan_frame, "the hooks"),
         ([Kind.BREAK], live.read_break_scene, "the operands at a graph break"),

@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Callable, Iterable
 
 from jitlab.core.findings._remedies import prose
+from jitlab.core.findings._spelling import as_arguments, has_jit_line
 from jitlab.core.report import Cost, Finding, Remedy, Report
 from jitlab.core.report.report import families
 
@@ -28,10 +29,13 @@ def explain(report: Report) -> list[Finding]:
             message = f"The rule `{rule.__module__}` failed ({type(error).__name__}: {error})."
             findings.append(Finding("capture-incomplete", "warning", message))
     grouped = families(findings)
+    has_flags = has_jit_line(report)
     for finding in findings:
         if finding.fix and not finding.remedies:
             finding.remedies = [Remedy(finding.fix)]
         finding.fix = finding.fix or prose(finding.remedies)
+        if not has_flags:
+            as_arguments(finding)
         finding.culprit = finding.culprit or finding.location
         finding.culprit_source = report.source_line(finding.culprit)
     ordered = []

@@ -1,12 +1,13 @@
 """Whose fault an error is, and what to do about it."""
 
+import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from jitlab.core.findings._error_kinds import EMBEDDING, RECORDS, indices_of
-from jitlab.core.findings._remedies import ordered, prose, tried
+from jitlab.core.findings._remedies import Code, ordered, prose, tried
 from jitlab.core.findings._words import listed, quoted
 from jitlab.core.report import Cause, Remedy
 from jitlab.core.report.problems import Fault
@@ -15,6 +16,11 @@ _REPORT = "Report it to PyTorch with a small example."
 _CHECK = (
     "`%jit_check` on the call, or `jitlab.check`, tries it in eager and narrows the fault down."
 )
+_EAGERLY = """import torch
+
+@torch.compiler.disable
+def eagerly(function, /, *args, **kwargs):
+    return function(*args, **kwargs)"""
 _PARTS = ("compiler-pass", "decomposition", "lowering")
 
 
@@ -46,6 +52,7 @@ def remedies_for(cause: Cause, name: str) -> list[Remedy]:
         own = list(given(cause))
     else:
         own = [replace(each, text=each.text.format_map(_fields(cause, name))) for each in given]
+    own = own or list(_untraced_call(cause))
     if not (own or cause.experiments):
         return [Remedy(_CHECK)]
     cures = [e for e in cause.experiments if e.cured and e.kind in ("option", "setting")]
@@ -54,6 +61,27 @@ def remedies_for(cause: Cause, name: str) -> list[Remedy]:
     if cause.kind in ("compiler-error", "operator-error", "runtime-error"):
         return [*remedies[:2], Remedy(_CHECK)]
     return remedies
+
+
+def _untraced_call(cause: Cause) -> Iterator[Remedy]:
+    """Dynamo itself has crashed within a library's function, which it need not look into."""
+    if cause.kind != "compiler-error" or cause.fullgraph or cause.experiments or not cause.call:
+        return
+    code = Code(cause.call)
+    if not isinstance(call := code.node, ast.Call):
+        return
+    callee, then = code.text(call.func), "then runs eagerly, between two graphs"
+    is_inherited = callee.startswith("self.") and callee.count(".") == 1
+    # With no other module running, the one that is named is `self`.
+    if is_inherited and len(cause.module_types) == 1:
+        method = callee.replace("self", cause.module_types[0], 1)
+        value = f"torch.compiler.disable({method})"
+        text = f"Write `{method} = {value}` below the class. Each `{callee}` {then}."
+        yield Remedy(text, assignments={method: value})
+    rest = [*map(code.text, call.args), *map(code.text, call.keywords)]
+    edit = code.replacement(call, f"eagerly({', '.join([callee, *rest])})")
+    text = f"Call `{callee}` from a function marked `torch.compiler.disable`. It {then}."
+    yield Remedy(text, edits=[edit], preamble=_EAGERLY)
 
 
 def _fields(cause: Cause, name: str) -> dict[str, str]:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from jitlab.core.findings import breaks
 from jitlab.core.findings._costs import cost_of_compiles
 from jitlab.core.findings._recompile_kinds import Seen, diagnose, is_special_size
+from jitlab.core.findings._sizes import fixed_sizes
+from jitlab.core.findings._spelling import open_sizes
 from jitlab.core.findings._words import listed
 from jitlab.core.report import (
     Cause,
@@ -110,6 +112,9 @@ class _Explainer:
             return finding
         nearest = miss.failures[0]
         kind, finding.remedies = diagnose(Seen(nearest, self._report, repeated))
+        if kind == "new-size" and miss.target is None:
+            finding.remedies = open_sizes()
+        finding.remedies += fixed_sizes(nearest, miss.target or miss.function)
         operands = {each.name: each for each in (nearest.state, nearest.operand) if each}
         finding.cause = Cause(
             kind, _cache_of(nearest) or nearest.source, operands=[*operands.values()]

@@ -7,6 +7,7 @@ from jitlab.core.report.base import Data, Location, Shown
 from jitlab.core.report.causes import Operand
 
 GuardGroup = Literal["argument", "module", "global", "torch"]
+Loader = Literal["", "DataLoader", "Trainer"]
 Change = Literal[
     "size",
     "rank",
@@ -75,6 +76,8 @@ class GuardFailure(Data):
     """The full names of the classes of the objects through which the value is reached."""
     of_other_module: bool = False
     """That graph was compiled for another instance of the same class of module."""
+    last_batch_of: Loader = ""
+    """The new size is that of the short batch which this kind of loader gives last."""
 
 
 class Recompile(Data):

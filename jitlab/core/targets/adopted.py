@@ -125,6 +125,14 @@ def _known(entrance: Entrance) -> Adopted | None:
     return next((each for each in alike if each.backend == entrance.backend), None)
 
 
+def heard_of(entrance: Entrance) -> Adopted | None:
+    """It is None unless jitlab knows its present graphs in full, and they are its alone."""
+    if adopted := _known(entrance) if entrance.name == entrance.subject_name else None:
+        adopted.forget_what_was_reset()
+    compiles = adopted.journal.compiles if adopted else []
+    return adopted if compiles and all(each.frame.has_started for each in compiles) else None
+
+
 def adopt(entrance: Entrance, observers: Observers) -> Adopted:
     if known := _known(entrance):
         return known

@@ -21,8 +21,16 @@ from jitlab.core.report.experiments import Repair
 from jitlab.core.report.report import Measurement
 from jitlab.core.source.locations import is_library
 from jitlab.core.targets import call_wrappers, eviction
-from jitlab.core.targets.adopted import adopt
-from jitlab.core.targets.target import LiveProgram, Target, alive, container_of, find, scratch
+from jitlab.core.targets.adopted import adopt, heard_of
+from jitlab.core.targets.target import (
+    Compiled,
+    LiveProgram,
+    Target,
+    alive,
+    container_of,
+    find,
+    scratch,
+)
 from jitlab.core.torch_api import compiled_calls, entrances, frames, graph_runs
 from jitlab.core.torch_api.entrances import Entrance
 from jitlab.core.torch_api.options import backend_name
@@ -65,11 +73,13 @@ class Variant:
     private: bool = False
     """It is a compile of the whole callable, which the user's program never runs."""
     foreign: bool = False
-    """It runs graphs of plain `torch.compile`, of which no report tells."""
+    """It runs graphs of plain `torch.compile`, of which a report need not tell."""
+    adopted: list[Compiled] = field(default_factory=list)
+    """Of those, the ones whose compiles jitlab has heard."""
     _found: list[LiveProgram] = field(default_factory=list)
 
     def reports(self) -> list[Report]:
-        return [target.report() for target in self.targets]
+        return [each.report() for each in (*self.targets, *self.adopted)]
 
     def graphs(self) -> list[Graph]:
         return [graph for report in self.reports() for graph in report.graphs]
@@ -79,7 +89,8 @@ class Variant:
         return {graph.id.partition("#")[0]: graph for graph in self.graphs()}
 
     def programs(self) -> list[LiveProgram]:
-        return [*(each for target in self.targets for each in target.programs()), *self._found]
+        owners = (*self.targets, *self.adopted)
+        return [*(program for each in owners for program in each.programs()), *self._found]
 
     def find_programs(self, run: Callable[[], object]) -> None:
         """Add those of plain `torch.compile`, which show only when `run` makes the call."""
@@ -195,7 +206,9 @@ class Subject:
         """The call as the user's program makes it, caches and all."""
         targets = [part.target for part in self.parts if part.target]
         foreign = len(targets) < len(self.parts)
-        return Variant(self.backend, self.fn, targets=targets, foreign=foreign)
+        heard = dict.fromkeys(heard_of(part.entrance) for part in self.parts if part.entrance)
+        adopted = list[Compiled](filter(None, heard))
+        return Variant(self.backend, self.fn, targets=targets, foreign=foreign, adopted=adopted)
 
     def compiled(self) -> Variant:
         """The call as written, or a private compile if that would run no compiled code."""

@@ -39,6 +39,7 @@ def failure_of(miss: Miss, cached: CompileLog | None, compiled: CompileLog) -> G
         by_chance=miss.remark.by_chance,
         from_break=root[1] in names.computed or is_unnamed,
         owners=list(miss.owners),
+        last_batch_of=miss.last_batch_of,
         state=_state_behind(miss, compiled),
     )
     if cached is not None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jitlab.core.capture.parse.guards import Remark, split_remark
 from jitlab.core.capture.parse.source_names import SOURCE, Names
 from jitlab.core.report import Operand
-from jitlab.core.report.guards import Change, is_inference_change
+from jitlab.core.report.guards import Change, Loader, is_inference_change
 from jitlab.core.source.locations import Frame, frames_in
 
 Probe = Callable[[str], str]
@@ -93,6 +93,7 @@ class Miss(NamedTuple):
     """How many values differ from what that graph was compiled for."""
     operand: Operand | None = None
     owners: tuple[str, ...] = ()
+    last_batch_of: Loader = ""
 
 
 def read_misses(payload: str, probe: Probe | None = None) -> Iterator[Miss]:

@@ -104,7 +104,9 @@ def _breaks(timer: VariantTimer, timing: Timing) -> Iterator[Reason]:
     elif breaks:
         yield Reason("breaks", f"{text} They are all deliberate.", "", breaks[0].location)
     elif timer.variant.foreign and timer.frames > 1 and timing.split is None:
-        yield Reason("breaks", text, "Compile it with `jitlab.jit` to see where they are, and why.")
+        yield Reason(
+            "breaks", text, "`%%jit` or `jitlab.record()` around its first call says where."
+        )
 
 
 def _no_gain(
