@@ -49,10 +49,8 @@ def main() -> None:
                         times[cache, recorded].append(seconds)
         for cache in "cold", "warm":
             plain, own = (statistics.median(times[cache, side]) for side in (False, True))
-            print(
-                f"| {job} | {cache} | {plain:.1f} s | {own:.1f} s | {own / plain - 1:+.1%} |",
-                flush=True,
-            )
+            row = job, cache, f"{plain:.1f} s", f"{own:.1f} s", f"{own / plain - 1:+.1%}"
+            print("|", " | ".join(row), "|", flush=True)
 
 
 if __name__ == "__main__":

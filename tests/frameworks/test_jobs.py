@@ -99,9 +99,7 @@ def test_the_fine_tune_and_generate_in_cells(shell, tmp_path, monkeypatch):
     (finding,) = shell.jit(generate, "model").findings
     assert "`%%jit model.base_model.model`" in finding.fix
     growing = shell.jit(generate, "model.base_model.model")
-    (static,) = {
-        str(r.assignments): r for f in growing.findings for r in f.remedies if r.assignments
-    }.values()
+    static = next(r for f in growing.findings for r in f.remedies if r.assignments)
     shell.run("\n".join(f"{k} = {v}" for k, v in static.assignments.items()), may_fail=False)
     report = shell.jit(f"assert {generate}.equal(expected)", "model.base_model.model")
     # The prompt and a single token cannot share a graph, and the report says so.

@@ -32,12 +32,14 @@ def has_jit_line(report: Report) -> bool:
 
 def as_arguments(finding: Finding) -> None:
     """Spell the flags in `finding` as the arguments of `torch.compile`."""
-    finding.message = _spelt(finding.message)
-    finding.remedies = [replace(each, text=_spelt(each.text)) for each in finding.remedies]
-    finding.fix = _spelt(finding.fix)
+    finding.message = spelt_as_arguments(finding.message)
+    finding.remedies = [
+        replace(each, text=spelt_as_arguments(each.text)) for each in finding.remedies
+    ]
+    finding.fix = spelt_as_arguments(finding.fix)
 
 
-def _spelt(text: str) -> str:
+def spelt_as_arguments(text: str) -> str:
     for flag, argument in _ARGUMENTS:
         text = re.sub(flag, argument, text)
     return text

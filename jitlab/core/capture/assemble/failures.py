@@ -10,6 +10,7 @@ from jitlab.core.capture.assemble.graph import function_name, symbols_of
 from jitlab.core.capture.compile_log import BreakLog, CompileLog
 from jitlab.core.findings import _error_advice, _error_causes, breaks
 from jitlab.core.findings._remedies import ordered, prose
+from jitlab.core.findings._spelling import spelt_as_arguments
 from jitlab.core.report import Break, Cause, Failure, Remedy, Report, Source
 from jitlab.core.source import syntax
 from jitlab.core.source.locations import (
@@ -80,6 +81,8 @@ def place_failure(failure: Failure, stack: list[Frame]) -> None:
 def advise(failure: Failure, remedies: Iterable[Remedy]) -> None:
     failure.remedies = ordered(remedies)
     failure.fix = prose(failure.remedies)
+    if failure.target is None:
+        failure.fix = spelt_as_arguments(failure.fix)
 
 
 def reword(failure: Failure, name: str) -> None:
