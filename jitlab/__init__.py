@@ -2,7 +2,7 @@
 
 In a notebook, `%load_ext jitlab` and put `%%jit` on a cell. In a script, start with `jitlab.jit`.
 
-PYTEST_DONT_REWRITE: it has a pytest plugin, and `jitlab run -m pytest` imports it before pytest can.
+PYTEST_DONT_REWRITE: it has a plugin, and `jitlab run -m pytest` imports it before pytest can.
 """
 
 import importlib

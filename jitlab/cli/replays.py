@@ -17,12 +17,14 @@ from jitlab.experiments.fix.search import fix_recorded
 from jitlab.widgets.markup import printable
 
 
-def measure_script(calls: CallRecorder, arguments: argparse.Namespace) -> list[Check | Bench]:
+def measure_script(
+    name: str, calls: CallRecorder, arguments: argparse.Namespace
+) -> list[Check | Bench]:
     found, notes = calls.replayable()
     if not (found or notes):
         notes = ["Its own process made no call into compiled code."]
     asked = arguments.check, arguments.bench, arguments.allow_effects
-    return list(measure_calls(found, notes, *asked, _say))
+    return list(measure_calls(name, found, notes, *asked, _say))
 
 
 def repair_script(

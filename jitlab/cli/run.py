@@ -81,7 +81,7 @@ def _run(arguments: argparse.Namespace) -> int:
         if (arguments.check or arguments.bench) and status != as_python.INTERRUPTED:
             from jitlab.cli.replays import measure_script
 
-            results = measure_script(recorder.calls, arguments)
+            results = measure_script(script.name, recorder.calls, arguments)
             report = with_workers(recorder.report(results=results), workers)
             report.save(output)
         if arguments.fix and status != as_python.INTERRUPTED:

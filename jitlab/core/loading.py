@@ -53,6 +53,7 @@ def load_processes(report: Report, path: Path) -> list[Report]:
     """`report`, which was loaded from `path`, and those of its job's other processes."""
     if path.is_dir():
         files = [Path(rank.path) for rank in report.ranks]
+        files += sorted(path.glob("*.workers/process_*.json"))
     else:
         files = sorted(workers_folder(path).glob("process_*.json"))
     return [report, *map(_load_file, files)]

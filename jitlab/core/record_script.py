@@ -114,7 +114,7 @@ class Recorder(logging.Handler):
         self._stack.enter_context(listener.recording(self._journal))
         self._stack.enter_context(listener.following(self._after))
         if self._keeps_calls:
-            self._stack.enter_context(self.calls.following_all())
+            self._stack.enter_context(self.calls.following_all(self._journal.notes))
         print_error = threading.excepthook
 
         def explain_and_print(raised: Any) -> None:

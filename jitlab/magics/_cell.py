@@ -151,7 +151,8 @@ class CellRun:
     @contextlib.contextmanager
     def _running(self, last_runs: _rerun_diff.LastRuns) -> Iterator[None]:
         __tracebackhide__ = True
-        feed = api.latest_cell = _feed(self.journals, self.selection.left_alone, self._plain)
+        notes = Report()
+        feed = api.latest_cell = _feed(self.journals, self.selection.left_alone, self._plain, notes)
 
         def join(journal: Journal) -> None:
             journal.feeds.append(feed)
@@ -171,7 +172,7 @@ class CellRun:
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(_recording_exports(join))
-                stack.enter_context(plain.following(calls))
+                stack.enter_context(plain.following(calls, notes))
                 if arguments.compiled_autograd:
                     from jitlab.core.targets.compiled_autograd import compiling_backward
 
@@ -185,7 +186,7 @@ class CellRun:
                 self.selection.start()
                 yield
             if measures:
-                plain.measure(calls, arguments, cell.progress.show)
+                plain.measure(f"In[{self.number}]", calls, arguments, cell.progress.show)
             if remark := self._remark():
                 print(remark, file=sys.stderr)
         except Exception as error:
@@ -236,9 +237,11 @@ def _ends_in_semicolon(source: str) -> bool:
     return words[-1:] == [";"]
 
 
-def _feed(journals: list[Journal], left_alone: dict[str, LeftAlone], plain: list[str]) -> Feed:
+def _feed(
+    journals: list[Journal], left_alone: dict[str, LeftAlone], plain: list[str], notes: Report
+) -> Feed:
     def build() -> Report:
-        report = report_of(journals, Report(left_alone=list(left_alone.values())))
+        report = report_of(journals, Report(left_alone=list(left_alone.values()), gaps=notes.gaps))
         if plain:
             report.title = ", ".join(dict.fromkeys([*(t.name for t in report.targets), *plain]))
         return report

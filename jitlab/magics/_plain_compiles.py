@@ -23,9 +23,9 @@ class PlainCompiles:
         self._called: dict[Adopted, set[str]] = {}
 
     @contextlib.contextmanager
-    def following(self, calls: CallRecorder) -> Iterator[None]:
+    def following(self, calls: CallRecorder, notes: Report) -> Iterator[None]:
         try:
-            with calls.following_all(self._see):
+            with calls.following_all(notes, self._see):
                 yield
         finally:
             for adopted in self._called:
@@ -49,12 +49,12 @@ class PlainCompiles:
             self._follow(adopted)
 
     def measure(
-        self, calls: CallRecorder, arguments: argparse.Namespace, progress: OnProgress
+        self, cell: str, calls: CallRecorder, arguments: argparse.Namespace, progress: OnProgress
     ) -> None:
         """Nothing of jitlab's stands in their way, so their calls are made again afterwards."""
         from jitlab.core.measure.recorded_calls import measure_calls
 
         asked = bool(arguments.check), bool(arguments.bench), arguments.allow_effects
-        for result in measure_calls(*calls.replayable(of_targets=False), *asked, progress):
+        for result in measure_calls(cell, *calls.replayable(of_targets=False), *asked, progress):
             namesakes = [each for each, names in self._called.items() if result.target in names]
             (namesakes or list(self._called))[0].attach(result)

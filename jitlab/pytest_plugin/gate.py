@@ -38,13 +38,15 @@ class Gate:
         self._known = self._baseline.tests or {}
         self._passed: dict[str, baseline.Entries] = {}
         self._recording: FreshRecording | None = None
+        self._has_returned = False
+        """The test is over. Its subtests have reports too, which come before that."""
         self._summary: list[str] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
         from jitlab.pytest_plugin.recording import FreshRecording
 
-        self._recording = FreshRecording()
+        self._recording, self._has_returned = FreshRecording(), False
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -54,6 +56,11 @@ class Gate:
             return (yield)
         with self._recording.left_out():
             return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        yield
+        self._has_returned = True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
@@ -67,7 +74,7 @@ class Gate:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         outcome = yield
-        if outcome.when == "call" and outcome.passed and self._recording:
+        if outcome.when == "call" and outcome.passed and self._has_returned and self._recording:
             self._judge(self._id_of(item), self._recording.report(), outcome)
         return outcome
 

@@ -40,6 +40,8 @@ def test_known_problems(sizes):
 
 class Case(unittest.TestCase):
     def test_switch(self):
+        with self.subTest():
+            pass
         run(lambda x: x + 1, 2, disable=OFF)
 
 def test_no_compiler():

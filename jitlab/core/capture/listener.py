@@ -158,8 +158,7 @@ class Listener(logging.Handler):
             journals += [
                 each for each, only_backward in self.recordings.items() if not only_backward
             ]
-        if not target and (adopted := self._observers.adopted_journal()):
-            journals.append(adopted)
+        journals += [] if target else self._adopted_journals()
         if not journals:
             return
         with noting_gaps(journals[0].notes, "the reason why a function was skipped"):
@@ -169,6 +168,11 @@ class Listener(logging.Handler):
                     if skipped not in journal.notes.skipped:
                         journal.notes.skipped.append(skipped)
                         journal.touch()
+
+    def _adopted_journals(self) -> list[Journal]:
+        with noting_gaps(self.held[-1].notes, "the compiles of plain `torch.compile`"):
+            return list(filter(None, [self._observers.adopted_journal()]))
+        return []
 
     def _observe(self, compiled: CompileLog, kind: Kind) -> None:
         for kinds, observe, what in self._observers.at_record:
@@ -200,9 +204,7 @@ class Listener(logging.Handler):
                     journals.append(journal)
         # Plain `torch.compile` shares a frame's versions among all the modules that run it.
         others = [each for journal in journals[:1] or self.held for each in journal.compiles]
-        with noting_gaps(compiled.notes, "the function to which a compile belongs"):
-            if not target and (adopted := self._observers.adopted_journal()):
-                journals.append(adopted)
+        journals += [] if target else self._adopted_journals()
         if not journals:
             self._latest.pop(torch_id, None)
             return None

@@ -21,6 +21,7 @@ _MOST_ALIKE = 3
 
 
 def measure_calls(
+    program: str,
     calls: list[Replayable],
     notes: list[str],
     check: bool,
@@ -30,10 +31,10 @@ def measure_calls(
 ) -> Iterator[Check | Bench]:
     """Checks each call, and times one of each function in each grad mode.
 
-    `notes` say why other calls are missing.
+    `notes` say why other calls of the `program` are missing.
     """
     for note in notes:
-        yield (_unchecked if check else _untimed)("the program", note)
+        yield (_unchecked if check else _untimed)(program, note)
     by_name = collections.defaultdict(list)
     for call in calls:
         by_name[call.name].append(call)

@@ -72,7 +72,10 @@ class Adopted(Compiled):
             yield cached, heard or self._unheard(cached, code)
 
     def forget_what_was_reset(self) -> None:
-        self.journal.compiles[:] = [each for each in self.journal.compiles if not _was_reset(each)]
+        compiles = self.journal.compiles
+        oldest = next((each for each in compiles if each.frame.rewritten), None)
+        if oldest is None or _was_reset(oldest):
+            compiles[:] = [each for each in compiles if not _was_reset(each)]
 
     def _unheard(self, cached: CachedGraph, code: CodeType) -> CompileLog:
         """All that the cache tells of a compile that ended before jitlab listened."""

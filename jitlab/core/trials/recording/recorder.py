@@ -10,6 +10,8 @@ from typing import Any
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.listener import listener
 from jitlab.core.errors import first_line
+from jitlab.core.gaps import noting_gaps
+from jitlab.core.report import Report
 from jitlab.core.targets.adopted import outermost_call
 from jitlab.core.targets.target import Occasion, Target
 from jitlab.core.torch_api.entrances import Entrance, FirstCalls
@@ -53,19 +55,23 @@ class CallRecorder:
         target.on_call = self._see
 
     @contextlib.contextmanager
-    def following_all(self, see_plain: Callable[[Entrance], None] | None = None) -> Iterator[None]:
+    def following_all(
+        self, notes: Report, see_plain: Callable[[Entrance], None] | None = None
+    ) -> Iterator[None]:
         """Record the calls into anything compiled, if the listener hears its compiles.
 
         With `see_plain`, only those into plain `torch.compile`, of which it is told first.
+        `notes` gets a gap if the calls cannot be seen.
         """
+        what = "the calls into plain `torch.compile`"
 
         def see(occasion: Occasion) -> None:
-            if see_plain is not None:
+            with noting_gaps(notes, what):
                 _, source = outermost_call() or (None, None)
-                if not isinstance(source, Entrance):
-                    return
-                see_plain(source)
-            self._see(occasion)
+                if see_plain and isinstance(source, Entrance):
+                    see_plain(source)
+                if not see_plain or isinstance(source, Entrance):
+                    self._see(occasion)
 
         def see_compile(compiled: CompileLog, kind: Kind) -> None:
             if kind is Kind.BEGIN and not under_way.get():
@@ -73,7 +79,9 @@ class CallRecorder:
                 see("compile")
 
         first_calls = FirstCalls(lambda: see("next"), 1 + _MOST["next"])
-        with listener.following(see_compile), first_calls.watching():
+        with listener.following(see_compile), contextlib.ExitStack() as stack:
+            with noting_gaps(notes, what):
+                stack.enter_context(first_calls.watching())
             yield
 
     def _see(self, occasion: Occasion) -> bool:
