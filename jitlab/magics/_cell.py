@@ -26,6 +26,8 @@ from jitlab.core.observers import OBSERVERS
 from jitlab.core.report import LeftAlone, Location, Report
 from jitlab.core.source import cells, locations
 from jitlab.core.targets import explain_exceptions, inner_calls
+from jitlab.core.targets.adopted import Adopted
+from jitlab.core.torch_api.entrances import Entrance
 from jitlab.core.torch_api.options import backend_names, check_options
 from jitlab.core.trials.recording.recorder import CallRecorder
 from jitlab.magics import _rerun_diff, _session
@@ -167,7 +169,15 @@ class CellRun:
         repair = CellRepair(feed, self.file, self.shell.user_ns, arguments, calls)
         if not arguments.compiled_autograd:
             self.selection.on_target.append(repair.follow)
-        plain = PlainCompiles(self._plain, join, repair.follow)
+
+        def take_in(adopted: Adopted, entrance: Entrance) -> None:
+            for undone in self.selection.give_way(entrance.subject):
+                self.journals.remove(undone.journal)
+            self._plain.append(adopted.name)
+            join(adopted.journal)
+            repair.follow(adopted)
+
+        plain = PlainCompiles(take_in)
         self.shell.user_ns[CALLBACK] = self.selection.bound
         try:
             with contextlib.ExitStack() as stack:

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 from collections.abc import Callable, Iterator
 
-from jitlab.core.capture.journal import Journal
 from jitlab.core.gaps import noting_gaps
 from jitlab.core.observers import OBSERVERS
 from jitlab.core.progress import OnProgress
@@ -15,11 +14,8 @@ from jitlab.core.trials.recording.recorder import CallRecorder
 
 
 class PlainCompiles:
-    def __init__(
-        self, names: list[str], join: Callable[[Journal], None], follow: Callable[[Adopted], None]
-    ) -> None:
-        """For each that the cell calls, `names` gets an item, and the two functions are told."""
-        self._names, self._join, self._follow = names, join, follow
+    def __init__(self, on_first_call: Callable[[Adopted, Entrance], None]) -> None:
+        self._on_first_call = on_first_call
         self._called: dict[Adopted, set[str]] = {}
 
     @contextlib.contextmanager
@@ -44,9 +40,7 @@ class PlainCompiles:
             notes = adopted.journal.notes
             adopted.journal.notes = Report(gaps=notes.gaps, edits=notes.edits)
             adopted.journal.is_open = True
-            self._names.append(adopted.name)
-            self._join(adopted.journal)
-            self._follow(adopted)
+            self._on_first_call(adopted, entrance)
 
     def measure(
         self, cell: str, calls: CallRecorder, arguments: argparse.Namespace, progress: OnProgress

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from jitlab.core.api import is_compiled, make_target
+from jitlab.core.api import is_compiled, make_target, unjit
 from jitlab.core.errors import UsageError, unknown
 from jitlab.core.report import LeftAlone, Location
+from jitlab.core.targets import inner_calls
 from jitlab.core.targets.target import Target, find
 from jitlab.magics._bindings import bound_names, reasons_to_stay_eager
 
@@ -71,6 +72,23 @@ class Selection:
             self.left_alone[name] = LeftAlone(name, reason, self._at_line(line))
         elif not self._is_part_of_a_target(value):
             self._compile(name, line)
+
+    def give_way(self, compiled: Any) -> list[Target]:
+        """Undo the unnamed targets within a module that plain `torch.compile` is about to run.
+
+        They would stand in its way, and the cell would not show what the trainer compiles.
+        """
+        if self._names or not isinstance(compiled, torch.nn.Module):
+            return []
+        within = (target for module in compiled.modules() if (target := find(module)))
+        undone = [each for each in within if each in self._chosen and not each.journal.called]
+        for target in undone:
+            assert target.journal.target is not None
+            reason, place = "`torch.compile` compiles it", target.journal.target.location
+            self.left_alone[target.name] = LeftAlone(target.name, reason, place)
+            inner_calls.stop_at_call(target)
+            unjit(target.subject)
+        return undone
 
     def _reason_against(self, name: str, value: Any) -> str | None:
         if name.startswith("_"):

@@ -104,6 +104,19 @@ def test_check_finds_a_fault_in_a_mode_that_the_model_has_since_left(shell):
     assert message.startswith("`Net` differs from eager")
 
 
+def test_a_model_of_the_same_cell_is_left_to_its_trainer_under_mixed_precision(shell):
+    shell.run(
+        f"""{TRAINER}
+def prepare(model):
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    return torch.compile(model, backend=counting)"""
+    )
+    report = shell.jit("net = Net()\nprepare(net)(torch.randn(3, 4))", "--check")
+    assert (report.targets, [each.name for each in report.left_alone]) == ([], ["net"])
+    assert [graph.backend for graph in report.graphs] == ["counting"]
+    assert [check.outcome for check in report.checks] == ["match"]
+
+
 def test_fix_edits_the_function_that_a_helper_compiles(shell):
     shell.run(
         "def step(x):\n    y = x.sin()\n    if y.sum() > 0:\n        y = y * 2\n    return y\n"

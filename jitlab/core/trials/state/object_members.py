@@ -45,11 +45,16 @@ def has_equality(value: Any) -> bool:
 def is_inert(value: Any) -> bool:
     """Whether `value`, which is not a record, is known to hold nothing that a call could change."""
     kind = type(value)
-    if isinstance(value, pathlib.Path | enum.Enum):
+    if isinstance(value, pathlib.Path | enum.Enum) or _is_autocast(value):
         return True
     # By Python's convention, what is hashed by its value cannot change.
     by_value = isinstance(value, Hashable) and has_equality(value)
     return by_value or str(kind.__module__).partition(".")[0] in _INERT
+
+
+def _is_autocast(value: Any) -> bool:
+    """One that decorates a function notes the outer mode on itself, and only until it is left."""
+    return isinstance(value, torch.autocast)
 
 
 def is_plot(value: Any) -> bool:
@@ -68,6 +73,8 @@ def is_machinery(module: str) -> bool:
 def is_record(value: Any) -> bool:
     """Whether `value` keeps its state in attributes that are safe to read and to put back."""
     if isinstance(value, type | types.ModuleType | types.FunctionType | torch.Tensor):
+        return False
+    if _is_autocast(value):
         return False
     if isinstance(value, torch.nn.Module):
         return True
