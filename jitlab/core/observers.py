@@ -65,6 +65,7 @@ OBSERVERS = Observers(
         ([Kind.PROGRAM], live.link_program, "the exact lines of the kernels"),
         ([Kind.GUARDS], live.read_traced_code, "the traced source and bytecode"),
         ([Kind.GUARDS], changed_values.note_frozen_generators, "the check on private generators"),
+        ([Kind.GUARDS], live.note_dropped_tangents, "the check on dual tensors"),
         ([Kind.GUARDS], live.time_guards, "the time of the guards"),
         ([Kind.GUARDS], target.charge_own_budget, "the target's own recompile budget"),
         # The hooks find the graph among Dynamo's globals, so they go before those are taken over.

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import random
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -34,16 +35,16 @@ def test_a_call_under_a_dispatch_mode_is_named_as_why_nothing_is_compiled(shell)
     assert (len(report.graphs), report.findings) == (1, [])
 
 
-def test_plain_compile_is_told_that_dynamo_is_off_and_the_logger_is_left_as_it_was(caplog):
-    logger = logging.getLogger("torch._dynamo.convert_frame")
+def test_plain_compile_is_told_that_dynamo_is_off_and_the_logger_is_left_as_it_was():
+    logger, heard = logging.getLogger("torch._dynamo.convert_frame"), BufferingHandler(100)
     before = logger.level, logger.propagate
-    logger.parent.addHandler(caplog.handler)
+    logger.parent.addHandler(heard)
     with jitlab.record() as report, torch._dynamo.config.patch(disable=True):
         torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
         logger.warning("still heard")
-    logger.parent.removeHandler(caplog.handler)
+    logger.parent.removeHandler(heard)
     assert [each.cause.kind for each in warned(report)] == ["dynamo-disabled"]
-    assert {each.msg for each in caplog.records if each.name == logger.name} == {"still heard"}
+    assert [each.msg for each in heard.buffer if each.name == logger.name] == ["still heard"]
     assert (logger.level, logger.propagate) == before
 
 

@@ -54,7 +54,9 @@ def remedies_for(cause: Cause, name: str) -> list[Remedy]:
         own = [replace(each, text=each.text.format_map(_fields(cause, name))) for each in given]
     own = own or list(_untraced_call(cause))
     if not (own or cause.experiments):
-        return [Remedy(_CHECK)]
+        aside = "If it works in eager, move this line into a `torch.compiler.disable` function."
+        is_placed = cause.kind == "operator-error" and not cause.fullgraph
+        return [*[Remedy(aside)] * is_placed, Remedy(_CHECK)]
     cures = [e for e in cause.experiments if e.cured and e.kind in ("option", "setting")]
     tested = [tried(each.change) for each in cures]
     remedies = ordered([*tested, *(own or _ways_around(cause, has_cure=bool(tested)))])

@@ -38,6 +38,10 @@ def tensor_subclass(cause: Cause) -> Operand | None:
     return next((each for each in tensors if each.type not in ("Tensor", "Parameter")), None)
 
 
+def numpy_operand(cause: Cause) -> Operand | None:
+    return next((each for each in cause.operands if each.kind.startswith("numpy")), None)
+
+
 def classify(cause: Cause, error: str, text: str) -> bool:
     """Fill in the kind and the detail of `cause`. It is false for a graph break that was raised."""
     kind = known_kind(error, text)

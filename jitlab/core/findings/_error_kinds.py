@@ -85,6 +85,17 @@ RECORDS: dict[ErrorKind, Record] = {
         "unknown",
         "{expression} fails when the compiler works out its result's shape. {said}{operands}",
     ),
+    "numpy-operand": Record(
+        "unknown",
+        "{expression} fails while it is traced, likely because Dynamo has made tensors of its "
+        "NumPy operands. {said}",
+        [
+            Remedy(
+                "If it works in eager, make one tensor of the NumPy values outside the compiled "
+                "function, and pass that in."
+            )
+        ],
+    ),
     "raised": Record("unknown", "`{name}` raises an exception while it is traced: {said}"),
     "runtime-error": Record("unknown", "`{name}` raised while its compiled code ran. {said}"),
     "double-backward": Record(
@@ -395,10 +406,10 @@ RECORDS: dict[ErrorKind, Record] = {
         "traces backward at once, even if it is never run.",
         [
             Remedy(
-                "Make that operation out of place: `y = y + 1`, not `y += 1`. For "
-                "inference, call it "
-                "under `torch.no_grad()`."
-            )
+                "Make that operation out of place: `y = y + 1` for `y += 1`, or a layer with no "
+                "`inplace=True`."
+            ),
+            Remedy("For inference, call `{name}` under `torch.no_grad()`."),
         ],
     ),
     "overwritten-argument": Record(

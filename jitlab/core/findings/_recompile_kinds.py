@@ -13,6 +13,7 @@ from jitlab.core.report.guards import MAPPINGS, Change, is_inference_change
 
 _DYNAMIC = {"dynamic": "True"}
 _OPEN_INTS = setting({f"{DYNAMO}.allow_unspec_int_on_nn_module": "True"})
+_TOGETHER = Remedy("Each layer with a value of its own gets a graph. Compile the layers together.")
 _PAD = Remedy("Pad to a few fixed sizes.")
 
 
@@ -59,6 +60,10 @@ def _says(*texts: str) -> list[Remedy]:
 
 def is_special_size(failure: GuardFailure) -> bool:
     return failure.cause == "size" and bool({failure.expected, failure.actual} & {"0", "1"})
+
+
+def _is_of_a_layer(seen: Seen) -> bool:
+    return seen.failure.of_other_module and not seen.failure.state
 
 
 def _is_cache_length(seen: Seen) -> bool:
@@ -247,12 +252,14 @@ RECORDS = [
     Record(
         "layer-constant",
         ("value",),
-        [
-            Remedy("Each layer with a value of its own gets a graph. Compile the layers together."),
-            _OPEN_INTS,
-            Remedy("Keep the value in a buffer."),
-        ],
-        lambda seen: seen.failure.of_other_module and not seen.failure.state,
+        [_TOGETHER, _OPEN_INTS, Remedy("Keep the value in a buffer.")],
+        lambda seen: _is_of_a_layer(seen) and seen.is_int_on_module,
+    ),
+    Record(
+        "layer-constant",
+        ("value",),
+        [_TOGETHER, Remedy("Use `{operand}` outside the compiled code, and pass in the result.")],
+        _is_of_a_layer,
     ),
     Record(
         "counter",

@@ -57,6 +57,14 @@ class Code:
         found = (each for each in self.nodes() if isinstance(each, ast.Call))
         return [each for each in found if self.callee(each) in names]
 
+    def apart_from(self, node: ast.AST, calls: Iterable[ast.Call]) -> list[ast.Call]:
+        """Those of `calls` that overlap neither `node` nor an earlier one."""
+        taken: list[ast.Call] = []
+        for call in calls:
+            if not any(call in ast.walk(each) or each in ast.walk(call) for each in (node, *taken)):
+                taken.append(call)
+        return taken
+
     def parent(self, node: ast.AST) -> ast.AST | None:
         return next((n for n in ast.walk(self.statement) if node in ast.iter_child_nodes(n)), None)
 

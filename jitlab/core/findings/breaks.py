@@ -57,6 +57,7 @@ def _decision(found: Break, finding: Finding) -> Hashable:
     is_librarys = found.culprit != found.location
     # Words alone, such as "use `torch.where`", are a separate piece of work at each line.
     is_one = is_librarys or first.options or (first.edits and not first.rewrite)
+    is_one = is_one or found.cause.kind == "packed-sequence"
     return (found.target, first.text) if is_one else found.site
 
 

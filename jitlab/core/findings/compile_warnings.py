@@ -21,6 +21,7 @@ def rule(report: Report) -> Iterator[Finding]:
     yield from _bypassed_caches(report)
     yield from _numpy_draws(report)
     yield from _frozen_generators(report)
+    yield from _dropped_tangents(report)
     broken = {found.culprit for found in report.breaks}
     for warning in report.warnings:
         if warning.culprit and warning.culprit in broken:  # The break's finding speaks for it.
@@ -46,6 +47,20 @@ def _frozen_generators(report: Report) -> Iterator[Finding]:
         finding.remedies = [
             Remedy("Draw outside the compiled function, and pass the numbers in as a tensor."),
             Remedy("Draw with `torch.rand`, or with the functions of `random` itself."),
+        ]
+        yield finding
+
+
+def _dropped_tangents(report: Report) -> Iterator[Finding]:
+    for dual in {each.location: each for each in report.dropped_tangents}.values():
+        message = (
+            f"`{dual.name}` is a dual tensor of forward-mode AD. Generated kernels do not carry "
+            "its tangent, so the results have none, or a wrong one."
+        )
+        finding = Finding("compile-warning", "warning", message, dual.location)
+        finding.remedies = [
+            Remedy("Take the derivative inside the compiled function, with `torch.func.jvp`."),
+            Remedy("Use `--backend eager`.", options={"backend": "'eager'"}),
         ]
         yield finding
 

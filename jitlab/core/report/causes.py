@@ -39,7 +39,7 @@ ErrorKind = Literal[
     "inference-tensor", "forbidden-call", "overlapping-write", "unsaved-overwrite", "fast-path",
     "dropped-cast", "layout", "symbolic-float", "first-wrong-line", "traced-numpy", "stale-line",
     "unused-output", "backward-autocast", "overwritten-argument", "tensor-subclass",
-    "unguarded-read", "dropped-backward", "traced-strides", "missed-handler",
+    "unguarded-read", "dropped-backward", "traced-strides", "missed-handler", "numpy-operand",
 ]  # fmt: skip
 ExportKind = Literal[
     "fixed-dim", "size-one-dim", "dim-range", "dim-outside", "equal-dims", "dynamic-shapes",
@@ -130,8 +130,8 @@ class Cause(Data):
     warns or logs), "exit" (one that leaves a loop), "logic", "store", "loop", "try", "with", "key",
     "range" or "message" (to print or log). With "steers", a later line branches or loops on it.
     With "reports", the check does not raise. With "effects", a side of the `if` stores into an
-    object, makes a call for its effect or leaves a loop, and with "division" one divides. With
-    "autograd", its function takes or reads a gradient."""
+    object, makes a call for its effect or leaves a loop, with "division" one divides, and with
+    "optional" one gives None. With "autograd", its function takes or reads a gradient."""
     module: str = ""
     """The innermost `nn.Module` that was running, such as "net.blocks[0].attn"."""
     module_types: list[str] = []

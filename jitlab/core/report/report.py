@@ -137,6 +137,8 @@ class Report(Shown, weakref=True):
     warnings: list[CompilerWarning] = []
     frozen_generators: list[Operand] = []
     """Each `random.Random` that a graph resets at every call, with the line that draws from it."""
+    dropped_tangents: list[Operand] = []
+    """Each dual tensor of forward-mode AD that was given to generated kernels, with its call."""
     hooks: list[Hook] = []
     passes: list[Pass] = []
     """The order in which the hooks ran, in each target's latest watched call and backward."""

@@ -192,7 +192,7 @@ def roles(spot: Spot, resolve: Resolve = lambda call: "") -> list[str]:
         found.append("store")
     for parent in spot.within_function:
         if getattr(parent, "test", None) is child:
-            found += _branch_roles(parent, resolve)
+            found += _branch_roles(parent, resolve) + ["optional"] * _may_give_none(parent, spot)
         elif isinstance(parent, _LOOPS) and child is not getattr(parent, "iter", None):
             found.append("loop")
         elif isinstance(parent, ast.Try | ast.With) and isinstance(child, ast.stmt):
@@ -231,6 +231,21 @@ def _branch_roles(branch: ast.AST, resolve: Resolve) -> list[str]:
     has_effects = any(map(_is_effect, ast.walk(branch)))
     divides = any(isinstance(each, ast.Div) for each in ast.walk(branch))
     return ["if", *["effects"] * has_effects, *["division"] * divides]
+
+
+def _may_give_none(branch: ast.AST, spot: Spot) -> bool:
+    """Whether `branch` chooses between None and some other value."""
+    given: list[ast.expr | None] = []
+    if isinstance(branch, ast.IfExp):
+        given = [branch.body, branch.orelse]
+    elif isinstance(branch, ast.If):
+        # Without an `else`, the other side of a `return` is the statement after the `if`.
+        block = getattr(spot.ancestors[spot.ancestors.index(branch) + 1], "body", [])
+        after = block[block.index(branch) + 1 :][:1] if branch in block else []
+        other = branch.orelse or (after if isinstance(branch.body[-1], ast.Return) else [])
+        last = [branch.body[-1], *other[-1:]]
+        given = [each.value for each in last if isinstance(each, ast.Return | ast.Assign)]
+    return [each is None or ast.unparse(each) == "None" for each in given].count(True) == 1
 
 
 def _is_effect(node: ast.AST) -> bool:

@@ -47,7 +47,14 @@ def facts_of(node: fx.Node, path: str = "") -> NodeFacts:
 def _is_in_place(node: fx.Node) -> bool:
     name = node.target if node.op == "call_method" else callee(node)
     by_name = re.fullmatch(r"[a-z]\w*[a-z]_|i(add|sub|mul|truediv|pow)|setitem", str(name))
-    return bool(by_name or node.kwargs.get("inplace") or "out" in node.kwargs)
+    return bool(by_name or _asks_for_in_place(node) or "out" in node.kwargs)
+
+
+def _asks_for_in_place(node: fx.Node) -> bool:
+    """Layers such as `nn.LeakyReLU` pass their `inplace` on by position."""
+    code = getattr(node.target, "__code__", None)
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    return bool((dict(zip(names, node.args, strict=False)) | dict(node.kwargs)).get("inplace"))
 
 
 def _ancestors(sources: Any) -> Iterator[str]:

@@ -67,6 +67,8 @@ def failure_of_compile(compiled: CompileLog) -> Failure:
             cause.kind = "own-code"
     elif cause.kind == "compiler-error" and (subclass := _error_causes.tensor_subclass(cause)):
         cause.kind, cause.callee = "tensor-subclass", subclass.type
+    elif cause.kind == "operator-error" and _error_causes.numpy_operand(cause):
+        cause.kind = "numpy-operand"
     place_failure(failure, stack)
     reword(failure, function_name(compiled))
     return failure
@@ -86,7 +88,7 @@ def advise(failure: Failure, remedies: Iterable[Remedy]) -> None:
 
 
 def reword(failure: Failure, name: str) -> None:
-    is_operators = failure.cause.kind in ("operator-error", "runtime-error")
+    is_operators = failure.cause.kind in ("operator-error", "numpy-operand", "runtime-error")
     if is_operators and failure.location and syntax.has_handler(failure.location):
         failure.cause.at_run_time = failure.cause.kind == "runtime-error"
         failure.cause.kind = "missed-handler"
@@ -123,7 +125,10 @@ def _overwrite(compiled: CompileLog) -> list[Frame]:
     start = max(
         (n for n, (_, stack) in enumerate(nodes) if saver and stack[-1:] == saver), default=0
     )
-    return next((stack for facts, stack in nodes[start + 1 :] if facts.in_place and stack), saver)
+    writes = [(n, stack) for n, (facts, stack) in enumerate(nodes) if facts.in_place and stack]
+    # A line may both save a tensor and overwrite it.
+    on_that_line = (stack for _, stack in writes if stack[-1:] == saver)
+    return next((stack for n, stack in writes if n > start), next(on_that_line, []))
 
 
 def _constraint(cause: Cause, compiled: CompileLog, message: str) -> list[Frame]:

@@ -9,10 +9,13 @@ import weakref
 from typing import Any
 
 import torch
+from msgspec.structs import replace
+from torch.autograd import forward_ad
 
 from jitlab.core.capture.compile_log import CompileLog, LoggedProgram, Scene
 from jitlab.core.capture.live.eager_memory import eager_saved_nbytes
 from jitlab.core.capture.live.frame_names import describe_frame, name_values_at_break, show
+from jitlab.core.capture.live.operands import operand
 from jitlab.core.capture.live.scene import frames_in_traceback, read_scene, running_frame
 from jitlab.core.capture.provenance import disk_cache
 from jitlab.core.capture.provenance.from_fx import FxLinker
@@ -28,6 +31,7 @@ from jitlab.core.source.locations import (
     is_library,
     is_plumbing,
     last_line_of,
+    locate,
     start_of,
 )
 from jitlab.core.torch_api import dynamo, frames, inductor, traced_frames
@@ -115,6 +119,16 @@ def known_names(compiled: CompileLog) -> dict[str, Any]:
 def note_tensor_arguments(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     given = (*args, *kwargs.values())
     target.journal.target.got_tensors |= any(issubclass(type(each), torch.Tensor) for each in given)
+
+
+def note_dropped_tangents(compiled: CompileLog) -> None:
+    """Generated kernels work on memory, and so know nothing of forward-mode AD."""
+    if not compiled.graphs.programs:
+        return
+    for name, value in frames.compiled_frame().variables.items():
+        if type(value) is torch.Tensor and forward_ad.unpack_dual(value).tangent is not None:
+            dual = replace(operand(name, value), location=locate(compiled.frame.stack[:-1]))
+            compiled.notes.dropped_tangents.append(dual)
 
 
 def read_dynamo_nodes(compiled: CompileLog) -> None:

@@ -126,7 +126,10 @@ class _FrameReader:
             node = node.items[0].context_expr
         elif isinstance(node, ast.For):
             node = node.iter
-        operands = {each.name: each for each in self._operands(node, spot)}
+        # Dynamo may refuse a layer as it looks it up, before it has come to the arguments.
+        is_called = getattr(spot.ancestors[0], "func", None) is node
+        whole = spot.ancestors[0] if is_called else node
+        operands = {each.name: each for each in self._operands(whole, spot)}
         given = self._arguments(node)
         return Cause(
             expression=syntax.text_of(node, self.file),

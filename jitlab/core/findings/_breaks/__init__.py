@@ -40,6 +40,8 @@ def what_it_does(found: Break) -> str:
     text, operand = record.does, next(filter(record.about, cause.operands), None)
     if operand is None:  # "a value, a sparse tensor," says no more than its second half.
         text = re.sub(r"\{operand\}, (a [^,]+),", r"\1,", text)
+    elif operand.name.rpartition(".")[2] == cause.expression.rpartition(".")[2]:
+        text = text.replace("uses {operand}, ", "is ")  # The expression is the operand itself.
     within = cause.within.rpartition(".")[2]
     in_function = any(frame.function in ("forward", "backward") for frame in found.stack[-1:])
     body = "an `autograd.Function`" if in_function else "a traced body, such as a hook"

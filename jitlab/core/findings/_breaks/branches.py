@@ -56,7 +56,13 @@ def _choose(seen: Seen) -> Iterator[Remedy]:
             "The test reads only the module's own state. Keep that in a Python number or flag, "
             "and not in a tensor, if it seldom changes."
         )
-    if "effects" in seen.syntax:
+    if "optional" in seen.syntax:
+        yield Remedy(
+            "One side gives None, which no tensor operation can choose. If that side is only a "
+            "shortcut, drop the test and always take the other."
+        )
+        yield Remedy("Make the test outside the compiled function, and pass in its outcome.")
+    elif "effects" in seen.syntax:
         # `torch.cond` refuses a side that changes anything outside itself, or leaves a loop.
         yield Remedy(
             "Do the work of both sides always, and let `torch.where` choose each value that is "

@@ -75,6 +75,11 @@ def _traced_draw(seen: Seen) -> Iterator[Remedy]:
     code, name = seen.code, seen.callee.rpartition(".")[2]
     call = code.node if code and isinstance(code.node, ast.Call) else None
     steers = {"if", "while", "steers"} & seen.syntax
+    outside = Remedy("Draw outside the compiled function, and pass in the choice that is made.")
+    # `torch.where` cannot choose a side that acts on other objects, or one that gives None.
+    if {"effects", "optional"} & seen.syntax and "loop" not in seen.syntax:
+        yield outside
+        return
     if code and call and draws_a_fraction(seen) and steers:
         remedy = code.write(call, "torch.rand(())", f"{BOTH_SIDES} {_OTHER_NUMBERS}")
         remedy.text += " Then run both sides, and choose with `torch.where`."
@@ -92,7 +97,7 @@ def _traced_draw(seen: Seen) -> Iterator[Remedy]:
             "Stack the choices, and index them with `torch.randint`.", alters=_OTHER_NUMBERS
         )
     if not (steers and "loop" in seen.syntax):  # Each pattern of choices would get a graph.
-        yield Remedy("Draw outside the compiled function, and pass in the choice that is made.")
+        yield outside
 
 
 def _fill_anew(seen: Seen) -> Iterator[Remedy]:

@@ -31,9 +31,9 @@ def _drop_variable(seen: Seen) -> Iterator[Remedy]:
         remedy = code.write(call, _unwrapped(code, call, ".detach()" * detaches))
         remedy.text = "Use `.detach()` for the wrapper." if detaches else "Drop the wrapper."
         # The statement's other wrappers have the same site, and so are not reported apart.
-        for other in code.calls(_VARIABLE):
-            is_apart = other not in ast.walk(call) and call not in ast.walk(other)
-            if is_apart and len(other.args) == 1 and not other.keywords:
+        for other in code.apart_from(call, code.calls(_VARIABLE)):
+            flags = {ast.unparse(each.value) for each in other.keywords}
+            if len(other.args) == 1 and flags <= {"False"}:
                 remedy.edits.append(code.replacement(other, _unwrapped(code, other, ".detach()")))
         if is_leaf and given[0].requires_grad:
             remedy.alters = "Gradients then flow on through it, where the wrapper stopped them."

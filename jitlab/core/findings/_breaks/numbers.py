@@ -17,8 +17,9 @@ _CONVERSIONS = ("Tensor.item", "int", "float", "bool", "math.")
 _CLAMPS = [f"{owner}.{name}" for owner in ("torch", "Tensor") for name in ("clamp", "clip")]
 _CONTAINERS = "torch.nn.modules.container"
 _LOOKUPS = ("list", "tuple", "dict", f"{_CONTAINERS}.ModuleList", f"{_CONTAINERS}.ModuleDict")
-_IN_MATH = ("prod", "sqrt", "ceil", "floor", "log", "log2", "log10", "exp", "sin", "cos", "tanh")
-_PLAIN = {f"numpy.{name}": f"math.{name}({{}})" for name in _IN_MATH} | {
+_ELEMENTWISE = ("sqrt", "ceil", "floor", "log", "log2", "log10", "exp", "sin", "cos", "tanh")
+"""`math`, NumPy and torch all have these."""
+_PLAIN = {f"numpy.{name}": f"math.{name}({{}})" for name in ("prod", *_ELEMENTWISE)} | {
     "numpy.unique": "sorted(set({}))",
     "numpy.sort": "sorted({})",
     "numpy.sum": "sum({})",
@@ -75,6 +76,16 @@ def _without_numpy(code: Code, node: ast.AST) -> str | None:
     return text
 
 
+def _other_conversions(code: Code, done: ast.AST) -> Iterator[Replacement]:
+    """The statement's other calls such as `int(np.ceil(n))`, which would each break in turn."""
+    elementwise = {f"numpy.{name}" for name in _ELEMENTWISE}
+    for call in code.apart_from(done, code.calls("int", "float")):
+        used = {code.callee(each) for each in ast.walk(call)}
+        used = {each for each in used if each.startswith("numpy.")}
+        if used and used <= elementwise and (plain := _without_numpy(code, call)):
+            yield code.replacement(call, plain)
+
+
 def _plain_python(seen: Seen) -> Iterator[Remedy]:
     edits: list[Replacement] = []
     for code in seen.codes:
@@ -86,7 +97,7 @@ def _plain_python(seen: Seen) -> Iterator[Remedy]:
             edits = []
             break
         if plain != code.text(node):
-            edits.append(code.replacement(node, plain))
+            edits += [code.replacement(node, plain), *_other_conversions(code, node)]
     if edits:
         used = [name for name in ("math", "itertools") if any(f"{name}." in e.new for e in edits)]
         yield written(edits, preamble="\n".join(f"import {name}" for name in used))
@@ -141,7 +152,24 @@ def _stack_choices(seen: Seen) -> Iterator[Remedy]:
     yield Remedy("Choose outside the compiled function.")
 
 
+def _with_torch(seen: Seen) -> Iterator[Remedy]:
+    """The remedy that has torch compute what `math` does, in the call and those around it."""
+    code, edits = seen.code, []
+    node = code and code.node
+    while code and node:
+        if isinstance(node, ast.Call) and code.callee(node).startswith("math."):
+            name = code.callee(node).removeprefix("math.")
+            if name not in _ELEMENTWISE or len(node.args) > 1:
+                return
+            edits.append(code.replacement(node.func, f"torch.{name}"))
+        node = code.parent(node)
+    if edits:
+        yield written(edits, "The result is then a tensor.")
+
+
 def _keep_the_tensor(seen: Seen) -> Iterator[Remedy]:
+    if seen.callee.startswith("math.") and not {"steers", "range"} & seen.syntax:
+        yield from _with_torch(seen)
     yield from _captured(seen, _SCALARS)
     if seen.origins == {"state"}:
         yield Remedy("If it never changes, keep it on the module as a Python number.")
@@ -164,13 +192,19 @@ def _as_number(seen: Seen) -> Iterator[Remedy]:
         # With its value captured, an operator that takes a float still fails to be traced.
         yield Remedy("Write this call out in tensor arithmetic, or pass it a Python float.")
         return
+    if "random" in seen.origins:
+        yield Remedy(
+            "It is a random number, which Dynamo traces as a tensor. Draw it outside the compiled "
+            "function, and pass it in as a Python int."
+        )
+        return
     if seen.id == 38:
         yield Remedy(
             f"Read the bound with `.item()`, and set `{DYNAMO}.capture_scalar_outputs = True`.",
             settings=_SCALARS,
             rewrite="values.bound_as_int",
         )
-    elif seen.callee != "range":
+    elif seen.callee != "range" and not seen.callee.startswith("numpy."):
         yield from _captured(seen, _SCALARS)
     yield Remedy("Pass it in as a Python int.")
     if seen.callee == "range" or "range" in seen.syntax:
@@ -219,6 +253,14 @@ def _state_the_size(seen: Seen) -> Iterator[Remedy]:
     yield Remedy("Keep the shapes fixed and mask instead, or pass the number in as an int.")
 
 
+def _draw_with_torch(seen: Seen) -> Iterator[Remedy]:
+    if {"steers", "key"} & seen.syntax:  # A tensor in its place would only move the break.
+        yield Remedy("Draw outside the compiled function, and pass in a list of Python ints.")
+        return
+    yield Remedy("Draw with torch: `torch.randperm(n)[:k]` chooses without replacement.")
+    yield Remedy("Draw outside the compiled function, and pass in a tensor.")
+
+
 def _give_momentum(seen: Seen) -> Iterator[Remedy]:
     named = f"{seen.cause.module}.momentum" if seen.cause.module else ""
     yield Remedy(
@@ -261,10 +303,7 @@ BEFORE_BRANCHES = [
         "draws with a function of NumPy's that Dynamo cannot trace",
         (33, 36, 208),
         lambda seen: seen.callee.startswith("numpy.random.") and not draws_a_fraction(seen),
-        says(
-            "Draw with torch: `torch.randperm(n)[:k]` chooses without replacement.",
-            "Draw outside the compiled function, and pass in a tensor.",
-        ),
+        _draw_with_torch,
     ),
     Record(
         "numpy-constant",

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jitlab.core.findings._breaks.record import RAISED, UNTRACED_CALLS, Record, Seen, calls, says
-from jitlab.core.findings._remedies import DYNAMO, OUTSIDE, Code, setting
+from jitlab.core.findings._remedies import DYNAMO, OUTSIDE, Code, setting, written
 from jitlab.core.findings._words import sentence
 from jitlab.core.report import Operand, Remedy
 
@@ -14,17 +14,20 @@ _PACKED = "torch.nn.utils.rnn.PackedSequence"
 _OF_NUMPY = (105, 106, 157, 158, 159, 185, 231, 232, 250, 290, 293, 294, 298, 299, 300)
 _INPLACE_VIEWS = ("unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "detach_")
 _RESIZES = ("Tensor.resize_", "Tensor.resize_as_", "Tensor.set_")
-_PAD_AND_MASK = "Keep the batch padded, and mask what lies beyond each length."
-_APART = (
-    "Put the packing, the RNN and the unpacking into one function marked "
-    "`torch.compiler.disable`, and compile the rest around it."
-)
+
+
+def _unpacked(seen: Seen) -> Iterator[Remedy]:
+    yield Remedy(
+        "No graph can hold packed sequences. Put the packing, the RNN and the unpacking into one "
+        "function marked `torch.compiler.disable`, and compile the rest around it."
+    )
+    yield Remedy(
+        "Keep the batch padded, and mask what lies beyond each length.",
+        alters="An RNN's final state and its reverse direction then see the padding.",
+    )
 
 
 def _trace_rnn(seen: Seen) -> Iterator[Remedy]:
-    if seen.has(_PACKED):
-        yield Remedy(_APART)
-        return
     values = {f"{DYNAMO}.allow_rnn": "True"}
     layers = [each for each in seen.values if each.base in _RNNS]
     # oneDNN's LSTM has no backward that can be traced. A layer that was not seen may be one.
@@ -38,14 +41,26 @@ def _trace_rnn(seen: Seen) -> Iterator[Remedy]:
     yield Remedy("For long sequences, leave it uncompiled and compile the layers around it.")
 
 
+def _legacy_flags(call: ast.Call) -> dict[str | None, str]:
+    flags = (each for each in call.keywords if each.arg in ("size_average", "reduce"))
+    return {each.arg: ast.unparse(each.value) for each in flags}
+
+
 def _name_the_reduction(seen: Seen) -> Iterator[Remedy]:
     given = [each.value for each in seen.cause.arguments[:2]]
     reduction = "none" if given[1:] == ["False"] else "sum" if given[:1] == ["False"] else "mean"
     if seen.cause.call and isinstance(call := (code := Code(seen.cause.call)).node, ast.Call):
-        kept = [each for each in call.keywords if each.arg not in ("size_average", "reduce")]
-        if len(kept) < len(call.keywords):
-            texts = [*map(code.text, [*call.args, *kept]), f'reduction="{reduction}"']
-            yield code.write(call, f"{code.text(call.func)}({', '.join(texts)})")
+        flags = _legacy_flags(call)
+        # The statement's other losses have the same site, and so are not reported apart.
+        calls = (each for each in code.nodes() if isinstance(each, ast.Call))
+        alike = [c for c in calls if _legacy_flags(c) == flags and code.callee(c)[:6] == "torch."]
+        edits = []
+        for each in [call, *code.apart_from(call, alike)] if flags else ():
+            kept = [given for given in each.keywords if given.arg not in flags]
+            texts = [*map(code.text, [*each.args, *kept]), f'reduction="{reduction}"']
+            edits.append(code.replacement(each, f"{code.text(each.func)}({', '.join(texts)})"))
+        if edits:
+            yield written(edits)
             return
     yield Remedy(f'Pass `reduction="{reduction}"` in the place of `size_average` and `reduce`.')
 
@@ -167,7 +182,15 @@ FIRST = [
         "packed-sequence",
         "packs or unpacks sequences, whose shapes depend on their lengths",
         when=lambda seen: seen.is_in("nn/utils/rnn.py") or calls("torch.nn.utils.rnn.")(seen),
-        remedies=says(_PAD_AND_MASK, _APART),
+        remedies=_unpacked,
+        is_of_operands=True,
+    ),
+    Record(
+        "packed-sequence",
+        "runs an RNN on packed sequences, whose shapes depend on their lengths",
+        (14,),
+        lambda seen: seen.has(_PACKED),
+        _unpacked,
         is_of_operands=True,
     ),
     Record(

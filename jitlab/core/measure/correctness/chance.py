@@ -57,6 +57,10 @@ class Chance:
         unequal = comparer.unequal(comparer.eager, seen) - own_streams
         if not unequal:
             return comparer.verdicts(seen)
+        pairs = comparer.pairs(comparer.eager, seen, unequal).items()
+        if retyped := {key for key, pair in pairs if _differ_in_dtype(*pair)}:
+            return comparer.verdicts(seen, retyped)  # No draw explains that.
+        del pairs
         keys, apart = self._draw(unequal)
         if not keys:
             return comparer.verdicts(seen)
@@ -177,6 +181,11 @@ def with_eagers_numbers(options: Options) -> Options:
     """Unlike an option, a setting goes together with any `mode` and any backend."""
     fallback = {"torch._inductor.config.fallback_random": True}
     return options | {"settings": {**(options.get("settings") or {}), **fallback}}
+
+
+def _differ_in_dtype(eager: Any, compiled: Any) -> bool:
+    are_tensors = isinstance(eager, torch.Tensor) and isinstance(compiled, torch.Tensor)
+    return are_tensors and eager.dtype != compiled.dtype
 
 
 def _excused(key: Key) -> Comparison:

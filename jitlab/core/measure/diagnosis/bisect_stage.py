@@ -1,5 +1,6 @@
 """Traces a mismatch to the first stage of the compiler that shows it."""
 
+import itertools
 import re
 from typing import Any
 
@@ -185,7 +186,9 @@ def _bisect(
         subject.forget_variants()
         if not differing(verdicts) and fails(options):
             nodes = (node for graph in graphs for node in graph.stages["dynamo"].nodes)
-            blocks = [n.location for n in nodes if "enter_autocast" in n.target and n.location]
+            # The node that enters the block has no line in some versions of torch.
+            within = itertools.dropwhile(lambda node: "enter_autocast" not in node.target, nodes)
+            blocks = [node.location for node in within if node.location]
             return replace(_AUTOCAST, locations=blocks[:1], cause=Cause("backward-autocast"))
     if stage == "aotautograd":
         return with_line(_AOT)
@@ -298,6 +301,8 @@ def _kernels(variant: Variant, bisector: KernelBisector, results: list[torch.Ten
         return Culprit("kernels", text, fix)
     if kernel.edited:
         fix = "This kernel was edited. Correct the edit, or undo it."
+    elif kernel.locations:
+        fix = f"Move the first of those lines into a `torch.compiler.disable` function. Or: {fix}"
     lines = ", ".join(map(str, kernel.locations))
     text = (
         f"{cleared}. The first wrong kernel is `{kernel.name}`, in {kernel.phase}"

@@ -33,6 +33,7 @@ MOST_BYTES = 2 << 30
 _UNEXPLAINED = (
     "compiler-error",
     "operator-error",
+    "numpy-operand",
     "runtime-error",
     "raised",
     "lowering",

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from jitlab.core.errors import JitlabError
 from jitlab.core.torch_api import tensor_internals
@@ -129,6 +130,8 @@ class Copier:
     def _tensor(self, tensor: torch.Tensor) -> Any:
         if tensor_internals.is_traced(tensor):
             raise NotRecorded("it was made while a transform or an export traced its caller")
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotRecorded("its tangents of forward-mode AD last only as long as their level")
         if not tensor_internals.has_plain_storage(tensor) or _is_unusual(tensor):
             self._count(tensor.numel() * tensor.element_size())
             kept, requires_grad = tensor.detach().clone(), tensor.requires_grad
