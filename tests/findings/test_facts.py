@@ -5,9 +5,11 @@ import logging
 import random
 from logging.handlers import BufferingHandler
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import jitlab
 from jitlab.core.findings._error_causes import known_kind
@@ -46,6 +48,18 @@ def test_plain_compile_is_told_that_dynamo_is_off_and_the_logger_is_left_as_it_w
     assert [each.cause.kind for each in warned(report)] == ["dynamo-disabled"]
     assert [each.msg for each in heard.buffer if each.name == logger.name] == ["still heard"]
     assert (logger.level, logger.propagate) == before
+
+
+def test_a_log_that_the_user_has_asked_for_is_still_written():
+    logger, heard = logging.getLogger("torch._dynamo"), BufferingHandler(100)
+    torch._logging.set_logs(bytecode=True)
+    logger.addHandler(heard)
+    try:
+        jitlab.jit(lambda x: x + 1, backend="eager")(torch.ones(1))
+    finally:
+        logger.removeHandler(heard)
+        torch._logging.set_logs()
+    assert any("BYTECODE" in each.getMessage() for each in heard.buffer)
 
 
 def test_a_wrapper_that_is_never_called_is_a_warning_and_one_that_hits_the_cache_is_not():
@@ -98,6 +112,17 @@ def test_a_dictionary_that_the_function_fills_is_named(shell, sizes):
     assert warned(shell.jit(CACHED.format("return torch.arange(n)", sizes))) == []
 
 
+def test_keyword_arguments_that_a_wrapper_changes_are_no_cache(shell):
+    report = shell.jit("""
+        def f(**given):
+            given["scale"] = 2
+            return given["x"] * len(given)
+        for more in ("a", "ab", "abc"):
+            f(x=torch.ones(2), **dict.fromkeys(more))
+    """)
+    assert report.recompiles and "cache" not in findings_text(report.findings)
+
+
 def test_a_private_generator_is_warned_of_just_where_its_draws_repeat():
     own = random.Random(0)
     f = jitlab.jit(lambda x: x * own.uniform(1, 2), backend="eager")
@@ -113,6 +138,9 @@ RECOMPILES = {
     "[f(nn.Parameter(torch.ones(n))) for n in range(2, 6)]",
     "pinned-size": "def f(x):\n    return x + torch.tensor(list(range(x.shape[0])))\n"
     "[f(torch.ones(n)) for n in range(2, 6)]",
+    "static-attribute": "class Net(nn.Module):\n    def forward(self, x):\n"
+    "        return x * self.table.sum()\nnet = Net()\nfor n in range(2, 6):\n"
+    "    net.register_buffer('table', torch.ones(n))\n    net(torch.ones(1))",
     "growing-container": "seen = [0]\ndef f(x):\n    y = x + 1\n    seen.append(y)\n    return y\n"
     "for _ in range(5):\n    f(torch.ones(1))",
 }
@@ -122,6 +150,24 @@ RECOMPILES = {
 @pytest.mark.parametrize("kind", RECOMPILES)
 def test_the_first_remedy_of_a_recompile_ends_it(shell, kind):
     [finding] = warned(shell.jit(RECOMPILES[kind]))
+    assert finding.cause.kind == kind
+    assert follow(shell, finding) == []
+
+
+ERRORS = {
+    "double-backward": "def f(x):\n    return x.sin().sum()\n"
+    "x = torch.ones(2, requires_grad=True)\n"
+    "torch.autograd.grad(f(x), x, create_graph=True)[0].sum().backward()",
+    "donated-buffers": "def f(x):\n    return (x @ x).sin().sum()\n"
+    "x = torch.ones(2, 2, requires_grad=True)\nf(x).backward()\nf(x).backward(retain_graph=True)",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ERRORS)
+def test_the_first_remedy_of_an_error_ends_it(shell, kind):
+    shell.run(f"%%jit --backend aot_eager\n{ERRORS[kind]}")
+    [finding] = warned(jitlab.report())
     assert finding.cause.kind == kind
     assert follow(shell, finding) == []
 
@@ -230,3 +276,55 @@ def test_a_slower_backward_names_its_operator():
     [timing] = jitlab.bench(f, (x,), backward=True).timings.values()
     assert timing.verdict == "slower"
     assert any("backward of `cumprod`" in reason.text for reason in timing.reasons)
+
+
+def test_a_write_to_a_closures_variable_leaves_no_gap(shell):
+    report = shell.jit("""
+        def f(x):
+            x = x.sin()
+            print(end="")
+            x = x.cos()
+            return (lambda: x + 1)()
+        f(torch.ones(2))
+    """)
+    assert report.breaks and report.gaps == []
+
+
+def test_a_layer_that_works_in_place_is_named_and_not_the_one_before_it(shell):
+    cell = """
+        %%jit --backend aot_eager
+        _act = nn.LeakyReLU(inplace={})
+        def f(x):
+            x = x.sigmoid()
+            return _act(x)
+        f(torch.ones(2, requires_grad=True))
+    """
+    shell.run(cell.format(True))
+    [finding] = warned(jitlab.report())
+    assert finding.culprit_source == "return _act(x)" and "`inplace=True`" in finding.fix
+    shell.run(cell.format(False), may_fail=False)
+
+
+def test_an_error_on_numpy_operands_says_that_they_were_traced_as_tensors():
+    row = np.ones(2)
+    f = torch.compile(lambda x: torch.Tensor([[row, row]]) * x, backend="eager")
+    with jitlab.record() as report, pytest.raises(Exception, match="one element"):
+        f(torch.ones(2))
+    assert [each.cause.kind for each in warned(report)] == ["numpy-operand"]
+
+
+@pytest.mark.slow
+def test_a_dual_argument_is_warned_of_and_checked_with_its_tangent():
+    f = jitlab.jit(lambda x: x.sin())
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        assert forward_ad.unpack_dual(f(dual)).tangent is None
+        [finding] = warned(jitlab.report(f))
+        assert "`x` is a dual tensor" in finding.message
+        assert "tangent" in jitlab.check(f, (dual,)).differences[0].subject
+
+
+@pytest.mark.slow
+def test_chance_does_not_excuse_another_dtype():
+    f, given = jitlab.jit(lambda a, b: torch.normal(a, b)), (torch.zeros(8).half(), torch.ones(8))
+    assert jitlab.check(f, given).ok == (f(*given).dtype == torch.normal(*given).dtype)

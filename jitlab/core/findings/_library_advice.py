@@ -8,8 +8,8 @@ from jitlab.core.report import Cause, Condition, Remedy, Report
 _MOST_CONDITIONS = 2
 
 
-def ways_around(cause: Cause) -> list[Remedy]:
-    """The arguments and attributes with which the line is not reached."""
+def ways_around(cause: Cause, switches: list[Remedy]) -> list[Remedy]:
+    """The arguments and attributes with which the line is not reached. A guess goes last."""
     # Nobody gives up training to be rid of a break, and what is named `self` cannot be reached.
     usable = [
         each
@@ -17,7 +17,9 @@ def ways_around(cause: Cause) -> list[Remedy]:
         if not each.name.endswith(".training") and not each.name.startswith("self.")
     ]
     usable.sort(key=lambda condition: not condition.avoided_by)
-    return [_way_around(condition) for condition in usable[:_MOST_CONDITIONS]]
+    ways = [_way_around(condition) for condition in usable[:_MOST_CONDITIONS]]
+    known = sum(bool(condition.avoided_by) for condition in usable)
+    return [*ways[:known], *switches, *ways[known:]]
 
 
 def _way_around(condition: Condition) -> Remedy:
@@ -62,11 +64,11 @@ def clean_modules(report: Report) -> list[str]:
     traced = {
         _any_index(whole) for path in {n.module for n in nodes} for whole in _wholes(_dotted(path))
     }
+    spoilt = {_any_index(path) for path in spoilt}  # `[i]` must not take in a broken part.
     sizes: dict[str, int] = {}
     for path in modules:
-        part = next(
-            (whole for whole in _wholes(path) if whole in modules and whole not in spoilt), None
-        )
+        wholes = (whole for whole in _wholes(path) if whole in modules)
+        part = next((whole for whole in wholes if _any_index(whole) not in spoilt), None)
         if part and _any_index(part) in traced:
             sizes[_any_index(part)] = sizes.get(_any_index(part), 0) + 1
     return [part for part in sorted(sizes, key=lambda p: -sizes[p]) if sizes[part] > 2]

@@ -57,7 +57,7 @@ def _decision(found: Break, finding: Finding) -> Hashable:
     is_librarys = found.culprit != found.location
     # Words alone, such as "use `torch.where`", are a separate piece of work at each line.
     is_one = is_librarys or first.options or (first.edits and not first.rewrite)
-    is_one = is_one or found.cause.kind == "packed-sequence"
+    is_one = is_one or found.cause.kind in ("packed-sequence", "sparse")
     return (found.target, first.text) if is_one else found.site
 
 
@@ -193,7 +193,7 @@ def remedies_for(found: Break, report: Report) -> list[Remedy]:
             Remedy(f"Write out what `{name}` computes in your own code, without that line."),
             Remedy(f"Call `{name}` outside the compiled function."),
         ]
-    ways = [*_library_advice.ways_around(cause), *switches]
+    ways = _library_advice.ways_around(cause, switches)
     if ways := ways or _library_advice.clean_parts(cause, report):
         return ways
     # The edit is told, but not given as data: an installed file is never changed.

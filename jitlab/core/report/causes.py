@@ -17,7 +17,7 @@ BreakKind = Literal[
     "branch-mismatch", "custom-jvp", "duplicate-input", "deepcopy", "definition", "context-manager",
     "exception", "misspelt", "wrong-argument", "backend-refusal", "untraceable", "random-fill",
     "legacy-variable", "legacy-reduction", "saved-variables", "numpy-constant", "mixed-bounds",
-    "grad-flag", "inplace-view", "failed-import", "python-generator",
+    "grad-flag", "inplace-view", "failed-import", "python-generator", "legacy-signature",
 ]  # fmt: skip
 RecompileKind = Literal[
     "new-size", "special-size", "size-range", "pinned-size", "static-parameter", "static-attribute",

@@ -81,7 +81,9 @@ class DynamoTrace:
         for variable in filter(effects.is_modified, effects.id_to_variable.values()):
             if variable.source is None or type(variable.mutation_type).__name__.endswith("New"):
                 continue
-            source = versions.source_name(variable.source)
+            cell = getattr(variable.source, "local_name", "")
+            is_cell = type(variable.source).__name__ == "LocalCellSource"  # That has no name.
+            source = f"L[{cell!r}]" if is_cell else versions.source_name(variable.source)
             names = list(effects.store_attr_mutations.get(variable, ()))
             is_whole = type(variable).__name__ in ("NewGlobalVariable", "CellVariable") or not names
             yield from [source] if is_whole else (f"{source}.{name}" for name in names)

@@ -47,10 +47,13 @@ def read_changed_values(compiled: CompileLog) -> None:
 
 
 def note_writes(compiled: CompileLog) -> None:
-    _, variables, namespace = frames.compiled_frame()
+    code, variables, namespace = frames.compiled_frame()
     scope = {**dynamo.guard_helpers(), "L": variables, "G": namespace}
+    # A dictionary that is an argument, as `**kwargs` is, need not outlive the call.
+    own = {f"L[{name!r}]" for name in (*code.co_varnames, *code.co_cellvars)}
     for source in frames.logged_trace().written():
-        if (value := _evaluated(source, scope)) is not MISSING:
+        value = _evaluated(source, scope)
+        if value is not MISSING and not (source in own and issubclass(type(value), dict)):
             compiled.frame.written[source] = operand(compiled.frame.names.plain(source), value)
 
 

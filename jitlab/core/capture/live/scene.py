@@ -131,6 +131,7 @@ class _FrameReader:
         whole = spot.ancestors[0] if is_called else node
         operands = {each.name: each for each in self._operands(whole, spot)}
         given = self._arguments(node)
+        head = spot if node is spot.node else syntax.Spot(node, (spot.node, *spot.ancestors))
         return Cause(
             expression=syntax.text_of(node, self.file),
             callee=self._callee(node),
@@ -140,7 +141,7 @@ class _FrameReader:
                 replace(operand(each.name, each.value), origin=each.origin)
                 for each in given[:_MOST_OPERANDS]
             ],
-            excerpts=excerpts_at(spot, self.frame),
+            excerpts=excerpts_at(head, self.frame),
         )
 
     def _arguments(self, node: ast.AST) -> tuple[Argument, ...]:

@@ -50,7 +50,9 @@ class SkipHandler(logging.Handler):
             self._tell(lambda: _skipped(record))
         parent = self._logger.parent
         if parent and self._holds_back and not self._logger.propagate:
-            wanted = self._earlier or parent.getEffectiveLevel()
+            # `TORCH_LOGS=bytecode` sets the level of a logger below this one.
+            asked = logging.getLogger(record.name).level if record.name != skips.LOGGER else 0
+            wanted = asked or self._earlier or parent.getEffectiveLevel()
             if self._logger.level != _LEVEL or record.levelno >= wanted:
                 parent.callHandlers(record)
 

@@ -71,6 +71,11 @@ def draws_a_fraction(seen: Seen) -> bool:
     )
 
 
+def _draws_within(seen: Seen) -> bool:
+    called = map(seen.code.callee, ast.walk(seen.code.node)) if seen.code else ()
+    return seen.callee == "range" and any(name.rpartition(".")[0] in _PYTHONS for name in called)
+
+
 def _traced_draw(seen: Seen) -> Iterator[Remedy]:
     code, name = seen.code, seen.callee.rpartition(".")[2]
     call = code.node if code and isinstance(code.node, ast.Call) else None
@@ -182,6 +187,13 @@ RECORDS = [
         (*UNTRACED_CALLS, 33),
         lambda seen: seen.callee.rpartition(".")[0] in _PYTHONS or draws_a_fraction(seen),
         _traced_draw,
+    ),
+    Record(
+        "python-random",
+        "takes its bounds from a random Python value, which a graph cannot draw",
+        (4841,),  # Dynamo has put off the break at the draw until its result is used.
+        _draws_within,
+        says("Draw outside the compiled function, and pass in the number as a Python int."),
     ),
     Record(
         "random-fill",

@@ -9,6 +9,7 @@ from jitlab.core.report import Remedy
 from jitlab.core.report.causes import Replacement
 
 _VARIABLE = "torch.autograd.variable.Variable"
+_ONCE = "Make the layer or parameter once, in `__init__`, and not during a call."
 _NO_GRADIENT = "It then gets no `.grad`."
 
 
@@ -110,7 +111,7 @@ def _make_once(seen: Seen) -> Iterator[Remedy]:
             remedy.alters = _NO_GRADIENT
             remedy.text = "No module keeps it, so no optimizer can train it: use the plain tensor."
             yield remedy
-    yield Remedy("Make the layer or parameter once, in `__init__`, and not during a call.")
+    yield Remedy(_ONCE)
 
 
 def _compiled_autograd(text: str) -> list[Remedy]:
@@ -162,6 +163,7 @@ RECORDS = [
         remedies=_make_once,
         is_of_operands=True,
     ),
+    Record("new-parameter", "makes a layer", (119,), remedies=says(_ONCE)),
     Record(
         "retain-grad",
         "asks for the gradient of a value inside the graph",

@@ -13,7 +13,7 @@ from jitlab.core.report.causes import Replacement
 _SCALARS = {f"{DYNAMO}.capture_scalar_outputs": "True"}
 _SHAPES = {f"{DYNAMO}.capture_dynamic_output_shape_ops": "True"}
 _AS_NUMBER = (33, 38, 70, 124, 218, 7596)
-_CONVERSIONS = ("Tensor.item", "int", "float", "bool", "math.")
+_CONVERSIONS = ("Tensor.item", "numpy.ndarray.item", "int", "float", "bool", "math.")
 _CLAMPS = [f"{owner}.{name}" for owner in ("torch", "Tensor") for name in ("clamp", "clip")]
 _CONTAINERS = "torch.nn.modules.container"
 _LOOKUPS = ("list", "tuple", "dict", f"{_CONTAINERS}.ModuleList", f"{_CONTAINERS}.ModuleDict")
@@ -58,12 +58,19 @@ def _without_numpy(code: Code, node: ast.AST) -> str | None:
     text = code.text(node)
     match node:
         case ast.Call(ast.Attribute(ast.Call() as inner, "tolist" | "item"), []) if (
-            code.callee(inner) in _PLAIN
+            code.callee(inner) in _PLAIN or getattr(inner.func, "attr", "") == "astype"
         ):
             return _without_numpy(code, inner)
+        case ast.Call(ast.Attribute(ast.Call() as inner, "astype"), [kind], []) if code.callee(
+            inner
+        ).removeprefix("numpy.") in _ELEMENTWISE and ast.unparse(kind) in ("int", "'int'"):
+            inside = _without_numpy(code, inner)
+            return inside and f"int({inside})"
         case ast.Call(_, [argument], []) if code.callee(node) in _PLAIN:
             inside = _without_numpy(code, argument)
             return inside and _PLAIN[code.callee(node)].format(inside)
+        case ast.Attribute(_, "astype"):
+            return None
         case ast.Attribute(ast.Call() as inner) if code.callee(inner).startswith("numpy."):
             return None
         case ast.Call() if code.callee(node).startswith("numpy."):
@@ -170,6 +177,10 @@ def _with_torch(seen: Seen) -> Iterator[Remedy]:
 def _keep_the_tensor(seen: Seen) -> Iterator[Remedy]:
     if seen.callee.startswith("math.") and not {"steers", "range"} & seen.syntax:
         yield from _with_torch(seen)
+    if seen.origins == {"random"}:
+        yield Remedy("It is random. Draw it outside the compiled function, and pass it in.")
+    elif seen.origins == {"constants"}:
+        yield Remedy("It depends on no tensor's data. Compute it with Python's own numbers.")
     yield from _captured(seen, _SCALARS)
     if seen.origins == {"state"}:
         yield Remedy("If it never changes, keep it on the module as a Python number.")
@@ -254,7 +265,7 @@ def _state_the_size(seen: Seen) -> Iterator[Remedy]:
 
 
 def _draw_with_torch(seen: Seen) -> Iterator[Remedy]:
-    if {"steers", "key"} & seen.syntax:  # A tensor in its place would only move the break.
+    if "steers" in seen.syntax:  # A tensor in its place would only move the break.
         yield Remedy("Draw outside the compiled function, and pass in a list of Python ints.")
         return
     yield Remedy("Draw with torch: `torch.randperm(n)[:k]` chooses without replacement.")

@@ -13,6 +13,13 @@ _RNNS = tuple(f"torch.nn.modules.rnn.{name}" for name in ("RNN", "GRU", "LSTM", 
 _PACKED = "torch.nn.utils.rnn.PackedSequence"
 _OF_NUMPY = (105, 106, 157, 158, 159, 185, 231, 232, 250, 290, 293, 294, 298, 299, 300)
 _INPLACE_VIEWS = ("unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "detach_")
+_SCALED = {
+    "add": ("alpha", 1),
+    "sub": ("alpha", 1),
+    "addcmul": ("value", 2),
+    "addcdiv": ("value", 2),
+}
+"""The keyword of each method's factor, and how many tensors it takes."""
 _RESIZES = ("Tensor.resize_", "Tensor.resize_as_", "Tensor.set_")
 
 
@@ -149,8 +156,35 @@ def _as_list(seen: Seen) -> Iterator[Remedy]:
 
 
 def _dense(seen: Seen) -> Iterator[Remedy]:
+    if _makes_sparse(seen) or any(each.kind == "sparse" and each.made_by for each in seen.values):
+        yield Remedy(
+            "Make no sparse tensor, and work on its indices and values. A product with `b` is an "
+            "`index_add` of `values[:, None] * b[columns]` at the rows."
+        )
+        return
     yield Remedy("Make it dense with `to_dense()`, before the call.")
     yield Remedy("If it is too large for that, pass its indices and values, and use `index_add`.")
+
+
+_makes_sparse = calls(*(f"torch.sparse_{layout}_tensor" for layout in ("coo", "csr", "csc")))
+
+
+def _scale_keyword(seen: Seen) -> str:
+    """The keyword that now takes the number, if a method has it before its tensors."""
+    keyword, count = _SCALED.get(seen.callee.removeprefix("Tensor.").removesuffix("_"), ("", 0))
+    call = seen.code and seen.code.node
+    is_old = isinstance(call, ast.Call) and len(call.args) == count + 1 and not call.keywords
+    return keyword if is_old and seen.callee.startswith("Tensor.") else ""
+
+
+def _scale_last(seen: Seen) -> Iterator[Remedy]:
+    code = seen.code
+    assert code is not None and isinstance(code.node, ast.Call)
+    call = code.node
+    scale, *tensors = call.args
+    texts = [*map(code.text, tensors), f"{_scale_keyword(seen)}={code.text(scale)}"]
+    edits = [code.replacement(old, new) for old, new in zip(call.args, texts, strict=True)]
+    yield Remedy(f"Pass the number last, as `{_scale_keyword(seen)}=`.", edits=edits)
 
 
 def _needs_address(seen: Seen) -> bool:
@@ -215,6 +249,18 @@ FIRST = [
         remedies=_dense,
         about=lambda operand: operand.kind == "sparse",
         is_of_operands=True,
+    ),
+    Record(
+        "sparse",
+        "makes a sparse tensor, and the compiler has no support for those",
+        when=_makes_sparse,
+        remedies=_dense,
+    ),
+    Record(
+        "legacy-signature",
+        "has its number before its tensor, an obsolete form that Dynamo does not trace",
+        when=_scale_keyword,
+        remedies=_scale_last,
     ),
     Record(
         "nested",

@@ -186,9 +186,9 @@ def _bisect(
         subject.forget_variants()
         if not differing(verdicts) and fails(options):
             nodes = (node for graph in graphs for node in graph.stages["dynamo"].nodes)
-            # The node that enters the block has no line in some versions of torch.
+            # The node that enters the block has no line of its own.
             within = itertools.dropwhile(lambda node: "enter_autocast" not in node.target, nodes)
-            blocks = [node.location for node in within if node.location]
+            blocks = [node.location for node in [*within][1:] if node.location]
             return replace(_AUTOCAST, locations=blocks[:1], cause=Cause("backward-autocast"))
     if stage == "aotautograd":
         return with_line(_AOT)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from jitlab.core.errors import UsageError
 from jitlab.core.source.locations import is_library
@@ -67,6 +68,10 @@ class Arguments:
             _require_copyable(name, value)
             return value
         if type(value) is not torch.Tensor or not is_dense(value):
+            return value
+        if forward_ad.unpack_dual(value).tangent is not None:  # A stand-in would have none.
+            if value.requires_grad:
+                raise UsageError(f"The argument `{name}` has both a tangent and a history.")
             return value
         base = _base(value)
         if value.grad_fn is None and (base is None or value.requires_grad):
