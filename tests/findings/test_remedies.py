@@ -110,7 +110,7 @@ def test_breaks_with_one_fix_are_one_finding_whose_remedy_covers_them_all(shell)
 
 @pytest.mark.slow
 def test_one_remedy_covers_all_the_numpy_conversions_of_a_statement(shell):
-    line = "x = F.pad(x, [int(np.floor(x.shape[1] / 3)), int(np.ceil(x.shape[1] / 3))])"
-    [finding] = warned(shell.jit(CELL.format(before="", line=line), "--dynamic --backend eager"))
+    line = "x = F.pad(x, [int(np.floor(x.shape[1] // 3)), int(np.ceil(x.shape[1] // 3))])"
+    [finding] = warned(shell.jit(CELL.format(before="", line=line)))
     assert len(finding.remedies[0].edits) == 2
     assert follow(shell, finding) == []

@@ -163,7 +163,10 @@ RECORDS = [
         ("size",),
         [
             setting(
-                {f"{DYNAMO}.force_nn_module_property_static_shapes": "False"},
+                {
+                    f"{DYNAMO}.force_nn_module_property_static_shapes": "False",
+                    f"{DYNAMO}.force_parameter_static_shapes": "False",  # It covers buffers.
+                },
                 ": `{operand}` is a module's own tensor, whose shape is compiled in even under "
                 "`--dynamic`",
             ),
