@@ -29,7 +29,7 @@ def cells_to_run(edited: list[Text], outdated: list[Text]) -> str:
     # Of several runs of one cell, the last has the number that the notebook shows.
     latest = {text.cell.id: text.cell.number for text in history if text.cell and text.cell.id}
     numbers = {t.file: latest.get(t.cell.id or "", t.cell.number) for t in history if t.cell}
-    makers = {n: numbers[t.file] for t in history if t.cell for n in _made_by(t) if n in values}
+    makers = {n: numbers[t.file] for t in history if t.cell for n in made_by(t) if n in values}
     parts = {name: list(_parts(values[name])) for name in makers}
     files = {text.file for text in outdated}
 
@@ -50,7 +50,7 @@ def cells_to_run(edited: list[Text], outdated: list[Text]) -> str:
     return f"Run {order}. " + (f"That resets {lost}." if lost else "That resets no model.")
 
 
-def _made_by(text: Text) -> Iterator[str]:
+def made_by(text: Text) -> Iterator[str]:
     """The names that the cell gives a new object. `net = net.eval()` makes none."""
     with contextlib.suppress(SyntaxError):  # Such a cell has made nothing.
         for spot in (each for each in text.spots() if each.scope is text.tree and not each.owner):

@@ -15,7 +15,7 @@ from jitlab.core.source.edits import Text
 from jitlab.core.targets import eviction
 from jitlab.core.targets.target import alive
 from jitlab.repairs import live_code
-from jitlab.widgets.apply.cells_to_run import cells_to_run
+from jitlab.widgets.apply.cells_to_run import cells_to_run, made_by
 
 _edited: set[str] = set()
 """The files of the cells whose code has been replaced."""
@@ -66,14 +66,13 @@ def _magics(text: Text) -> list[list[str]]:
 
 def _in_a_new_cell(text: Text) -> str:
     """How the models that a `%%jit` cell made get its new options, and keep their weights."""
-    targets = (each.journal.target for each in alive if each.is_module)
-    names = [t.name for t in targets if t and t.location and t.location.file == text.file]
-    lines = [line.strip() for line in text.typed.split("\n") if line.lstrip().startswith("%%jit")]
-    if not (names and lines):
+    infos = (each.journal.target for each in alive)
+    own = {t.name: t.kind for t in infos if t and t.location and t.location.file == text.file}
+    line = re.search(r"^\s*%%jit\b(.*)", text.typed, re.MULTILINE)
+    if not (line and any(own.get(name) == "module" for name in made_by(text))):
         return ""
-    options = re.sub(r"^%%jit(\s+[A-Za-z_][\w.]*)*", "", lines[0])
-    line = f"%%jit {' '.join(sorted(names))}{options}"
-    return f"Or keep the weights: make the next call in a new cell under `{line}`."
+    words = ["%%jit", *sorted(own), *(word for word in line[1].split() if word not in own)]
+    return f"Or keep the weights: make the next call in a new cell under `{' '.join(words)}`."
 
 
 def _install(text: Text) -> None:
