@@ -43,13 +43,17 @@ def _reopen_on_retain(function: Any, compiler: Any) -> None:
     """`compiler` keeps the compiled backward, in those versions of torch that have one."""
     backward = function._backward_impl
 
-    def first_backward(*args: Any) -> Any:
+    def reopen() -> None:
         if hook_calls.backward_keeps_graph():
             for holder in filter(None, (function, compiler)):
                 holder.compiled_bw = None
         if hook_calls.backward_keeps_graph() or not _blocks:
             function._backward_impl = staticmethod(backward)
+
+    def first_backward(*args: Any) -> Any:
+        reopen()
         return backward(*args)
 
+    dynamo.never_trace(reopen.__code__, nor_its_calls=True)
     dynamo.never_trace(first_backward.__code__)
     function._backward_impl = staticmethod(first_backward)
