@@ -43,6 +43,7 @@ _EFFECTS = argument(
     action="store_true",
     help="Repeat the code's writes and other effects in every run, as timeit would.",
 )
+_BUDGET = argument("--budget", type=float, metavar="SECONDS", help="Time to spend. Default: 120.")
 _RETURN = argument("-o", dest="returns", action="store_true", help="Return the result.")
 _OPTION = re.compile(r"(--\w[\w-]*|-o(?!\S))(=?)")
 _VALUE = re.compile(r"""\s*("[^"]*"|'[^']*'|\S+)""")
@@ -207,6 +208,8 @@ class MeasureMagics(Magics):
         return request.answer(result)
 
     @magic_arguments()
+    @argument("--patch", metavar="FILE", help="Judge this unified diff, and try nothing else.")
+    @_BUDGET
     @_EFFECTS
     @_RETURN
     @_CODE
@@ -221,19 +224,25 @@ class MeasureMagics(Magics):
             %jit_fix step(x)
             repair = %jit_fix [step(batch) for batch in batches]
         """
-        from jitlab.experiments.fix.search import fix
+        from jitlab.experiments.fix.given_patch import patch_in
+        from jitlab.experiments.fix.search import BUDGET_S, fix
 
         request = _Request(self.shell, self.jit_fix, line, None, local_ns)
         with request.measuring() as progress:
+            options = request.options
             result = fix(
-                *request.call(), allow_effects=request.options.allow_effects, progress=progress
+                *request.call(),
+                patch=options.patch and patch_in(options.patch),
+                budget_s=BUDGET_S if options.budget is None else options.budget,
+                allow_effects=options.allow_effects,
+                progress=progress,
             )
         return request.answer(result)
 
     @magic_arguments()
     @_BACKWARD
     @argument("--goal", default="time", help="What to make least: time, memory or compile.")
-    @argument("--budget", type=float, metavar="SECONDS", help="Time to spend. Default: 120.")
+    @_BUDGET
     @argument(
         "--try",
         dest="added",

@@ -40,13 +40,15 @@ def sheet_of(repair: Repair) -> Sheet:
     ]
     if repair.patch:
         sheet.blocks.append(Patch(repair.patch))
-    if repair.before and repair.after:
-        sheet.add_table([_row("before", repair.before), _row("after", repair.after)])
     for each in repair.of("offered"):
         sheet.blocks.append(
             _remark("Works, but changes behaviour, so it is not in the repair", each, "warning")
         )
         sheet.blocks += [Patch(each.patch)] if each.patch else []
+    tallies = [("before", repair.before), ("after", repair.after)]
+    tallies += [("with the offer", each.after) for each in repair.of("offered")]
+    if (rows := [_row(name, tally) for name, tally in tallies if tally])[1:]:
+        sheet.add_table(rows)
     sheet.blocks += [_remark("Tried", each, "muted") for each in repair.of("failed")]
     sheet.blocks += [_remark("Not tried", each, "muted") for each in repair.of("declined")]
     sheet.add_small_print([], repair.notes)
@@ -65,6 +67,7 @@ def _row(name: str, tally: Tally) -> Row:
         "breaks": number(tally.breaks, str),
         "recompiles": number(tally.recompiles, str),
         "traced operations": number(tally.operations, str),
+        "work compiled": number(tally.compiled_share, "{:.0%}".format),
         "a call, roughly": number(tally.time_s, seconds),
         "findings": ", ".join(dict.fromkeys(tally.problems)) or "none",
     }

@@ -48,6 +48,8 @@ class Attempt(Data):
     """The diff of an offered change, from the repaired code."""
     edited: list[EditedFile] = []
     """Of an offered change, each cell or file as it is now, and with this and all that was kept."""
+    after: Tally | None = None
+    """Of an offered change, what the program then compiles."""
 
 
 class Repair(Shown):

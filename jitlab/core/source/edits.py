@@ -81,6 +81,13 @@ class Text:
     def instead_of(self, node: ast.expr, new: str) -> Splice:
         return Splice((node.lineno, node.col_offset), _end(node), new)
 
+    def instead_of_source(self, start: tuple[int, int], old: str, new: str) -> Splice | None:
+        """It is None if the code at `start` is not `old`."""
+        rest = "\n".join(self.code.split("\n")[start[0] - 1 :]).encode()[start[1] :]
+        *above, last = old.encode().split(b"\n")
+        end = start[0] + len(above), len(last) + (0 if above else start[1])
+        return Splice(start, end, new) if rest.startswith(old.encode()) else None
+
     def instead_of_block(self, statements: Sequence[ast.stmt], new: str) -> Splice:
         """Whole lines give way to `new`, which is indented to fit. Their comments are kept."""
         first, last = statements[0].lineno, _end(statements[-1])[0]

@@ -15,6 +15,8 @@ from jitlab.core.errors import UsageError, unknown
 Settings = Mapping[str, Any]
 FAST_PATH = "torch.backends.mha.set_fastpath_enabled"
 """A switch that is a function. It is no setting of a target's, but an experiment may try it."""
+ONEDNN = "torch.backends.mkldnn.enabled"
+"""As a target's setting it holds while the target is traced, and so decides what the graph has."""
 _MODULES = {
     "dynamo": "torch._dynamo.config",
     "functorch": "torch._functorch.config",
@@ -31,6 +33,8 @@ def _entries(module: str) -> Mapping[str, Any]:
 
 def full_names(key: str) -> list[str]:
     """The settings that `key` can mean: `x`, `dynamo.x` or `torch._dynamo.config.x`."""
+    if key == ONEDNN:
+        return [key]
     found = []
     for short, module in _MODULES.items():
         name = key.removeprefix(f"{module}.") if module in key else key.removeprefix(f"{short}.")
@@ -67,6 +71,8 @@ def _split(setting: str) -> tuple[str, str]:
 
 
 def default_of(setting: str) -> Any:
+    if setting == ONEDNN:
+        return True
     module, name = _split(setting)
     return _entries(module)[name].default
 
@@ -79,6 +85,9 @@ def patched(settings: Settings) -> Iterator[None]:
             if setting == FAST_PATH:
                 stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
                 mha.set_fastpath_enabled(value)
+            elif setting == ONEDNN:
+                stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+                torch._C._set_mkldnn_enabled(value)
             else:
                 module, name = _split(setting)
                 stack.enter_context(importlib.import_module(module).patch({name: value}))

@@ -207,6 +207,20 @@ class Trial:
         self._undo.__exit__(*error)
 
     @contextlib.contextmanager
+    def effects_stopped(self) -> Iterator[None]:
+        """A block for a call that jitlab has made up, whose effects nobody has allowed.
+
+        An effect ends the block in an `EffectError`, and the trial goes on.
+        """
+        with contextlib.ExitStack() as undo:
+            if self.subject.allow_effects:
+                undo.enter_context(wired(self._reach(self._subjects())))
+                undo.enter_context(system_calls_stopped())
+                undo.enter_context(outputs_dropped())
+            undo.enter_context(Guard().covering())
+            yield
+
+    @contextlib.contextmanager
     def backward_autocast(self) -> Iterator[None]:
         """The context for a backward that follows the call: a program has left autocast by then."""
         with contextlib.ExitStack() as stack:

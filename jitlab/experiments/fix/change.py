@@ -1,6 +1,6 @@
 """A change to the user's program, and a candidate for one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from jitlab.core.report import Report
@@ -39,8 +39,12 @@ class Candidate:
     change: Change
     alters: str = ""
     """How the program then behaves otherwise, even in the given calls. It is only ever offered."""
+    inexact: str = ""
+    """How a later call could tell, though the given ones cannot. It too is only offered."""
     alters_if: Callable[[Report], str] = lambda report: ""
     """How a later call could tell, given what the changed program compiles. It is then offered."""
+    other_sides: Callable[[], Iterable[tuple[Change, Change]]] = tuple
+    """If it rewrites a branch, the program with that test reversed: without it, and with it."""
 
 
 class Declined(Exception):

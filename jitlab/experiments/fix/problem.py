@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from jitlab.core.report import Cause, Finding, Location, Report
+from jitlab.core.report import Break, Cause, Finding, Location, Report
 from jitlab.core.report.base import original_file
 from jitlab.core.source.edits import Text
-from jitlab.core.source.locations import is_library
+from jitlab.core.source.locations import is_jitlab, is_plumbing, is_torch
 from jitlab.core.source.syntax import Spot
 from jitlab.experiments.fix.runs import Run, Runner
 
@@ -24,14 +24,16 @@ class Problem:
     def report(self) -> Report:
         return self.run.report
 
+    @property
+    def found_break(self) -> Break | None:
+        return next((each for each in self.report.breaks if each.cause == self.cause), None)
+
     def text_of(self, file: str) -> Text | None:
-        """A file as it stands after the changes so far. An installed one is never edited."""
-        file, own = original_file(file), self.runner.program.own
-        if is_library(file):
+        """A file as it stands after the changes so far. torch's and Python's are never edited."""
+        file = original_file(file)
+        if is_torch(file) or is_jitlab(file) or is_plumbing(file):
             return None
-        text = self.run.change.texts.get(file) or (
-            own if own and own.file == file else Text.read(file)
-        )
+        text = self.run.change.texts.get(file) or self.runner.program.text_of(file)
         return text if text.code else None
 
     def at(self, location: Location | None) -> tuple[Text, list[Spot]] | None:

@@ -1,12 +1,6 @@
 """One private run of a changed program, held against the original in eager."""
 
-import contextlib
-import io
-import itertools
-import math
-import re
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -21,14 +15,16 @@ from jitlab.core.report import Finding, Report
 from jitlab.core.report.experiments import Tally
 from jitlab.core.report.report import families
 from jitlab.core.targets.explain_exceptions import explain_late
+from jitlab.core.torch_api import operator_log
 from jitlab.core.torch_api.compiled_calls import CompileCounter, cache_lookups
 from jitlab.core.torch_api.settings import patched
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.fix.change import Change
+from jitlab.experiments.fix.eager_work import eager_work
+from jitlab.experiments.fix.printed import NUMBER, printing, unlike_lines
 from jitlab.experiments.fix.programs import Program
 
-_NUMBER = re.compile(r"(-?\d+\.\d*(?:e[-+]?\d+)?)")
 _NOT_PROBLEMS = ("capture-incomplete",)
 _NEEDLESS_RECOMPILES = ("new-size", "tied-sizes", "learning-rate")
 _TIMING_S = 0.05
@@ -44,7 +40,10 @@ class Run:
     """The causes that call for a fix, the gravest first."""
     fault: str
     """How it differs from the original in eager. It is empty if it does not."""
-    time_s: float | None
+    time_s: float | None = None
+    compiled_share: float | None = None
+    is_quick: bool = False
+    """It made no kernels, so it has yet to be run with the program's own backend."""
 
     def tally(self) -> Tally:
         report, sizes = self.report, dict[object, int]()
@@ -55,9 +54,8 @@ class Run:
             sizes[graph.frame] = max(size, sizes.get(graph.frame, 0))
         breaks = sum(not is_deliberate(found) for found in report.breaks)
         codes = [finding.code for finding in self.problems.values()]
-        return Tally(
-            len(graphs), breaks, len(report.recompiles), sum(sizes.values()), codes, self.time_s
-        )
+        counts = len(graphs), breaks, len(report.recompiles), sum(sizes.values())
+        return Tally(*counts, codes, self.time_s, self.compiled_share)
 
 
 class Runner:
@@ -70,7 +68,7 @@ class Runner:
         for call in program.calls():
             program.turn_to(call, trial)
             trial.survey_again()
-            with _printing() as printed:
+            with printing() as printed:
                 comparer = RunComparer(trial, backward=True)
             if error := comparer.eager.error:
                 errors.append(error)
@@ -90,20 +88,21 @@ class Runner:
             with torch.compiler.set_stance("eager_on_recompile"), cache_lookups() as hits:
                 observed = self._observe(written)
             if hits and all(hits) and not self._fault(observed, Change()):
-                return Run(Change(), report, {}, "", None)
+                return Run(Change(), report, {}, "")
         return self.run(Change())
 
-    def run(self, change: Change) -> Run:
+    def run(self, change: Change, quick: bool = False) -> Run:
         # Inductor has a generator of its own, whose numbers could not be compared.
         is_random = any(each.comparer.random for each in self._originals)
         chance = {"torch._inductor.config.fallback_random": True} if is_random else {}
-        with patched(chance), self.program.compiled(change) as (variant, journals):
+        with patched(chance), self.program.compiled(change, quick) as (variant, journals):
             observed = self._observe(variant)
             error = observed[-1][0].error or observed[-1][0].backward_error
             if error:
                 explain_late(error)
             report = report_of(journals)
             time_s = None if error else self._time_s(variant)
+            share = None if time_s is None else self._compiled_share(variant)
         fault = "" if change.alters and not error else self._fault(observed, change)
         problems = _problems(report)
         if fault and not error and numpy_draw(report):
@@ -111,14 +110,14 @@ class Runner:
         elif fault and not any(finding.severity == "error" for finding in problems.values()):
             code = "compile-error" if error else "mismatch"
             problems = {(code, "", ""): Finding(code, "error", fault)} | problems
-        return Run(change, report, problems, fault, time_s)
+        return Run(change, report, problems, fault, time_s, share, quick)
 
     def _observe(self, variant: Variant) -> list[tuple[Observation, str]]:
         """What each call gives and prints, up to the first that raises."""
         observed = []
         for original in self._originals:
             self.program.turn_to(original.call, self.trial)
-            with _printing() as printed:
+            with printing() as printed:
                 seen = original.comparer.observe(variant)
             observed.append((seen, printed.getvalue()))
             if seen.error or seen.backward_error:
@@ -134,6 +133,20 @@ class Runner:
             if fault:
                 return f"{fault} That is in {original.call}." if self._originals[1:] else fault
         return ""
+
+    def _compiled_share(self, variant: Variant) -> float | None:
+        if self.trial.runs_backward or self.program.is_export or not operator_log.can_start():
+            return None
+        whole, left = map(self._eager_work, (self.program.subject.eager, variant))
+        return max(0.0, 1 - left / whole) if whole else None
+
+    def _eager_work(self, variant: Variant) -> float:
+        args, kwargs = self.trial.arguments.fresh()
+        try:
+            with variant.stance(), silence():
+                return eager_work(lambda: variant.fn(*args, **kwargs))
+        finally:
+            self.trial.state.restore()
 
     def _time_s(self, variant: Variant) -> float | None:
         """The time of the last call, unless it fails or compiles when it is repeated."""
@@ -166,7 +179,7 @@ class _Original:
             return f"It raises {first_line(error)}"
         verdicts = self.comparer.verdicts(seen)
         verdicts.pop(GENERATORS, None)  # Inductor drops a draw that nothing uses.
-        # A rewritten branch gives a copy of what the original handed through, and says so.
+        # An edit that gives a copy of what the original handed through is still worth offering.
         judged = [v for v in verdicts.values() if not (is_edited and v.aspect == "aliasing")]
         wrong = [each.text for each in judged if each.agreement == "different"]
         outputs = [each for each in judged if each.aspect == "output"]
@@ -175,36 +188,15 @@ class _Original:
         return "".join(wrong[:1])
 
     def printed_difference(self, printed: str) -> str:
-        if not (differing := list(_unlike_lines(self.printed, printed))):
+        if not (differing := list(unlike_lines(self.printed, printed))):
             return ""
-        with _printing() as again:
+        with printing() as again:
             self.comparer.observe(self.comparer.trial.subject.eager)
-        unsteady = {number for number, _, _ in _unlike_lines(self.printed, again.getvalue())}
+        unsteady = {number for number, _, _ in unlike_lines(self.printed, again.getvalue())}
         for number, eager, compiled in differing:
-            if number not in unsteady or _NUMBER.sub("", eager) != _NUMBER.sub("", compiled):
+            if number not in unsteady or NUMBER.sub("", eager) != NUMBER.sub("", compiled):
                 return f"It prints {compiled[:60]!r} where eager prints {eager[:60]!r}."
         return ""
-
-
-@contextlib.contextmanager
-def _printing() -> Iterator[io.StringIO]:
-    with silence(), contextlib.redirect_stdout(io.StringIO()) as printed:
-        yield printed
-
-
-def _unlike_lines(first: str, second: str) -> Iterator[tuple[int, str, str]]:
-    """The lines that differ by more than rounding and the names of autograd nodes."""
-    texts = (re.sub(r"grad_fn=<\w+>", "grad_fn", each).splitlines() for each in (first, second))
-    for number, lines in enumerate(itertools.zip_longest(*texts, fillvalue="")):
-        left, right = (_NUMBER.split(line.replace(" ", "")) for line in lines)
-        if left[::2] != right[::2] or not all(map(_is_near, left[1::2], right[1::2])):
-            yield number, lines[0], lines[1]
-
-
-def _is_near(left: str, right: str) -> bool:
-    decimals = max(len(each.partition(".")[2]) for each in (left, right))
-    last_digit = 0 if "e" in left or not decimals else 1.5 * 10**-decimals
-    return math.isclose(float(left), float(right), rel_tol=2e-4, abs_tol=max(last_digit, 1e-6))
 
 
 def _problems(report: Report) -> dict[ProblemKey, Finding]:

@@ -43,8 +43,7 @@ def _trace_rnn(seen: Seen) -> Iterator[Remedy]:
         for each in layers
     ):
         values["torch.backends.mkldnn.enabled"] = "False"
-    alters = "Convolutions on the CPU then go without oneDNN too." if len(values) > 1 else ""
-    yield setting(values, ", to have it unrolled over the sequence", alters)
+    yield setting(values, ", to have it unrolled over the sequence")
     yield Remedy("For long sequences, leave it uncompiled and compile the layers around it.")
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from jitlab.core.report import Report
 from jitlab.core.source import syntax
 from jitlab.core.source.edits import Splice, Text, indented
+from jitlab.experiments.fix import traced_bodies
 from jitlab.experiments.fix.change import Candidate, Declined, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
@@ -21,7 +22,6 @@ from jitlab.experiments.fix.rewrites.conditions import (
     is_scalar,
     predicate,
     tests_at,
-    traced_bodies_differ,
 )
 
 _WHERE, _COND = "Use `torch.where`", "Use `torch.cond`"
@@ -83,9 +83,9 @@ def _branches(problem: Problem, what: str) -> Iterator[_Branch]:
         if isinstance(node, ast.IfExp):
             sides = [ast.Return(node.body)], [ast.Return(node.orelse)]
             branch = _Branch(text, spot, test, sides, [], None)  # type: ignore[arg-type]
-        elif _returns(node.body) and not gate:
+        elif names.always_returns(node.body) and not gate:
             rest = [] if node.orelse else names.siblings(spot)[1]
-            if not _returns(node.orelse or rest):
+            if not names.always_returns(node.orelse or rest):
                 raise Declined(what, "One side returns, and the other goes on.")
             branch = _Branch(
                 text, spot, test, (node.body, node.orelse or rest), [node, *rest], None
@@ -109,13 +109,6 @@ def _gated(node: ast.If | ast.IfExp, problem: Problem, text: Text) -> tuple[str,
                 for each in first
             ), predicate(last, text)
     return "", predicate(test, text)
-
-
-def _returns(statements: Sequence[ast.stmt]) -> bool:
-    last = statements[-1] if statements else None
-    if isinstance(last, ast.If):
-        return _returns(last.body) and _returns(last.orelse)
-    return isinstance(last, ast.Return) and last.value is not None
 
 
 def _require_safe(branch: _Branch, what: str) -> None:
@@ -218,7 +211,7 @@ def cond(problem: Problem) -> Iterator[Candidate]:
             )
         else:
             splice = _with_functions(branch)
-        yield Candidate(_COND, edit(text, [splice]), alters_if=traced_bodies_differ)
+        yield Candidate(_COND, edit(text, [splice]), alters_if=traced_bodies.difference)
 
 
 def _own(value: ast.expr, text: Text) -> str:
@@ -273,7 +266,9 @@ def cond_over_the_rest(problem: Problem) -> Iterator[Candidate]:
             and any(isinstance(v, ast.Constant) for v in values)
         )
         statement = spot.node
-        if not (values and picks and _returns(rest) and isinstance(statement, ast.stmt)):
+        if not (
+            values and picks and names.always_returns(rest) and isinstance(statement, ast.stmt)
+        ):
             return
         if obstacle := names.obstacle(rest, spot, text, returns=True):
             raise Declined(
@@ -286,4 +281,4 @@ def cond_over_the_rest(problem: Problem) -> Iterator[Candidate]:
         new += f"{indented(names.out_of_place(rest, text))}\n\n"
         new += f"return torch.cond({branch.test}, {', '.join(calls)})"
         splice = text.instead_of_block([statement, *rest], new)
-        yield Candidate(_COND, edit(text, [splice]), alters_if=traced_bodies_differ)
+        yield Candidate(_COND, edit(text, [splice]), alters_if=traced_bodies.difference)

@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Iterator
 
-from jitlab.core.report import Report
 from jitlab.core.source.edits import Text
 from jitlab.core.source.syntax import Spot
 from jitlab.experiments.fix.problem import Problem
@@ -90,13 +89,3 @@ def is_scalar(node: ast.expr, scope: ast.AST) -> bool:
                 only and name not in names.read(only.value) and is_scalar(only.value, scope)
             )
     return False
-
-
-def traced_bodies_differ(report: Report) -> str:
-    """How a later call can tell `torch.cond` or `torch.while_loop` from the Python that it was."""
-    if any(graph.export for graph in report.graphs):
-        return ""  # An exported program has no backward, and is never traced again.
-    return (
-        "Both sides are traced for every call, so a call that the test guarded may raise, and the "
-        "side that is not taken gives gradients of zero, which can become NaN."
-    )

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from jitlab.core.source.edits import Text, indented
 from jitlab.core.source.syntax import Spot
+from jitlab.experiments.fix import traced_bodies
 from jitlab.experiments.fix.change import Candidate, Declined, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
 from jitlab.experiments.fix.rewrites.conditions import (
     predicate,
     tests_at,
-    traced_bodies_differ,
 )
 
 _WHAT = "Use `torch.while_loop`"
@@ -31,11 +31,11 @@ def while_loop(problem: Problem) -> Iterator[Candidate]:
             raise Declined(_WHAT, f"Its body would run only as a part of a graph, and {obstacle}")
         new = _rewritten(text, spot, loop, body, exit_)
         splices = [text.instead_of_block([loop], new)]
-        yield Candidate(_WHAT, edit(text, splices), alters_if=traced_bodies_differ)
+        yield Candidate(_WHAT, edit(text, splices), alters_if=traced_bodies.difference)
         # Its backward reads the number of steps from a tensor.
         change = edit(text, splices, options={"settings": {"capture_scalar_outputs": True}})
         yield Candidate(
-            f"{_WHAT}, with `capture_scalar_outputs`", change, alters_if=traced_bodies_differ
+            f"{_WHAT}, with `capture_scalar_outputs`", change, alters_if=traced_bodies.difference
         )
 
 

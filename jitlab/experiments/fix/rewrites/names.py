@@ -46,14 +46,32 @@ def always_bound(statements: Sequence[ast.stmt]) -> set[str]:
     return found
 
 
-def read_first(statements: Sequence[ast.stmt]) -> set[str]:
+def read_first(statements: Sequence[ast.AST]) -> set[str]:
     """The names that the statements may read before they have bound them."""
-    return {
-        name
-        for index, each in enumerate(statements)
-        for name in read(each)
-        if name not in always_bound(statements[:index])
-    }
+    found: set[str] = set()
+    known: set[str] = set()
+    for each in statements:
+        found |= _read_first(each) - known
+        known |= always_bound([each]) if isinstance(each, ast.stmt) else set()
+    return found
+
+
+def _read_first(node: ast.AST) -> set[str]:
+    match node:
+        case ast.If(test, body, orelse) | ast.While(test, body, orelse):
+            return _read_first(test) | read_first(body) | read_first(orelse)
+        case ast.For(target, items, body, orelse):
+            return _read_first(items) | read_first(body) - set(bound(target)) | read_first(orelse)
+        case ast.With(items, body):
+            return read_first(items) | read_first(body) - set(bound(*items))
+        case ast.Name(name, ast.Load()):
+            return {name}
+        case ast.AugAssign(ast.Name(name), _, value):
+            return {name} | _read_first(value)
+    inside = set[str]().union(*map(_read_first, ast.iter_child_nodes(node)))
+    if loops := getattr(node, "generators", None):
+        return inside - set(bound(*(each.target for each in loops))) | _read_first(loops[0].iter)
+    return inside - parameters(node) if isinstance(node, ast.Lambda) else inside
 
 
 def siblings(spot: Spot) -> tuple[list[ast.stmt], list[ast.stmt]]:
@@ -81,28 +99,38 @@ def bound_before(spot: Spot) -> set[str]:
     return found
 
 
-def _of_later_values(spot: Spot) -> Iterator[ast.Name]:
-    """The uses of a name that an assignment below `spot`, in their own block, has given a value."""
-    end = getattr(spot.node, "end_lineno", 0)
-    blocks = (getattr(n, field, None) for n in ast.walk(spot.scope) for field in ("body", "orelse"))
-    for block in (each for each in blocks if isinstance(each, list)):
-        rebound: set[str] = set()
-        for each in block:
-            yield from (n for n in ast.walk(each) if isinstance(n, ast.Name) and n.id in rebound)
-            if isinstance(each, ast.Assign) and each.lineno > end:
-                rebound |= {target.id for target in each.targets if isinstance(target, ast.Name)}
-
-
 def read_after(spot: Spot) -> set[str]:
-    """The names that may be read once `spot` has run, in a later step of a loop too."""
-    inside = {id(each) for each in (*ast.walk(spot.node), *_of_later_values(spot))}
-    last = min((loop.lineno for loop in spot.loops), default=getattr(spot.node, "lineno", 0))
-    later = (n for n in ast.walk(spot.scope) if id(n) not in inside and _reads(n))
-    names = (n.target if isinstance(n, ast.AugAssign) else n for n in later)
-    found = {n.id for n in names if isinstance(n, ast.Name) and n.lineno >= last}
-    if spot.loops and isinstance(spot.node, ast.stmt):
-        found |= read_first([spot.node]) & bound_before(spot)
-    return found
+    """The names whose value may be read once `spot` has run, in a later step of a loop too."""
+    found: set[str] = set()
+    rebound: set[str] = set()
+    for depth, node in enumerate([spot.node, *spot.within_function]):
+        if depth and isinstance(node, ast.For | ast.While):
+            again = read_first([node]) if isinstance(node, ast.While) else _in_next_step(node)
+            # A `break` or a `continue` may have passed over what rebinds a name.
+            rebound = set() if _has_jump(node) else rebound
+            found |= again - rebound
+        elif depth and isinstance(node, ast.Try):
+            found |= read_first([*node.handlers, *node.orelse, *node.finalbody])
+        rest = siblings(Spot(node, spot.ancestors[depth:]))[1]
+        found |= read_first(rest) - rebound
+        rebound |= always_bound(rest)
+    inner = (n for n in ast.walk(spot.scope) if isinstance(n, ast.Lambda | ast.FunctionDef))
+    return found.union(*(_read_first(each) for each in inner if each is not spot.scope))
+
+
+def _in_next_step(loop: ast.For) -> set[str]:
+    return read_first(loop.body) - set(bound(loop.target)) | read_first(loop.orelse)
+
+
+def _has_jump(node: ast.AST) -> bool:
+    return any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node))
+
+
+def always_returns(statements: Sequence[ast.stmt]) -> bool:
+    last = statements[-1] if statements else None
+    if isinstance(last, ast.If):
+        return always_returns(last.body) and always_returns(last.orelse)
+    return isinstance(last, ast.Return) and last.value is not None
 
 
 def is_new_tensor(value: ast.expr) -> bool:

@@ -29,7 +29,7 @@ def dropped(problem: Problem) -> Iterator[Candidate]:
         mask = _mask_of(node.test, text, wants_none=skips)
         work = names.siblings(spot)[1] if skips else node.body
         if mask and work and all(_is_idle_without(mask, each, text) for each in work):
-            yield Candidate("Drop the shortcut", edit(text, [splice]), alters_if=lambda _: _ALWAYS)
+            yield Candidate("Drop the shortcut", edit(text, [splice]), inexact=_ALWAYS)
         elif work and (
             problem.cause.kind == "empty-shortcut" or (mask and f"[{mask}]" in text.block(work))
         ):

@@ -1,0 +1,174 @@
+"""Looks for a call that tells a changed program from the original."""
+
+import contextlib
+import dis
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jitlab.core.errors import first_line
+from jitlab.core.measure.correctness.compare_runs import RunComparer
+from jitlab.core.measure.correctness.run_once import GENERATORS, Observation
+from jitlab.core.source.locations import is_jitlab, is_torch
+from jitlab.core.torch_api.settings import patched
+from jitlab.core.trials.effects.guard import EffectError
+from jitlab.core.trials.subject import Variant
+from jitlab.core.trials.trial import Trial, silence
+from jitlab.experiments.fix.change import Change
+from jitlab.experiments.fix.made_up import Watch
+from jitlab.experiments.fix.printed import NUMBER, printing, unlike_lines
+from jitlab.experiments.fix.probes import GIVEN, Probe
+from jitlab.experiments.fix.programs import Program
+
+Differences = dict[object, str]
+"""For each thing that differs, words that go on from the probe's name."""
+
+_ROOM_FOR_PROBES = {"torch._dynamo.config.recompile_limit": 32}
+_UNTRIED = "Its effects are real, so it could not be tried on other inputs than the given ones."
+
+
+@dataclass
+class _Outcome:
+    """The part of a run that an `Observation` lacks."""
+
+    error: Exception | None = None
+    printed: str = ""
+
+
+class Attack:
+    """Probes are compiled with no kernels, which is far quicker and changes no meaning."""
+
+    def __init__(self, program: Program, trial: Trial) -> None:
+        self._program, self._trial = program, trial
+        self._outcome = _Outcome()
+
+    def difference(self, old: Change, new: Change, probes: Sequence[Probe]) -> str:
+        """One sentence on the first probe that tells `new` from `old`, if any does."""
+        program = self._program
+        is_edited = (old.texts, old.assignments) != (new.texts, new.assignments)
+        with silence(), program.changed(old, program.subject.eager) as original:
+            for call in program.unlike_calls():
+                program.turn_to(call, self._trial)
+                errors = self._errors(original, probes)
+                fit = [probe for probe, error in zip(probes, errors, strict=True) if not error]
+                if is_edited and isinstance(errors[-1], EffectError) and not fit[1:]:
+                    return _UNTRIED
+                told = self._in_eager(original, new, fit) if is_edited else ""
+                if told := told or self._in_compiled(original, old, new, fit):
+                    return told
+        return ""
+
+    def _errors(self, original: Variant, probes: Sequence[Probe]) -> list[Exception | None]:
+        """A probe is of no use if the original fails in it, unless it means to raise there."""
+        watch, errors = Watch(self._trial), list[Exception | None]()
+        for probe in probes:
+            with self._probing(probe, watch.over_run):
+                try:
+                    self._trial.run(original)
+                finally:
+                    self._trial.state.restore()
+            error = self._outcome.error
+            errors.append(None if error and _is_deliberate(error) else error)
+        return errors
+
+    def _in_eager(self, original: Variant, new: Change, probes: list[Probe]) -> str:
+        with self._program.changed(new, self._program.subject.eager) as changed:
+            for probe in probes:
+                for words in self._differences(probe, original, changed).values():
+                    return f"{probe.name}, {words}"
+        return ""
+
+    def _in_compiled(self, original: Variant, old: Change, new: Change, probes: list[Probe]) -> str:
+        if self._program.is_export:
+            return ""
+        probes = [each for each in probes if each.in_compiled]
+        found = [each for each in self._all_compiled(original, new, probes) if each[1]]
+        # What differs with no change too is the compiler's doing.
+        before = self._all_compiled(original, old, [probe for probe, _ in found])
+        for (probe, now), (_, earlier) in zip(found, before, strict=True):
+            for key in (each for each in now if each not in earlier):
+                return f"{probe.name}, {now[key]}"
+        return ""
+
+    def _all_compiled(
+        self, original: Variant, change: Change, probes: list[Probe]
+    ) -> list[tuple[Probe, Differences]]:
+        if not probes:
+            return []
+        with patched(_ROOM_FOR_PROBES), self._program.compiled(change, quick=True) as (variant, _):
+            return [(each, self._differences(each, original, variant)) for each in probes]
+
+    def _differences(self, probe: Probe, original: Variant, changed: Variant) -> Differences:
+        with self._probing(probe):
+            comparer = RunComparer(self._trial, False, reference=original, float64_first=False)
+            first = self._outcome
+            seen = comparer.observe(replace(changed, eager=False))
+            second = self._outcome
+            if found := _unlike_errors(first.error, second.error):
+                return found
+            found = _unlike_values(comparer, seen)
+            if lines := [*unlike_lines(first.printed, second.printed)]:
+                comparer.observe(original)
+                if self._outcome.printed == first.printed:  # Otherwise it prints a time, say.
+                    found["printed"] = f"it prints {lines[0][2][:60]!r} for {lines[0][1][:60]!r}."
+        return found
+
+    @contextlib.contextmanager
+    def _probing(
+        self, probe: Probe, within: Callable[[], Any] = contextlib.nullcontext
+    ) -> Iterator[None]:
+        """A block in which each run of the program makes `probe`'s call."""
+
+        def around(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            outcome = self._outcome = _Outcome()
+            guard = contextlib.nullcontext() if probe is GIVEN else self._trial.effects_stopped()
+            with printing() as printed:
+                try:
+                    with guard, within():
+                        return probe.call(self._trial, fn, args, kwargs)
+                except Exception as error:
+                    outcome.error = error
+                finally:
+                    outcome.printed = printed.getvalue()
+
+        plain, self._program.around = self._program.around, around
+        try:
+            yield
+        finally:
+            self._program.around = plain
+
+
+def _is_deliberate(error: Exception) -> bool:
+    """Whether a `raise` or an `assert` outside torch and jitlab has raised it."""
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    is_own = not (is_torch(code.co_filename) or is_jitlab(code.co_filename))
+    return is_own and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _unlike_errors(first: Exception | None, second: Exception | None) -> Differences:
+    if second and not first:
+        return {"error": f"it raises, and the original does not: {first_line(second)}"}
+    if first and not second:
+        return {"error": f"it does not raise {first_line(first)}"}
+    said = [(type(each), NUMBER.sub("", first_line(each))) for each in (first, second) if each]
+    if first and second and said[0] != said[1]:
+        return {"error": f"it raises {first_line(second)}, and not {first_line(first)}"}
+    return {}
+
+
+def _unlike_values(comparer: RunComparer, seen: Observation) -> Differences:
+    verdicts = comparer.verdicts(seen)
+    verdicts.pop(GENERATORS, None)  # The compiler drops a draw that nothing uses.
+    found: Differences = {}
+    for key, each in verdicts.items():
+        if each.agreement == "different":
+            # The probe's result is a dict of what the user would call each value.
+            text = re.sub(r"""result\[(['"])(.*?)\1\]""", r"\2", each.text)
+            text = text.replace(" compiled", " with the change").replace("in eager", "without it")
+            found[key] = text[0].lower() + text[1:]
+    return found

@@ -1,0 +1,149 @@
+"""Calls that the user has not made, with which a change is attacked before it is kept."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from jitlab.core.measure.correctness.run_once import cotangent, differentiable
+from jitlab.core.torch_api.tensor_internals import has_plain_storage, tree_leaves, tree_map_only
+from jitlab.core.trials.trial import Trial
+from jitlab.experiments.fix.made_up import OTHER_VALUES
+
+Mode = Callable[[Trial], contextlib.AbstractContextManager[Any]]
+_MOST_ALONE = 3
+"""So many arguments are also varied one at a time."""
+
+
+class Probe(NamedTuple):
+    name: str
+    """It begins a sentence."""
+    value: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """What becomes of each tensor among the arguments."""
+    only: int | None = None
+    """The one tensor that `value` is for."""
+    rows: Callable[[int], list[int]] | None = None
+    """Which rows are taken of each argument that is as long as the first."""
+    mode: Mode = lambda trial: contextlib.nullcontext()
+    other_numbers: bool = False
+    all_trained: bool = False
+    in_compiled: bool = True
+    """Whether it is worth a compile of its own. An edit gets every probe in eager."""
+
+    def call(self, trial: Trial, fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+        """All that the varied call gives, by name. An absent gradient is None, and not zeros."""
+        given = list({id(t): t for t in tree_leaves((args, kwargs)) if _is_data(t)}.values())
+        length = next((len(each) for each in given if each.dim()), None)
+        made = {id(each): self._argument(n, each, length) for n, each in enumerate(given)}
+        if self.value and not given:
+            self._vary_state(trial)
+        args, kwargs = tree_map_only(torch.Tensor, lambda t: made.get(id(t), t), (args, kwargs))
+        if self.other_numbers:
+            args, kwargs = tree_map_only(float, lambda each: each * 0.75, (args, kwargs))
+            for attributes, name in _numbers(trial):
+                attributes[name] *= 0.75
+        found: dict[str, Any] = {f"argument {n}": each for n, each in enumerate(made.values(), 1)}
+        leaves = {name: each for name, each in found.items() if each.requires_grad}
+        for name, held in trial.state.tensors:
+            is_parameter = isinstance(held, torch.nn.Parameter) and held.is_floating_point()
+            if held.is_leaf and (held.requires_grad or (self.all_trained and is_parameter)):
+                leaves[name] = held.requires_grad_()
+        with self.mode(trial):
+            found["result"] = result = fn(*args, **kwargs)
+        roots = differentiable(result, trial.state.objects)
+        found |= {f"{name}.requires_grad": True for name in roots}
+        if roots and leaves and not trial.runs_backward:
+            sent = [cotangent(name, root) for name, root in roots.items()]
+            with trial.backward_autocast():
+                gradients = trial.backward([*roots.values()], [*leaves.values()], sent)
+            found |= {f"grad({name})": each for name, each in zip(leaves, gradients, strict=True)}
+        return found
+
+    def _argument(self, number: int, tensor: torch.Tensor, length: int | None) -> torch.Tensor:
+        with torch.inference_mode(False), torch.enable_grad():
+            new = tensor.detach().clone()
+            if self.rows and tensor.dim() and len(tensor) == length:
+                new = new[self.rows(length or 0)]
+            if self.value and self.only in (None, number):
+                new = self.value(new)
+            if not new.is_floating_point():
+                return new
+            new.requires_grad_(tensor.requires_grad or self.all_trained)
+            # Code may write to an argument that is computed, and not to a leaf.
+            return new if tensor.is_leaf and not self.all_trained else new.clone()
+
+    def _vary_state(self, trial: Trial) -> None:
+        """A statement has no arguments, and finds its inputs among the variables."""
+        for name, tensor in trial.state.tensors:
+            if self.value and _is_data(tensor) and name not in trial.state.buffers:
+                tensor.data = self.value(tensor.detach().clone())
+
+
+def _is_data(value: Any) -> bool:
+    return type(value) is torch.Tensor and has_plain_storage(value)
+
+
+def _modules(trial: Trial) -> Iterator[torch.nn.Module]:
+    reached = (value for _, value in trial.state.objects.values())
+    return (each for each in reached if issubclass(type(each), torch.nn.Module))
+
+
+def _numbers(trial: Trial) -> Iterator[tuple[dict[str, Any], str]]:
+    for attributes in map(vars, _modules(trial)):
+        yield from ((attributes, name) for name, each in attributes.items() if type(each) is float)
+
+
+def _other_phase(trial: Trial) -> contextlib.AbstractContextManager[Any]:
+    """Evaluation with no gradients in the place of training, or the other way round."""
+    was_training = any(each.training for each in _modules(trial))
+    for module in _modules(trial):
+        module.training = not was_training
+    return torch.no_grad() if torch.is_grad_enabled() else torch.enable_grad()
+
+
+def _autocast(trial: Trial) -> contextlib.AbstractContextManager[Any]:
+    device = trial.device.type
+    return torch.autocast(device, torch.bfloat16, not torch.is_autocast_enabled(device))
+
+
+def _double(trial: Trial) -> contextlib.AbstractContextManager[Any]:
+    for _, tensor in trial.state.tensors:
+        if tensor.dtype == torch.float32 and tensor.is_leaf and has_plain_storage(tensor):
+            tensor.data, tensor.grad = tensor.data.double(), None
+    return contextlib.nullcontext()
+
+
+def _cast(dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+GIVEN = Probe("In the given call")
+OF_VALUES = [GIVEN, *(Probe(f"For {name}", value) for name, value in OTHER_VALUES.items())]
+"""These can use the given call's graphs."""
+OTHER_PHASE = Probe("With training and gradients switched over", mode=_other_phase)
+EMPTY = Probe("For an empty batch", rows=lambda length: [])
+ALL_TRAINED = Probe(
+    "If all arguments and parameters require grad", all_trained=True, in_compiled=False
+)
+_OF_FORMS = [
+    OTHER_PHASE,
+    Probe("For a larger batch", rows=lambda length: [*range(length), *range(length)[::-1]]),
+    EMPTY,
+    Probe("For a batch of one", rows=lambda length: [0][:length], in_compiled=False),
+    Probe("With autocast switched over", mode=_autocast),
+    Probe("In float64", _cast(torch.float64), mode=_double, in_compiled=False),
+    Probe("For integers", _cast(torch.int64), in_compiled=False),
+    ALL_TRAINED,
+]
+
+
+def all_probes(tensors: int, has_traced_bodies: bool) -> Iterator[Probe]:
+    """Those for a call with so many `tensors` among its arguments."""
+    yield from OF_VALUES
+    for number in range(min(tensors, _MOST_ALONE) if tensors > 1 else 0):
+        for name in ("other values", "zeros"):
+            yield Probe(f"For {name} in argument {number + 1}", OTHER_VALUES[name], number)
+    if has_traced_bodies:  # A float that changes becomes a symbol, which such a body may refuse.
+        yield Probe("When a Python float changes", other_numbers=True)
+    yield from _OF_FORMS

@@ -1,0 +1,1 @@
+"""Moves any lines out of Dynamo's sight: into a constant, or into an operator of their own."""

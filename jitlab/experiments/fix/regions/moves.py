@@ -1,0 +1,202 @@
+"""The two moves that need to know nothing of what a line does."""
+
+import ast
+import builtins
+import dis
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitlab.core.measure.correctness.compare_values import differs
+from jitlab.core.report import Location
+from jitlab.core.source.edits import Text
+from jitlab.core.source.syntax import Spot
+from jitlab.core.torch_api.tensor_internals import has_plain_storage
+from jitlab.core.trials.state.reach import Reach
+from jitlab.core.trials.state.snapshot import Snapshot
+from jitlab.experiments.fix.change import Candidate, Change, Declined
+from jitlab.experiments.fix.printed import printing
+from jitlab.experiments.fix.problem import Problem
+from jitlab.experiments.fix.regions import declaration
+from jitlab.experiments.fix.regions.helper import Helper, Unfit, is_plain, leaves
+from jitlab.experiments.fix.regions.region import (
+    Region,
+    expressions_in,
+    statement_at,
+    statements_around,
+)
+from jitlab.experiments.fix.regions.samples import Sampler
+from jitlab.experiments.fix.regions.visits import Visits, visited
+from jitlab.experiments.fix.rewrites.conditions import tests_at
+
+_MOST_FRAMES, _MOST_CANDIDATES, _MOST_SAMPLED = 3, 2, 24
+_WIDTH = 50
+_PURE = ("math", "cmath", "numpy", "scipy", "torch", "itertools", "functools", "operator", "re",
+         "fractions", "statistics", "bisect", "copy", "collections", "builtins")  # fmt: skip
+"""The packages whose functions read nothing but their arguments and a random generator."""
+_OF_THE_WORLD = (open, input, id, __import__, globals, eval, exec)
+_READ_FILES = ("load", "loadtxt", "loadmat", "genfromtxt", "fromfile", "from_file")
+_IMPURE = "It is computed once for each graph, so a later change to what it reads goes unseen."
+
+
+def made_constant(problem: Problem) -> Iterator[Candidate]:
+    """An expression that reads no tensor's data, at the line at fault or one that leads to it."""
+    if problem.found_break is None and not problem.cause.fullgraph:
+        return
+    places = [problem.finding.culprit, *(each.location for each in problem.cause.excerpts[1:])]
+    for text, statement in _statements(problem, [*places, *_callers(problem)[:1]]):
+        with _visited(problem, text, statement) as visits:
+            regions = [*expressions_in(text, statement), *statements_around(text, statement)[:6]]
+            found = [*itertools.islice(_each(_constant, regions, visits, problem, []), 1)]
+        yield from found
+
+
+def contained(problem: Problem) -> Iterator[Candidate]:
+    """The fewest lines around the one at fault, in its own function or else in a caller."""
+    if problem.finding.code not in ("graph-break", "compile-error"):
+        return
+    reasons: list[str] = []
+    places = [problem.finding.culprit, *_callers(problem)]
+    for text, statement in itertools.islice(_statements(problem, places), _MOST_FRAMES):
+        part = next((each.part for each in problem.cause.excerpts), None)
+        inner = [each for each in expressions_in(text, statement) if _holds(each, part)]
+        regions = [*reversed(inner), *statements_around(text, statement)]
+        with _visited(problem, text, statement) as visits:
+            made = _each(_operator, regions, visits, problem, reasons)
+            found = [*itertools.islice(made, _MOST_CANDIDATES)]
+        yield from found
+    if reasons:
+        raise Declined("Run the lines as one operator", reasons[0])
+
+
+def _callers(problem: Problem) -> list[Location | None]:
+    """The lines through which the one at fault was reached, the innermost first."""
+    found = problem.found_break
+    return [*reversed(found.stack if found else [])] or [problem.finding.location]
+
+
+def _statements(problem: Problem, places: list[Location | None]) -> Iterator[tuple[Text, Spot]]:
+    for file, line in dict.fromkeys((each.file, each.line) for each in places if each):
+        if (text := problem.text_of(file)) and (statement := statement_at(text, line)):
+            yield text, statement
+
+
+def _visited(problem: Problem, text: Text, statement: Spot) -> Any:
+    assert isinstance(statement.scope, ast.FunctionDef)
+    return visited(problem, text, statement.scope)
+
+
+def _holds(region: Region, part: str | None) -> bool:
+    """Whether it has the expression at fault, and is less than a whole statement."""
+    is_whole = getattr(region.statement, "value", None) is region.nodes[0]
+    is_test = getattr(region.statement, "test", None) is region.nodes[0]
+    is_alone = is_whole and isinstance(region.statement, ast.Expr)
+    return not (is_alone or is_test) and part in [*map(ast.unparse, ast.walk(region.nodes[0]))]
+
+
+def _each(
+    move: Callable[[Region, Visits, Problem], Candidate],
+    regions: list[Region],
+    visits: Visits,
+    problem: Problem,
+    reasons: list[str],
+) -> Iterator[Candidate]:
+    for region in [each for each in regions if visits[each.statement.lineno]][:_MOST_SAMPLED]:
+        try:
+            yield move(region, visits, problem)
+        except Unfit as unfit:
+            reasons.append(str(unfit))
+
+
+def _quoted(region: Region) -> str:
+    code = ast.unparse(region.nodes[0]).partition("\n")[0]
+    code = f"`{code}`" if len(code) <= _WIDTH else f"`{code[:_WIDTH]}...`"
+    return code if region.lines == 1 else f"the {region.lines} lines from {code} on"
+
+
+def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
+    trial = problem.runner.trial
+
+    def is_lasting(value: object) -> bool:
+        is_array = isinstance(value, np.ndarray | torch.Tensor)
+        return id(value) in trial.state.objects and hasattr(value, "__weakref__") and not is_array
+
+    helper = Helper(region, visits[region.statement.lineno], is_lasting, _test_of(region, problem))
+    sampler = Sampler(helper, trial)
+    samples = sampler.real()
+    declaration.decorator([*helper.arguments], samples)  # It raises before more is sampled.
+    samples += sampler.made_up()
+    text = helper.written(declaration.decorator([*helper.arguments], samples))
+    return Candidate(
+        f"Run {_quoted(region)} as one operator within the graph",
+        Change({text.file: text}),
+        inexact=declaration.unsteady_gradient([*helper.arguments], samples),
+    )
+
+
+def _test_of(region: Region, problem: Problem) -> str:
+    """The tensor on which the region's first statement branches. That can stay compiled."""
+    for _, spot in tests_at(problem):
+        if spot.node is region.nodes[0] and isinstance(spot.node, ast.If | ast.Assert):
+            test = spot.node.test
+            while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+                test = test.operand
+            is_branch = problem.cause.kind in ("branch", "value-check", "random-branch")
+            if is_branch and not any(isinstance(n, ast.BoolOp | ast.IfExp) for n in ast.walk(test)):
+                return ast.unparse(test)
+    return ""
+
+
+def _constant(region: Region, visits: Visits, problem: Problem) -> Candidate:
+    helper = Helper(region, visits[region.statement.lineno], None)
+    compute, args = helper.function(), helper.given(helper.visits[0])
+    state = Snapshot(Reach([(helper.name, compute), ("the arguments", args)]))
+    try:
+        with problem.runner.trial.effects_stopped(), printing() as printed:
+            first, second = ([*leaves(compute(*args))] for _ in range(2))
+        acts = printed.getvalue() or state.changes() or any(s.changed() for s in state.streams)
+    except Exception as error:
+        raise Unfit("It cannot be computed on its own.") from error
+    finally:
+        state.restore()
+    if acts or first == [None] or not all(map(_is_constant, first)):
+        raise Unfit("It does more than compute a plain value.")
+    if len(first) != len(second) or any(map(differs, first, second)):
+        raise Unfit("It gives another value each time.")
+    text = helper.written("jitlab.repairs.constant")
+    inexact = "" if _is_pure(compute, set()) else _IMPURE
+    what = f"Compute {_quoted(region)} while tracing"
+    return Candidate(what, Change({text.file: text}), inexact=inexact)
+
+
+def _is_constant(value: Any) -> bool:
+    if has_plain_storage(value):
+        return not value.requires_grad
+    return is_plain(value) or isinstance(value, np.number | np.bool_)
+
+
+def _is_pure(value: Any, seen: set[int]) -> bool:
+    """Whether all that it can read, besides its arguments, is code that reads nothing else."""
+    if any(value is each for each in _OF_THE_WORLD):
+        return False
+    is_module = isinstance(value, types.ModuleType)
+    owner = value if hasattr(value, "__module__") else type(value)
+    home = value.__name__ if is_module else str(owner.__module__)
+    if home.partition(".")[0] in _PURE and (is_module or callable(value)):
+        return True
+    if not isinstance(value, types.FunctionType) or value.__closure__:
+        return False
+    if id(value) in seen:
+        return True
+    scope, codes = vars(builtins) | value.__globals__, [value.__code__]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    if any(name in _READ_FILES for code in codes for name in code.co_names):
+        return False
+    loads = (each for code in codes for each in dis.get_instructions(code))
+    read = {each.argval for each in loads if each.opname in ("LOAD_GLOBAL", "IMPORT_NAME")}
+    return all(name in scope and _is_pure(scope[name], seen | {id(value)}) for name in read)

@@ -1,0 +1,226 @@
+"""Runs a helper on its real arguments and on others, and notes the form of what it gives."""
+
+import ast
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from jitlab.core.errors import first_line
+from jitlab.core.torch_api.tensor_internals import has_plain_storage, tree_map_only, version
+from jitlab.core.trials.modes import Modes
+from jitlab.core.trials.state.pieces import TensorData
+from jitlab.core.trials.state.reach import Reach, autograd_nodes
+from jitlab.core.trials.state.snapshot import Snapshot
+from jitlab.core.trials.trial import Trial
+from jitlab.experiments.fix.made_up import OTHER_VALUES, Watch
+from jitlab.experiments.fix.regions.helper import Helper, Unfit, leaves
+from jitlab.repairs.containment import Lines, results_in
+from jitlab.repairs.operands import described
+
+Arguments = tuple[Any, ...]
+_MOST_TESTS = 8
+
+
+class Sample(NamedTuple):
+    args: Arguments
+    kinds: str
+    """What `described` says of `args`."""
+    result: Any
+    """Each tensor or float in it is a tensor."""
+    writes: set[int]
+    sources: dict[int | tuple[int], set[tuple[int, int]]]
+    """For each tensor of the result by its number, and for each argument by `(position,)`: the
+    tensors that it is differentiable in, each as an argument's position and a number within it."""
+
+
+class Sampler:
+    def __init__(self, helper: Helper, trial: Trial) -> None:
+        self._helper, self._trial, self._watch = helper, trial, Watch(trial)
+        self._lines = helper.function()
+        self._real = [(helper.given(each), each.modes) for each in helper.visits]
+        modules = [
+            (f"module {id(each)}", each) for args, _ in self._real for each in _modules(args)
+        ]
+        others = [
+            each for args, _ in self._real for each in leaves(args) if hasattr(each, "__dict__")
+        ]
+        held = [("an argument", each) for each in others if not isinstance(each, torch.Tensor)]
+        self._state = Snapshot(Reach([(helper.name, self._lines), *modules, *held]))
+
+    def real(self) -> list[Sample]:
+        try:
+            return [self._sample(self._lines, *each) for each in self._real]
+        except Unfit:
+            raise
+        except Exception as error:
+            raise Unfit(f"On their own, the lines raise {first_line(error)}") from error
+
+    def made_up(self) -> Iterator[Sample]:
+        """Each side of each test, and other values, sizes, numbers, flags and dtypes."""
+        args, modes = self._real[0]
+        for lines in (self._lines, *self._reversed()):
+            yield from self._tried(lines, args, modes)
+            for attempts in _other_forms(args):
+                # The first of these that the lines take is enough.
+                found = (each for other in attempts for each in self._tried(lines, other, modes))
+                yield from itertools.islice(found, 1)
+        for change in OTHER_VALUES.values():
+            yield from self._tried(self._lines, _changed(args, change), modes)
+        if _modules(args):
+            yield from self._tried(functools.partial(_in_other_phase, self._lines), args, modes)
+
+    def _reversed(self) -> Iterator[Lines]:
+        """The helper with one test reversed. Within a `while`, that might never end."""
+        for number in range(_MOST_TESTS):
+            tree = ast.parse(self._helper.definition())
+            spared = {n for w in ast.walk(tree) if isinstance(w, ast.While) for n in ast.walk(w)}
+            tests = [n for n in ast.walk(tree) if isinstance(n, ast.If | ast.IfExp)]
+            for node in [each for each in tests if each not in spared][number : number + 1]:
+                node.test = ast.UnaryOp(ast.Not(), node.test)
+                yield self._helper.function(tree.body[0].body)  # type: ignore[attr-defined]
+
+    def _tried(self, lines: Lines, args: Arguments, modes: Modes) -> list[Sample]:
+        try:
+            return [self._sample(lines, args, modes)]
+        except Unfit:
+            raise
+        except Exception:  # The operator would raise for these arguments as the lines do.
+            return []
+
+    def _sample(self, lines: Lines, args: Arguments, modes: Modes) -> Sample:
+        """All floats require grad if the lines take that, so as to show where gradients go."""
+        try:
+            return self._run(lines, args, modes, all_trained=True)
+        except RuntimeError:
+            return self._run(lines, args, modes, all_trained=False)
+
+    def _run(self, lines: Lines, args: Arguments, modes: Modes, all_trained: bool) -> Sample:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._state.restore)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(modes._replace(grad=True, inference=False).entered())
+            origins: dict[int, tuple[int, int]] = {}
+            own = tuple(_copied(each, n, origins, all_trained) for n, each in enumerate(args))
+            tensors = [[t for t in leaves(each) if isinstance(t, torch.Tensor)] for each in own]
+            before, members = [[*map(version, each)] for each in tensors], [*map(id, leaves(own))]
+            with self._trial.effects_stopped(), self._watch.over_run():
+                result = _as_tensors(lines(*own))
+            changed = [each for each in self._state.changes() if not isinstance(each, TensorData)]
+            if changed or members != [*map(id, leaves(own))]:
+                raise Unfit("They change a Python object, which a graph would not see.")
+            writes = {n for n, each in enumerate(tensors) if [*map(version, each)] != before[n]}
+            ends: dict[int | tuple[int], list[torch.Tensor]]
+            ends = {n: [each] for n, each in enumerate(results_in(result))}
+            ends |= {(n,): each for n, each in enumerate(tensors) if each}
+            sources = {key: _sources(each, origins) for key, each in ends.items()}
+            forms = tree_map_only(torch.Tensor, torch.Tensor.detach, result)
+            return Sample(args, described(own), forms, writes, sources)
+
+
+def _in_other_phase(lines: Lines, *args: Any) -> Any:
+    modules = {part: part.training for each in _modules(args) for part in each.modules()}
+    for module, is_training in modules.items():
+        module.training = not is_training
+    result = lines(*args)
+    for module, is_training in modules.items():
+        module.training = is_training
+    return result
+
+
+def _copied(value: Any, position: int, origins: dict[int, Any], all_trained: bool) -> Any:
+    """`origins` gets the place of each leaf that a gradient could reach, by its `id`."""
+    numbers = itertools.count()
+
+    def copy(part: Any) -> Any:
+        if isinstance(part, torch.nn.Module):
+            for each in part.parameters():
+                origins[id(each.requires_grad_(_trains(each)))] = position, next(numbers)
+        elif isinstance(part, torch.Tensor):
+            leaf = part.detach().clone().requires_grad_(_trains(part))
+            origins[id(leaf)] = position, next(numbers)
+            return leaf.clone()
+        elif type(part) in (tuple, list):
+            return type(part)(map(copy, part))
+        return {key: copy(each) for key, each in part.items()} if type(part) is dict else part
+
+    def _trains(tensor: torch.Tensor) -> bool:
+        return tensor.requires_grad or (all_trained and tensor.is_floating_point())
+
+    return copy(value)
+
+
+def _sources(ends: list[torch.Tensor], origins: dict[int, Any]) -> set[tuple[int, int]]:
+    reached = [*ends, *(n.variable for n in autograd_nodes(ends) if hasattr(n, "variable"))]
+    found = [each for each in reached if each.is_leaf and each.requires_grad]
+    return {origins[id(each)] for each in found if id(each) in origins}
+
+
+def _as_tensors(result: Any) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)(map(_as_tensors, result))
+    if isinstance(result, float | np.floating):
+        return torch.as_tensor(result, dtype=torch.float64 if isinstance(result, float) else None)
+    if result is None or has_plain_storage(result):
+        return result
+    raise Unfit(f"They give a {type(result).__name__}, and an operator gives only tensors.")
+
+
+def _modules(args: Arguments) -> list[torch.nn.Module]:
+    return [each for each in leaves(args) if isinstance(each, torch.nn.Module)]
+
+
+def _tensors(args: Arguments) -> list[torch.Tensor]:
+    return [each for each in leaves(args) if type(each) is torch.Tensor]
+
+
+def _changed(args: Arguments, change: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
+    made = {id(each): change(each.detach().clone()) for each in _tensors(args)}
+    return _with(args, made)
+
+
+def _with(args: Arguments, made: dict[int, torch.Tensor]) -> Arguments:
+    return tree_map_only(torch.Tensor, lambda each: made.get(id(each), each), args)  # type: ignore[no-any-return]
+
+
+def _other_forms(args: Arguments) -> Iterator[Iterator[Arguments]]:
+    """For each way in which the arguments could differ, some attempts to make them differ so."""
+    tensors = _tensors(args)
+    for grow in (lambda size: size + 1, lambda size: 3 * size):
+        for tensor in tensors:
+            yield from (_grown(args, tensor, dim, grow) for dim in range(tensor.dim()))
+        for n, each in enumerate(args):
+            if type(each) in (int, float, bool):
+                other = not each if type(each) is bool else grow(each)
+                yield iter([(*args[:n], other, *args[n + 1 :])])
+    for dtype in (torch.float64, torch.bfloat16) if not _modules(args) else ():
+        floats = (t for t in leaves(args) if isinstance(t, torch.Tensor) and t.is_floating_point())
+        yield iter([_with(args, {id(each): each.detach().to(dtype) for each in floats})])
+
+
+def _grown(
+    args: Arguments, tensor: torch.Tensor, dim: int, grow: Callable[[int], int]
+) -> Iterator[Arguments]:
+    """One size is larger: alone, and then with ever more of those that it may have to equal."""
+    size = tensor.shape[dim]
+    alike: list[Callable[[torch.Tensor, int], bool]] = [
+        lambda t, d: t is tensor and d == dim,
+        lambda t, d: d == dim,
+        lambda t, d: d - t.dim() == dim - tensor.dim(),
+        lambda t, d: True,
+    ]
+    for is_alike, with_ints in itertools.product(alike if size else (), (False, True)):
+        made = {}
+        for each in _tensors(args):
+            made[id(each)] = each.detach()
+            for d in (d for d, n in enumerate(each.shape) if n == size and is_alike(each, d)):
+                index = torch.arange(grow(size), device=each.device) % size
+                made[id(each)] = made[id(each)].index_select(d, index)
+        is_size = [with_ints and type(each) is int and each == size for each in args]
+        if any(is_size) or not with_ints:
+            pairs = zip(_with(args, made), is_size, strict=True)
+            yield tuple(grow(size) if is_grown else each for each, is_grown in pairs)

@@ -1,0 +1,119 @@
+"""The changes that a finding's remedies and torch's own messages describe."""
+
+import ast
+import importlib
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from jitlab.core.findings._breaks import record_of
+from jitlab.core.findings._breaks.record import Seen
+from jitlab.core.report import Remedy
+from jitlab.core.source.edits import Splice, Text
+from jitlab.core.torch_api.settings import full_names
+from jitlab.experiments.fix.change import Candidate, Change, edit
+from jitlab.experiments.fix.problem import Problem
+from jitlab.experiments.fix.rewrites import effects, names
+from jitlab.experiments.spelling import flags_of
+
+_NAMED_SETTING = re.compile(r"\b(torch\.[\w.]*config\.\w+)`? ?(?:=|to) ?`?(True|False)\b")
+_NO_CURES = ("suppress_errors", "verbose", "disable")
+_MOST_EDITS_SHOWN = 2
+
+
+def with_options(alters: str = "", **options: Any) -> Candidate:
+    what = f"Compile with `{' '.join(flags_of(options))}`"
+    return Candidate(what, Change(options=options), alters)
+
+
+def with_settings(settings: dict[str, Any], alters: str = "") -> Iterator[Candidate]:
+    """It gives no candidate on a torch that lacks one of them."""
+    if all(map(full_names, settings)):
+        yield with_options(alters, settings={_short(name): v for name, v in settings.items()})
+
+
+def _short(name: str) -> str:
+    last = name.rpartition(".")[2]
+    return last if full_names(last) == full_names(name) else name
+
+
+def remedies_of(problem: Problem) -> list[Remedy]:
+    """The finding's, and for a library's line also the edits, which an override can make."""
+    found = problem.found_break
+    own = record_of(found).remedies(Seen(found)) if found else ()
+    texts = {each.text for each in problem.finding.remedies}
+    return [*problem.finding.remedies, *(each for each in own if each.text not in texts)]
+
+
+def followed(remedy: Remedy, problem: Problem) -> Iterator[Candidate]:
+    if remedy.edits:
+        yield from _edited(remedy, problem)
+    elif remedy.rewrite:
+        module, function = remedy.rewrite.split(".")
+        rewrites = importlib.import_module(f"jitlab.experiments.fix.rewrites.{module}")
+        yield from getattr(rewrites, function)(problem)
+    elif remedy.settings:
+        earlier = problem.run.change.options.get("settings") or {}
+        values = {name: _value(code) for name, code in remedy.settings.items()}
+        for name in (name for name, each in values.items() if isinstance(each, set)):
+            values[name] |= earlier.get(_short(name), set())
+        for candidate in with_settings(values, remedy.alters):
+            is_put_off = any(name.endswith("reorderable_logging_functions") for name in values)
+            check = effects.overwritten_before_printing if is_put_off else candidate.alters_if
+            yield replace(candidate, alters_if=check)
+    elif remedy.options:
+        yield with_options(remedy.alters, **{k: _value(v) for k, v in remedy.options.items()})
+    for name, value in remedy.assignments.items():
+        statement, home = f"{name} = {value}", problem.home
+        change = replace(_after_binding(home, name, statement), assignments={name: value})
+        alters = remedy.alters or f"The model then computes what it does with `{statement}`."
+        yield Candidate(f"Set `{statement}`", change, alters)
+
+
+def _value(code: str) -> Any:
+    return eval(code, {"torch": torch, "logging": logging, "warnings": warnings})
+
+
+def _edited(remedy: Remedy, problem: Problem) -> Iterator[Candidate]:
+    splices: dict[Text, dict[Splice, None]] = {}
+    for each in remedy.edits:
+        text, start = problem.text_of(each.location.file), (each.location.line, each.column)
+        if text is None or (splice := text.instead_of_source(start, each.old, each.new)) is None:
+            return
+        splices.setdefault(text, {})[splice] = None
+    texts = {
+        old.file: old.edited(own).with_preamble(remedy.preamble) for old, own in splices.items()
+    }
+    changes = dict.fromkeys(
+        f"`{' '.join(each.new.split())}` for `{' '.join(each.old.split())}`"
+        for each in remedy.edits
+    )
+    more = len(changes) - _MOST_EDITS_SHOWN
+    shown = [*changes][:_MOST_EDITS_SHOWN] + [f"{more} more of the kind"] * (more > 0)
+    yield Candidate(f"Write {' and '.join(shown)}", Change(texts), remedy.alters)
+
+
+def _after_binding(text: Text | None, path: str, statement: str) -> Change:
+    """The statement goes after the line that makes the model, or at the top of a later cell."""
+    if text is None:
+        return Change()
+    root = re.split(r"[.\[]", path)[0]
+    for node, _ in text.spots():
+        if isinstance(node, ast.Assign) and root in names.bound(node):
+            return edit(text, [text.after(node, statement)])
+    return edit(text, [text.before(text.tree.body[0], statement)]) if text.cell else Change()
+
+
+def named_by_torch(problem: Problem) -> Iterator[Candidate]:
+    """Each setting that torch's own message on the problem names."""
+    found = problem.found_break
+    said = [found.explanation, *found.hints] if found else []
+    said += [each.message for each in problem.report.failures]
+    for name, value in dict(_NAMED_SETTING.findall("\n".join(said))).items():
+        if not name.endswith(_NO_CURES):
+            yield from with_settings({name: value == "True"})
