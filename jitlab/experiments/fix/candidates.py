@@ -1,6 +1,7 @@
 """For each problem, the changes that may remove it, the best first."""
 
 import ast
+import contextlib
 import functools
 import itertools
 import re
@@ -17,7 +18,7 @@ from jitlab.core.source.edits import Text
 from jitlab.core.source.locations import is_library
 from jitlab.core.torch_api import tensor_internals
 from jitlab.experiments.fix import remedies
-from jitlab.experiments.fix.change import Candidate, Change, Declined, edit
+from jitlab.experiments.fix.change import Candidate, Change, Declined
 from jitlab.experiments.fix.export_program import EXPORT_OPTIONS, ExportProgram
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.regions import moves
@@ -31,7 +32,7 @@ from jitlab.experiments.fix.rewrites import (
     spellings,
     values,
 )
-from jitlab.experiments.fix.rewrites.conditions import tests_at
+from jitlab.experiments.fix.rewrites.conditions import reversed_tests
 
 Source = Callable[[Problem], Iterator[Candidate]]
 
@@ -106,7 +107,7 @@ def candidates_for(problem: Problem) -> Iterator[Candidate | Declined]:
                 if candidate.change not in seen:
                     seen.append(candidate.change)
                     sides = functools.partial(_other_sides, source, problem, candidate)
-                    yield replace(candidate, other_sides=sides)
+                    yield replace(candidate, other_sides=candidate.other_sides or sides)
         except Declined as declined:
             yield declined
 
@@ -126,12 +127,9 @@ def _other_sides(
     source: Source, problem: Problem, candidate: Candidate
 ) -> Iterator[tuple[Change, Change]]:
     """The same rewrite is made again, of a program in which the test at fault is reversed."""
-    for text, spot in tests_at(problem) if candidate.change.texts else ():
-        may_not_end = any(isinstance(each, ast.While) for each in spot.loops)
-        if isinstance(node := spot.node, ast.If | ast.IfExp | ast.Assert) and not may_not_end:
-            reverse = text.instead_of(node.test, f"not ({text.of(node.test)})")
-            old = problem.run.change.then(edit(text, [reverse]))
-            other = replace(problem, run=replace(problem.run, change=old))
+    for old, _ in reversed_tests(problem) if candidate.change.texts else ():
+        other = replace(problem, run=replace(problem.run, change=old))
+        with contextlib.suppress(Declined):  # That leaves the probes of values to reach the side.
             alike = (each for each in _completed(source, other) if each.what == candidate.what)
             yield from ((old, old.then(each.change)) for each in itertools.islice(alike, 1))
 

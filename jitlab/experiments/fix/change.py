@@ -43,7 +43,7 @@ class Candidate:
     """How a later call could tell, though the given ones cannot. It too is only offered."""
     alters_if: Callable[[Report], str] = lambda report: ""
     """How a later call could tell, given what the changed program compiles. It is then offered."""
-    other_sides: Callable[[], Iterable[tuple[Change, Change]]] = tuple
+    other_sides: Callable[[], Iterable[tuple[Change, Change]]] | None = None
     """If it rewrites a branch, the program with that test reversed: without it, and with it."""
 
 

@@ -152,7 +152,7 @@ class Planner:
             earlier = ((each, self._difference(each.after)) for each in whole)
             return next((each for each in earlier if each[1]), (steps[-1], told))
         for step in steps:
-            for old, new in step.candidate.other_sides():
+            for old, new in step.candidate.other_sides() if step.candidate.other_sides else ():
                 tried = [probes.GIVEN] if self._runner.program.is_export else _ON_THE_OTHER_SIDE
                 if told := self._attack.difference(old, new, tried):
                     told = told.removeprefix(f"{probes.GIVEN.name}, ")
@@ -231,7 +231,8 @@ class Planner:
     def _alters(self, step: Step, final: Run, sound: Run) -> str:
         candidate = step.candidate
         known = candidate.alters or candidate.inexact or self._inexact.get(step.key)
-        return known or candidate.alters_if(final.report) or loss(final, sound)
+        lost = loss(final, sound) if step.code == "graph-break" else ""
+        return known or candidate.alters_if(final.report) or lost
 
     def _candidates(self, run: Run, key: ProblemKey) -> Iterable[Candidate | Declined]:
         """They are made once, and only as far as they are asked for."""

@@ -86,13 +86,9 @@ def _edited(remedy: Remedy, problem: Problem) -> Iterator[Candidate]:
         if text is None or (splice := text.instead_of_source(start, each.old, each.new)) is None:
             return
         splices.setdefault(text, {})[splice] = None
-    texts = {
-        old.file: old.edited(own).with_preamble(remedy.preamble) for old, own in splices.items()
-    }
-    changes = dict.fromkeys(
-        f"`{' '.join(each.new.split())}` for `{' '.join(each.old.split())}`"
-        for each in remedy.edits
-    )
+    texts = {t.file: t.edited(own).with_preamble(remedy.preamble) for t, own in splices.items()}
+    pairs = (f"`{each.new}` for `{each.old}`" for each in remedy.edits)
+    changes = dict.fromkeys(" ".join(each.split()) for each in pairs)
     more = len(changes) - _MOST_EDITS_SHOWN
     shown = [*changes][:_MOST_EDITS_SHOWN] + [f"{more} more of the kind"] * (more > 0)
     yield Candidate(f"Write {' and '.join(shown)}", Change(texts), remedy.alters)

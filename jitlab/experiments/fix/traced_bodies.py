@@ -1,9 +1,15 @@
 """Tells from the graphs whether `torch.cond` and `torch.while_loop` are exact where they stand."""
 
+import re
 from collections.abc import Iterator
 
 from jitlab.core.report import Node, Report, Stage
 
+_DRAWS = re.compile(
+    r"(dropout(\dd)?|rand\w*|bernoulli|multinomial|\bnormal|uniform|rrelu|gumbel_softmax"
+    r"|poisson|exponential|attention(_forward)?)_?$"
+)
+"""The ends of the names of torch's functions that may draw random numbers."""
 _OPERATORS = ("cond", "while_loop")
 
 
@@ -34,6 +40,8 @@ def difference(report: Report) -> str:
                 "A value that only one side uses gets a gradient of zeros from the other, and not "
                 "None. An optimizer then decays it, and the zeros can become NaN."
             )
+        if any(_DRAWS.search(each.target) for body in bodies for each in body.all_nodes()):
+            return "`torch.cond` runs its side again in backward, and draws other random numbers."
         called = {n.module for each in bodies for n in each.all_nodes()} - {"", node.module}
         if called:
             return f"`torch.cond` raises once `{min(called)}` has a hook that stores anything."

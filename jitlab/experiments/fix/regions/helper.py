@@ -16,6 +16,7 @@ from jitlab.experiments.fix.regions.visits import Visit
 from jitlab.experiments.fix.rewrites import names
 from jitlab.repairs.operands import CONSTANTS
 
+PREFIXES = ("_constant_in", "_eager_in")
 _FAILED = object()
 _CODE = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
 _OF_A_FORM = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "is_cuda")
@@ -59,8 +60,7 @@ class Helper(ast.NodeTransformer):
         self.region, self.visits, self._lasting, self._test = region, visits, lasting, test
         function = region.first.scope
         assert isinstance(function, ast.FunctionDef)
-        prefix = "_eager" if lasting else "_constant"
-        self.name = names.unused(f"{prefix}_in_{function.name.strip('_')}", region.text)
+        self.name = names.of_helper(PREFIXES[bool(lasting)], region.first, region.text)
         self.arguments: dict[str, str] = {}
         """The code of each, by its parameter."""
         self._locals = {*names.parameters(function), *names.bound(function), *visits[0].variables}
@@ -131,11 +131,8 @@ class Helper(ast.NodeTransformer):
 
     def function(self, body: Sequence[ast.stmt] = ()) -> Callable[..., Any]:
         made: dict[str, Any] = {}
-        exec(
-            compile(self.definition(body), self.region.text.file, "exec"),
-            self.visits[0].globals,
-            made,
-        )
+        code = compile(self.definition(body), self.region.text.file, "exec")
+        exec(code, self.visits[0].globals, made)
         return made[self.name]  # type: ignore[no-any-return]
 
     def written(self, decorator: str) -> Text:
@@ -156,10 +153,8 @@ def _path(node: ast.expr) -> list[str] | None:
             before = _path(inner)
         case ast.Subscript(inner, index) if not names.read(index):
             before = _path(inner)
-        case ast.Call(ast.Attribute(inner, "size" | "dim" | "numel"), args) if not names.read(
-            *args
-        ):
-            before = _path(inner)
+        case ast.Call(ast.Attribute(inner, "size" | "dim" | "numel"), args):
+            before = None if names.read(*args) else _path(inner)
         case _:
             return None
     return before and [*before, ast.unparse(node)]

@@ -6,6 +6,7 @@ import dis
 import itertools
 import types
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from jitlab.experiments.fix.change import Candidate, Change, Declined
 from jitlab.experiments.fix.printed import printing
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.regions import declaration
-from jitlab.experiments.fix.regions.helper import Helper, Unfit, is_plain, leaves
+from jitlab.experiments.fix.regions.helper import PREFIXES, Helper, Unfit, is_plain, leaves
 from jitlab.experiments.fix.regions.region import (
     Region,
     expressions_in,
@@ -31,7 +32,7 @@ from jitlab.experiments.fix.regions.region import (
 )
 from jitlab.experiments.fix.regions.samples import Sampler
 from jitlab.experiments.fix.regions.visits import Visits, visited
-from jitlab.experiments.fix.rewrites.conditions import tests_at
+from jitlab.experiments.fix.rewrites.conditions import reversed_tests, tests_at
 
 _MOST_FRAMES, _MOST_CANDIDATES, _MOST_SAMPLED = 3, 2, 24
 _WIDTH = 50
@@ -57,13 +58,16 @@ def made_constant(problem: Problem) -> Iterator[Candidate]:
 
 def contained(problem: Problem) -> Iterator[Candidate]:
     """The fewest lines around the one at fault, in its own function or else in a caller."""
-    if problem.finding.code not in ("graph-break", "compile-error"):
+    is_moved = problem.cause.expression.startswith(PREFIXES)
+    if is_moved or problem.finding.code not in ("graph-break", "compile-error"):
         return
     reasons: list[str] = []
     places = [problem.finding.culprit, *_callers(problem)]
     for text, statement in itertools.islice(_statements(problem, places), _MOST_FRAMES):
         part = next((each.part for each in problem.cause.excerpts), None)
         inner = [each for each in expressions_in(text, statement) if _holds(each, part)]
+        # An operator's result is a tensor too, so that what needs its value must be within it.
+        inner = [each for each in inner if not _is_tested(each)]
         regions = [*reversed(inner), *statements_around(text, statement)]
         with _visited(problem, text, statement) as visits:
             made = _each(_operator, regions, visits, problem, reasons)
@@ -92,10 +96,13 @@ def _visited(problem: Problem, text: Text, statement: Spot) -> Any:
 
 def _holds(region: Region, part: str | None) -> bool:
     """Whether it has the expression at fault, and is less than a whole statement."""
-    is_whole = getattr(region.statement, "value", None) is region.nodes[0]
-    is_test = getattr(region.statement, "test", None) is region.nodes[0]
-    is_alone = is_whole and isinstance(region.statement, ast.Expr)
-    return not (is_alone or is_test) and part in [*map(ast.unparse, ast.walk(region.nodes[0]))]
+    is_alone = isinstance(region.statement, ast.Expr) and region.statement.value is region.nodes[0]
+    return not is_alone and part in [*map(ast.unparse, ast.walk(region.nodes[0]))]
+
+
+def _is_tested(region: Region) -> bool:
+    tests = (each.test for each in ast.walk(region.statement) if hasattr(each, "test"))
+    return any(region.nodes[0] in ast.walk(each) for each in tests)
 
 
 def _each(
@@ -125,16 +132,26 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
         is_array = isinstance(value, np.ndarray | torch.Tensor)
         return id(value) in trial.state.objects and hasattr(value, "__weakref__") and not is_array
 
-    helper = Helper(region, visits[region.statement.lineno], is_lasting, _test_of(region, problem))
-    sampler = Sampler(helper, trial)
+    def helper_of(region: Region) -> Helper:
+        return Helper(
+            region, visits[region.statement.lineno], is_lasting, _test_of(region, problem)
+        )
+
+    helper = helper_of(region)
+    sampler, parameters = Sampler(helper, trial), [*helper.arguments]
     samples = sampler.real()
-    declaration.decorator([*helper.arguments], samples)  # It raises before more is sampled.
+    declaration.decorator(parameters, samples)  # It raises before more is sampled.
     samples += sampler.made_up()
-    text = helper.written(declaration.decorator([*helper.arguments], samples))
+    decorator, sides = declaration.decorator(parameters, samples), []
+    for old, test in reversed_tests(problem):
+        if any(test in ast.walk(each) for each in region.nodes):
+            other = helper_of(replace(region, reversed_test=ast.unparse(test))).written(decorator)
+            sides.append((old, old.then(Change({other.file: other.with_preamble("import torch")}))))
     return Candidate(
         f"Run {_quoted(region)} as one operator within the graph",
-        Change({text.file: text}),
-        inexact=declaration.unsteady_gradient([*helper.arguments], samples),
+        Change({region.text.file: helper.written(decorator)}),
+        inexact=declaration.unsteady_gradient(parameters, samples),
+        other_sides=lambda: sides,
     )
 
 

@@ -22,6 +22,8 @@ class Region:
     nodes: tuple[ast.stmt, ...] | tuple[ast.expr]
     outputs: tuple[str, ...] | None = None
     """The variables that it sets for later code. It is None if it gives a value or returns."""
+    reversed_test: str = ""
+    """The code of a test that `body` reverses."""
 
     @property
     def statement(self) -> ast.stmt:
@@ -39,10 +41,12 @@ class Region:
 
     def body(self) -> list[ast.stmt]:
         """Its code as the body of a function. It shares no node with the text's tree."""
+        code = "\n".join(map(ast.unparse, self.nodes))
+        if self.reversed_test:
+            code = code.replace(self.reversed_test, f"(not ({self.reversed_test}))", 1)
         if isinstance(self.nodes[0], ast.expr):
-            return ast.parse(f"return {ast.unparse(self.nodes[0])}").body
-        ending = [f"return {', '.join(self.outputs)}"] if self.outputs else []
-        return ast.parse("\n".join([*map(ast.unparse, self.nodes), *ending])).body
+            return ast.parse(f"return {code}").body
+        return ast.parse(f"{code}\nreturn {', '.join(self.outputs)}" if self.outputs else code).body
 
     def becomes(self, call: str) -> Splice:
         if isinstance(self.nodes[0], ast.expr):

@@ -43,14 +43,9 @@ class Sampler:
         self._helper, self._trial, self._watch = helper, trial, Watch(trial)
         self._lines = helper.function()
         self._real = [(helper.given(each), each.modes) for each in helper.visits]
-        modules = [
-            (f"module {id(each)}", each) for args, _ in self._real for each in _modules(args)
-        ]
-        others = [
-            each for args, _ in self._real for each in leaves(args) if hasattr(each, "__dict__")
-        ]
-        held = [("an argument", each) for each in others if not isinstance(each, torch.Tensor)]
-        self._state = Snapshot(Reach([(helper.name, self._lines), *modules, *held]))
+        given = (each for args, _ in self._real for each in leaves(args))
+        objects = [("an argument", each) for each in given if not torch.is_tensor(each)]
+        self._state = Snapshot(Reach([(helper.name, self._lines), *objects]))
 
     def real(self) -> list[Sample]:
         try:

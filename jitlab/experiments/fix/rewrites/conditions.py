@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from jitlab.core.source.edits import Text
 from jitlab.core.source.syntax import Spot
+from jitlab.experiments.fix.change import Change, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
 
@@ -27,6 +28,15 @@ def tests_at(problem: Problem) -> Iterator[tuple[Text, Spot]]:
             if isinstance(spot.scope, ast.FunctionDef | ast.Lambda):
                 yield text, spot
             return
+
+
+def reversed_tests(problem: Problem) -> Iterator[tuple[Change, ast.expr]]:
+    """The changes so far and one that reverses the test at fault, with that test."""
+    for text, spot in tests_at(problem):
+        may_not_end = any(isinstance(each, ast.While) for each in spot.loops)
+        if isinstance(node := spot.node, ast.If | ast.IfExp | ast.Assert) and not may_not_end:
+            reverse = text.instead_of(node.test, f"not ({text.of(node.test)})")
+            yield problem.run.change.then(edit(text, [reverse])), node.test
 
 
 def predicate(test: ast.expr, text: Text, negated: bool = False) -> str | None:

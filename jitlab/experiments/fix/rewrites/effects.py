@@ -46,7 +46,7 @@ def moved_to_the_end(problem: Problem) -> Iterator[Candidate]:
         lines.append(line)
         if effect is not tail[-1]:
             splices.append(_without(effect, "\n".join(kept), text))
-    helper = names.unused(f"_after_{spot.scope.name.strip('_')}", text)
+    helper = names.of_helper("_after", spot, text)
     call = f"{helper}({', '.join(given)})"
     body = indented("\n".join(lines))
     definition = f"@torch.compiler.disable\ndef {call}:\n{body}\n"

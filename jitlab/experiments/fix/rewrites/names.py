@@ -223,6 +223,12 @@ def unused(name: str, text: Text) -> str:
     )
 
 
+def of_helper(prefix: str, spot: Spot, text: Text) -> str:
+    """A top-level name for a part of `spot`'s function. A helper of another cell has another."""
+    owners = (each for each in spot.ancestors if isinstance(each, ast.FunctionDef | ast.ClassDef))
+    return unused("_".join([prefix, *reversed([each.name.strip("_") for each in owners])]), text)
+
+
 def operand(node: ast.expr, text: Text) -> str:
     """The text of `node`, in brackets unless a method or an operator can follow it as it is."""
     is_primary = isinstance(node, ast.Name | ast.Call | ast.Attribute | ast.Subscript)
