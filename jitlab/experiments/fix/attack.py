@@ -105,6 +105,8 @@ class Attack:
             first = self._outcome
             seen = comparer.observe(replace(changed, eager=False))
             second = self._outcome
+            if first.error and second.error and probe.rows:
+                return {}  # Code after the `raise` is traced too, and may not take these sizes.
             if found := _unlike_errors(first.error, second.error):
                 return found
             found = _unlike_values(comparer, seen)

@@ -1,7 +1,7 @@
 """A change to the user's program, and a candidate for one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jitlab.core.report import Report
 from jitlab.core.source.edits import Splice, Text
@@ -45,6 +45,10 @@ class Candidate:
     """How a later call could tell, given what the changed program compiles. It is then offered."""
     other_sides: Callable[[], Iterable[tuple[Change, Change]]] | None = None
     """If it rewrites a branch, the program with that test reversed: without it, and with it."""
+
+    def marked(self) -> Change:
+        """Its change, which says whether the results are meant to differ."""
+        return replace(self.change, alters=bool(self.alters))
 
 
 class Declined(Exception):

@@ -1,9 +1,9 @@
 """Finds two plans: the best that changes nothing, and on top of it, one that may."""
 
+import functools
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -33,7 +33,6 @@ class Step(NamedTuple):
     code: str
     """That of the finding which it is for."""
     place: Location | None
-    before: Run
     after: Run
     alters: str = ""
 
@@ -82,7 +81,7 @@ class Planner:
     def judge(self, candidate: Candidate) -> None:
         """Give the user's own change a verdict, by the rules for any other."""
         new = self._runner.run(candidate.change)
-        step = Step(candidate, next(iter(self.first.tally().problems), ""), None, self.first, new)
+        step = Step(candidate, next(iter(self.first.tally().problems), ""), None, new)
         reason = objection(new, None, self.first)[0]
         if reason := reason or ("" if is_gain(new, self.first) else _NO_GAIN):
             self._rejected[step.key] = step.attempt("failed", reason)
@@ -175,7 +174,7 @@ class Planner:
         finding = next((f for f in plan.run.problems.values() if f.code == "graph-break"), None)
         for candidate in easings_for(Problem(finding, plan.run, self._runner)) if finding else ():
             if (new := self._try(candidate, plan.run)) and not objection(new, None, plan.run)[0]:
-                step = Step(candidate, "graph-break", None, plan.run, new)
+                step = Step(candidate, "graph-break", None, new)
                 is_better = is_gain(new, plan.run) and not loss(new, plan.run)
                 if is_better and (eased := self._passed(Plan(new, (*plan.steps, step)), plan)):
                     return eased
@@ -207,12 +206,15 @@ class Planner:
                 attempt = Attempt(candidate.what, "declined", candidate.reason, finding.code, place)
                 self._rejected[name] = attempt
                 continue
-            is_inexact = candidate.alters or candidate.inexact or name in self._inexact
-            if name in self._unworkable or (is_inexact and not may_alter):
+            alters = candidate.alters or candidate.inexact or self._inexact.get(name)
+            if alters and not may_alter:
+                self._rejected[name] = Attempt(
+                    candidate.what, "declined", alters, finding.code, place
+                )
                 continue
-            if (new := self._try(candidate, run)) is None:
+            if name in self._unworkable or (new := self._try(candidate, run)) is None:
                 continue
-            step = Step(candidate, finding.code, place, run, new)
+            step = Step(candidate, finding.code, place, new)
             reason, uncovered = objection(new, key, sound)
             further = Plan(new, (*plan.steps, step))
             better = None if reason else further
@@ -225,8 +227,21 @@ class Planner:
             step = step._replace(alters=self._alters(step, better.run, sound))
             if may_alter or not step.alters:
                 later = better.steps[len(further.steps) :]
-                return Plan(better.run, (*plan.steps, step, *later))
+                return self._without_needless(plan, Plan(better.run, (step, *later)))
+            self._rejected[name] = step.attempt("failed", step.alters)
         return None
+
+    def _without_needless(self, plan: Plan, more: Plan) -> Plan:
+        """`plan` and `more`, less a first setting that only led on to the edits which do the work."""
+        first, *rest = more.steps
+        if rest and first.candidate.change.options and not first.candidate.change.texts:
+            changes = (each.candidate.marked() for each in rest)
+            less = self._run(
+                functools.reduce(Change.then, changes, plan.run.change), self._is_quick
+            )
+            if not (objection(less, None, more.run)[0] or is_gain(more.run, less)):
+                more = Plan(less, (*rest[:-1], rest[-1]._replace(after=less)))
+        return Plan(more.run, (*plan.steps, *more.steps))
 
     def _alters(self, step: Step, final: Run, sound: Run) -> str:
         candidate = step.candidate
@@ -243,7 +258,7 @@ class Planner:
 
     def _try(self, candidate: Candidate, run: Run) -> Run | None:
         """The run with one more change. It is None if that adds nothing, or no time is left."""
-        change = run.change.then(replace(candidate.change, alters=bool(candidate.alters)))
+        change = run.change.then(candidate.marked())
         if change == run.change:
             return None
         if all(each.change != change for each in self._runs):

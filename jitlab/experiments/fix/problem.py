@@ -1,11 +1,12 @@
 """One finding, with what a rewrite needs to know of the code around it."""
 
+import re
 from dataclasses import dataclass
 
 from jitlab.core.report import Break, Cause, Finding, Location, Report
 from jitlab.core.report.base import original_file
 from jitlab.core.source.edits import Text
-from jitlab.core.source.locations import is_jitlab, is_plumbing, is_torch
+from jitlab.core.source.locations import is_jitlab, is_library, is_plumbing, is_torch
 from jitlab.core.source.syntax import Spot
 from jitlab.experiments.fix.runs import Run, Runner
 
@@ -34,7 +35,9 @@ class Problem:
         if is_torch(file) or is_jitlab(file) or is_plumbing(file):
             return None
         text = self.run.change.texts.get(file) or self.runner.program.text_of(file)
-        return text if text.code else None
+        # A library that knows nothing of torch, such as SciPy, is better called from outside.
+        is_foreign = is_library(file) and not re.search(r"^(import|from) torch\b", text.code, re.M)
+        return text if text.code and not is_foreign else None
 
     def at(self, location: Location | None) -> tuple[Text, list[Spot]] | None:
         """The text that holds `location`, and the nodes on that line."""

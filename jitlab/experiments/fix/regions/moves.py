@@ -49,7 +49,7 @@ def made_constant(problem: Problem) -> Iterator[Candidate]:
     if problem.found_break is None and not problem.cause.fullgraph:
         return
     places = [problem.finding.culprit, *(each.location for each in problem.cause.excerpts[1:])]
-    for text, statement in _statements(problem, [*places, *_callers(problem)[:1]]):
+    for text, statement in _statements(problem, [*places, problem.finding.location]):
         with _visited(problem, text, statement) as visits:
             regions = [*expressions_in(text, statement), *statements_around(text, statement)[:6]]
             found = [*itertools.islice(_each(_constant, regions, visits, problem, []), 1)]
