@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import re
 import textwrap
 
 import torch
@@ -30,16 +29,10 @@ def plain(code):
     return names, printed.getvalue()
 
 
-def with_offer(body, repair):
+def with_offer(repair):
     """The cell with all that was kept, and all that is offered."""
-    lines = (repair.cell or f"%%jit --quiet --backend aot_eager \n{dedented(body)}").split("\n")
-    for offer in repair.of("offered"):
-        for hunk in reversed(offer.patch.split("\n@@ -")[1:]):
-            head, *rows = hunk.removesuffix("\n").split("\n")
-            start = int(re.match(r"\d+", head)[0]) - 1
-            old, new = ([row[1:] for row in rows if row[0] != mark] for mark in "+-")
-            lines[start : start + len(old)] = new
-    return "\n".join(lines)
+    offers = [each.edited[0].after for each in repair.of("offered")]
+    return offers[0] if offers else repair.cell
 
 
 def assert_repairs(shell, body, cell):

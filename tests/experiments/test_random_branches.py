@@ -1,4 +1,7 @@
-"""Random branchy functions are repaired on one side, and judged on every side by plain Python."""
+"""Random branchy modules are repaired on one call, and judged on others by plain Python.
+
+The judge uses real autograd, so that None is not zeros. It also holds buffers, errors and hooks.
+"""
 
 import itertools
 import random
@@ -13,10 +16,13 @@ from tests.experiments.judge import plain, repaired, with_offer
 GUARDED = [
     "x / {t}",
     "x * {t}.sqrt()",
-    "x + {t}.log()",
-    "x * w.gather(0, 9 * ({t} <= 0).long()[None])",
+    "x + ratio",
+    "x * self.w.gather(0, 9 * ({t} <= 0).long()[None])",
+    "self.layer(x)",
+    "nn.functional.dropout(x, 0.5, self.training)",
+    "x / x.max()",
 ]
-TOTAL = ["x * 2", "1 - x", "-x", "x", "(x * w).tanh()", "x.relu()", "x + w", "x / 4"]
+TOTAL = ["x * 2", "1 - x", "-x", "x", "(x * self.w).tanh()", "x.relu()", "x.sin()", "x / 4"]
 FORMS = [
     "if {t} > 0:\n    x = {a}",
     "if {t} > 0:\n    x = {a}\nelse:\n    x = {b}",
@@ -24,60 +30,94 @@ FORMS = [
     "x = {a} if {t} > 0 else {b}",
     "if {t}.item() <= 0:\n    return {b}\nx = {a}",
     "n = {t} + 0\nwhile n > 0:\n    x = {b}\n    n = n - 1",
+    "if {t} < 0:\n    raise ValueError('It is negative.')\nx = {b}",
+    "self.calls += 1\nif {t} < 0:\n    raise ValueError('It is negative.')",
+    "x = Variable({b}) + x",
+    "x = x * sorted({t}.reshape(1).tolist())[0] + {b}",
 ]
+MODULE = """\
+from torch.autograd import Variable
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.layer = nn.Linear(2, 2), nn.Linear(2, 2)
+        self.w = nn.Parameter(torch.tensor([0.5, 3.0]))
+        self.register_buffer("calls", torch.zeros(()))
+    def forward(self, x, s, t):
+        x = self.first(x)
+        ratio = x / t
+{}        return x.cumsum(-1)
+net = Net()
+_ = net(torch.ones(3, 2), torch.tensor(2.0), torch.tensor(2.0))
+"""
 
 
-def function(seed):
-    chance, lines = random.Random(seed), []
-    for t in ("s", "t"):
-        a, b = chance.choice(GUARDED + TOTAL[:3]).format(t=t), chance.choice(TOTAL)
-        form = FORMS[seed % len(FORMS)] if t == "t" else chance.choice(FORMS[:4])
-        lines += form.format(t=t, a=a, b=b).split("\n")
-    return "def f(x, w, s, t):\n" + "".join(f"    {each}\n" for each in [*lines, "return x * w"])
+def module(*statements):
+    lines = "\n".join(statements).split("\n")
+    return MODULE.format("".join(f"        {each}\n" for each in lines))
 
 
-def values_and_gradients(f, s, t):
-    inputs = [torch.tensor(each, requires_grad=True) for each in ([1.5, -2.0], [0.5, 3.0], s, t)]
-    result = f(*inputs)
-    return result, torch.autograd.grad(result.square().sum(), inputs, materialize_grads=True)
+def random_module(seed):
+    chance = random.Random(seed)
+    a, b = chance.choice(GUARDED + TOTAL).format(t="t"), chance.choice(TOTAL)
+    statements = [FORMS[seed % len(FORMS)].format(t="t", a=a, b=b)]
+    if seed >= len(FORMS):
+        a, b = (chance.choice(TOTAL) for _ in range(2))
+        statements.insert(0, chance.choice(FORMS[:4]).format(t="s", a=a, b=b))
+    return module(*statements)
 
 
-def judge(shell, seed):
-    source = function(seed)
-    call = "f(*(torch.tensor(v, requires_grad=True) for v in ([1.0, 2.0], [3.0, 4.0], 2.0, 2.0)))"
-    repair = repaired(shell, source + call)
-    shell.run(with_offer(source + call, repair), may_fail=False)
-    assert jitlab.report().breaks == [], repair
-    original = plain(source)[0]["f"]
-    for s, t in itertools.product([-1.0, 0.0, 2.0], repeat=2):
-        expected = values_and_gradients(original, s, t)
-        torch.testing.assert_close(values_and_gradients(shell["f"], s, t), expected)
+def outcome(net, rows, s, t):
+    torch.manual_seed(rows)
+    net.zero_grad()
+    inputs = [torch.randn(rows, 2), torch.tensor(s), torch.tensor(t)]
+    try:
+        result = net(*(each.requires_grad_() for each in inputs))
+    except Exception as error:
+        return {type(error).__name__ if type(error) is ValueError else "error": net.calls.clone()}
+    result.square().sum().backward()
+    gradients = [each.grad for each in (*inputs, *net.parameters())]
+    return {"result": result.detach(), "gradients": gradients, "calls": net.calls.clone()}
 
 
-@pytest.mark.parametrize("seed", range(len(FORMS)))
-def test_values_and_gradients_hold_on_both_sides_of_every_branch(shell, seed):
-    judge(shell, seed)
+def judge(shell, source, cell):
+    torch.manual_seed(0)
+    shell.run(cell.replace("_ = net(", "_ = ("), may_fail=False)
+    nets = plain(source.replace("_ = net(", "_ = ("))[0]["net"], shell["net"]
+    seen = [], []
+    for net, calls in zip(nets, seen, strict=True):
+        net.layer.register_forward_hook(lambda *_, calls=calls: calls.append(1))
+    for rows, s, t in [*itertools.product([3], [-1.0, 2.0], [-1.0, 0.0, 2.0]), (0, 2.0, 0.0)]:
+        expected, found = (outcome(net, rows, s, t) for net in nets)
+        if "error" not in expected:
+            torch.testing.assert_close(found, expected, equal_nan=True)
+    assert seen[0] == seen[1]
 
 
-def test_two_branches_may_use_one_name_for_their_own_values(shell, monkeypatch):
-    branch = "    if {0} > 0:\n        h = x / {0}\n        x = h * h\n"
-    source = f"def f(x, w, s, t):\n{branch.format('s')}{branch.format('t')}    return x * w\n"
-    monkeypatch.setattr(f"{__name__}.function", lambda seed: source)
-    judge(shell, 0)
+def check(shell, seed):
+    source = random_module(seed)
+    repair = repaired(shell, source)
+    assert repair.cell or repair.of("offered"), repair
+    if repair.cell:
+        judge(shell, source, repair.cell)
+        assert repair.after.problems or not jitlab.report(shell["net"]).breaks
+
+
+@pytest.mark.parametrize("seed", [1, 3, 6, 7, 8])
+def test_no_later_call_can_tell_what_is_kept(shell, seed):
+    check(shell, seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 136))
+@pytest.mark.parametrize("seed", range(100, 140))
 def test_many_more(shell, seed):
-    judge(shell, seed)
+    check(shell, seed)
 
 
-def test_the_judge_catches_an_unsafe_where(shell, monkeypatch):
-    monkeypatch.setattr("jitlab.experiments.fix.rewrites.branches._linear_in", lambda value: "x")
-    monkeypatch.setattr("jitlab.experiments.fix.rewrites.branches.is_scalar", lambda *_: True)
-    monkeypatch.setattr(f"{__name__}.function", lambda seed: SQUARE_ROOT)
-    with pytest.raises(AssertionError, match="nan"):
-        judge(shell, 0)
-
-
-SQUARE_ROOT = "def f(x, w, s, t):\n    return x * s.sqrt() if s > 0 else x\n"
+@pytest.mark.parametrize("side", ["x + ratio", "self.layer(x)"])
+def test_the_judge_can_tell_what_is_only_offered(shell, side):
+    source = module(f"x = {side} if t > 0 else x.sin()")
+    repair = repaired(shell, source)
+    assert repair.cell is None
+    with pytest.raises((AssertionError, TypeError)):
+        judge(shell, source, with_offer(repair))

@@ -17,6 +17,7 @@ from jitlab.core.measure.diagnosis.narrow import REMEDIES
 from jitlab.core.source.edits import Text
 from jitlab.core.source.locations import is_library
 from jitlab.core.torch_api import tensor_internals
+from jitlab.core.torch_api.settings import ONEDNN
 from jitlab.experiments.fix import remedies
 from jitlab.experiments.fix.change import Candidate, Change, Declined
 from jitlab.experiments.fix.export_program import EXPORT_OPTIONS, ExportProgram
@@ -44,6 +45,8 @@ def _suggested_by_graphs(problem: Problem) -> Iterator[Candidate]:
     states = (each.settings for graph in graphs for each in graph.guards)
     if "autocast" in code or any(each.get("autocast", "off") != "off" for each in states):
         yield from with_settings({"backward_pass_autocast": "off"})
+    if re.search(r"\blstm\(", code):
+        yield from with_settings({ONEDNN: False})  # Its LSTM has no backward that can be traced.
     if _has_module_hooks(problem):
         yield with_options(guard_hooks=True)
     if any(graph.symbols for graph in graphs) or (graphs and problem.report.failures):

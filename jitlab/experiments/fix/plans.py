@@ -232,7 +232,7 @@ class Planner:
         return None
 
     def _without_needless(self, plan: Plan, more: Plan) -> Plan:
-        """`plan` and `more`, less a first setting that only led on to the edits which do the work."""
+        """`plan` and `more`, less a first setting that only led on to the edits which work."""
         first, *rest = more.steps
         if rest and first.candidate.change.options and not first.candidate.change.texts:
             changes = (each.candidate.marked() for each in rest)

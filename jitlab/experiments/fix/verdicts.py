@@ -57,6 +57,8 @@ def is_gain(new: Run, old: Run) -> bool:
     others = [sum(code != "graph-break" for code in each.problems) for each in (now, before)]
     if others[0] < others[1]:
         return True
+    if now.compiled_share is not None and now.compiled_share < _LEAST_GAIN and not old.fault:
+        return False
     is_less_split = now.breaks < before.breaks and now.graphs <= max(before.graphs, 1)
     is_less_split |= now.graphs < before.graphs and now.breaks <= before.breaks
     return is_less_split or _more_compiled(now, before) > _LEAST_GAIN

@@ -190,7 +190,7 @@ def _other_forms(args: Arguments) -> Iterator[Iterator[Arguments]]:
             yield from (_grown(args, tensor, dim, grow) for dim in range(tensor.dim()))
         for n, each in enumerate(args):
             if type(each) in (int, float, bool):
-                other = not each if type(each) is bool else grow(each)
+                other = not each if type(each) is bool else grow(each)  # type: ignore[no-untyped-call]
                 yield iter([(*args[:n], other, *args[n + 1 :])])
     for dtype in (torch.float64, torch.bfloat16) if not _modules(args) else ():
         floats = (t for t in leaves(args) if isinstance(t, torch.Tensor) and t.is_floating_point())

@@ -58,7 +58,7 @@ def visited(problem: Problem, text: Text, function: ast.FunctionDef) -> Iterator
 class _Tracer:
     def __init__(self, text: Text, function: ast.FunctionDef) -> None:
         self._file = text.file
-        self._first = min(each.lineno for each in function.decorator_list or [function])
+        self._first = min([function.lineno, *(each.lineno for each in function.decorator_list)])
         statements = [each for each in ast.walk(function) if isinstance(each, ast.stmt)]
         self._ends = {each.lineno: each.end_lineno or 0 for each in reversed(statements)}
         self._shapes: set[tuple[int, str]] = set()

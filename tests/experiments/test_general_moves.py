@@ -1,0 +1,224 @@
+"""The moves that need no rule for the line at fault, and the user's own patch."""
+
+import difflib
+import gc
+import importlib
+import sys
+
+import pytest
+import torch
+
+import jitlab
+from jitlab.repairs import containment
+from tests.experiments.judge import assert_repairs, dedented, plain, repaired
+
+LAYERS = """
+    import statistics
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+        def forward(self, x):
+            for number, layer in enumerate(self.layers):
+                x = layer(x)
+                if not torch.isfinite(x).all():
+                    raise ValueError(f"Layer {number} is not finite.")
+                x = x / (1 + statistics.median(x.detach().abs().flatten().tolist()))
+            return x
+    net = Net()
+    out = net(torch.ones(4, 8))
+"""
+
+
+def test_a_check_and_a_statistic_in_a_loop_of_layers_compile_as_one_graph(shell):
+    cell = repaired(shell, LAYERS).cell
+    torch.manual_seed(0)
+    shell.run(cell.replace("--backend aot_eager", "--fullgraph"), may_fail=False)
+    original, net, x = plain(LAYERS)[0]["net"], shell["net"], torch.randn(4, 8)
+    found = [torch.autograd.grad(m(x).square().sum(), [*m.parameters()]) for m in (net, original)]
+    torch.testing.assert_close(*found)
+    with pytest.raises(ValueError, match="Layer 0 is not finite"):
+        net(x * torch.nan)
+
+
+def test_contained_lines_run_once_write_in_place_and_free_their_history():
+    runs = []
+
+    @jitlab.repairs.contained(
+        lambda x, total: torch.empty_like(x), gradients=[[0], [0, 1]], writes=[1]
+    )
+    def lines(x, total):
+        runs.append(1)
+        total[x > 0] += x[x > 0]
+        return torch.nn.functional.dropout(x.exp())
+
+    def f(x):
+        total = x * 2
+        return lines(x, total) * total
+
+    x, found = torch.randn(40, requires_grad=True), []
+    for each in (f, torch.compile(f, backend="aot_eager", fullgraph=True)):
+        torch.manual_seed(0)
+        found.append(torch.autograd.grad(each(x).sum(), x))
+    torch.testing.assert_close(*found)
+    gc.collect()
+    assert (runs, containment._histories) == ([1, 1], {})
+
+
+def test_a_wrong_fake_raises_and_arguments_of_another_kind_are_left_to_python():
+    lines = jitlab.repairs.contained(torch.empty_like, ["1-d float"])(lambda x: x[x > 0])
+    f = torch.compile(lambda x: lines(x) + 1, backend="eager")
+    with pytest.raises(jitlab.JitlabError, match="its fake says"):
+        f(torch.tensor([1.0, -1.0]))
+    assert f(torch.tensor([1, -1])).tolist() == [2]
+
+
+def test_a_value_that_reads_no_data_is_a_constant_for_each_size(shell):
+    body = """
+        import numpy as np
+        def f(x):
+            return x.sin() * torch.tensor(np.polyfit(range(3), [1, 2, x.shape[0]], 1).tolist())
+        out = [f(torch.ones(2, 2))]
+    """
+    cell = repaired(shell, body).cell
+    assert "@jitlab.repairs.constant" in cell
+    more = "out += [f(torch.ones(5, 2))]\n"
+    assert_repairs(shell, dedented(body) + more, cell + more)
+
+
+def test_a_value_that_reads_the_world_is_not_made_a_constant(shell, monkeypatch):
+    body = """
+        import contextvars
+        scale = contextvars.ContextVar("scale", default=2.0)
+        def f(x):
+            return (x.sin() * scale.get()).cos()
+        out = f(torch.ones(2))
+    """
+    shell.run(repaired(shell, body).cell, may_fail=False)
+    shell.run("scale.set(3.0)\nout = f(torch.ones(2))", may_fail=False)
+    torch.testing.assert_close(shell["out"], (torch.ones(2).sin() * 3).cos())
+
+
+def test_old_wrappers_and_an_lstm_are_traced(shell):
+    body = """
+        from torch.autograd import Variable
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rnn = nn.LSTM(2, 2, batch_first=True)
+            def forward(self, x):
+                h = Variable(torch.zeros(1, x.size(0), 2))
+                return self.rnn(x, (h, Variable(h + x.mean())))[0]
+        net = Net()
+        out = net(torch.ones(2, 2, 2))
+    """
+    repair = repaired(shell, body)
+    assert "(h + x.mean()).detach()" in repair.cell and "allow_rnn" in repair.cell, repair
+    assert (repair.before.compiled_share < 0.1, repair.after.compiled_share) == (True, 1)
+    assert_repairs(shell, body, repair.cell)
+    assert torch.backends.mkldnn.enabled
+
+
+LIBRARY = """\
+import torch
+from torch.autograd import Variable
+
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * Variable(x.sin())
+"""
+
+
+def test_a_library_is_overridden_in_the_process_and_only_while_it_is_the_same(
+    shell, tmp_path, monkeypatch
+):
+    file = tmp_path / "site-packages" / "old_layers.py"
+    file.parent.mkdir()
+    file.write_text(LIBRARY)
+    monkeypatch.syspath_prepend(file.parent)
+    body = "import old_layers\nnet = old_layers.Layer(2, 2)\nout = net(torch.ones(2))\n"
+    repair = repaired(shell, body)
+    assert [each.cell for each in repair.edited] == [repair.edited[0].cell] != [None]
+    assert "Variable" in sys.modules["old_layers"].Layer.forward.__code__.co_names
+    assert_repairs(shell, body, repair.cell)
+    assert file.read_text() == LIBRARY
+    file.write_text(LIBRARY.replace("sin()", "sinh()"))
+    importlib.reload(sys.modules["old_layers"])
+    importlib.import_module("linecache").checkcache(str(file))
+    assert "has changed" in str(shell.run(repair.cell).error)
+    del sys.modules["old_layers"]
+
+
+GUARDED = """\
+def f(x, mask):
+    if mask.sum() > 0:
+        return (x * mask).sum() / mask.sum()
+    return (x * mask).sum()
+"""
+PATCHES = {
+    "kept": "    total = mask.sum()\n    return (x * mask).sum() / total.where(total > 0, 1)\n",
+    "offered": "    return (x * mask).sum() / mask.sum()\n",
+    "failed": "    return (x * mask).sum()\n",
+}
+
+
+def diff(new, name):
+    return "".join(difflib.unified_diff(*(t.splitlines(True) for t in (GUARDED, new)), name, name))
+
+
+@pytest.fixture
+def losses(tmp_path, monkeypatch):
+    (tmp_path / "losses.py").write_text(GUARDED)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    target = jitlab.jit(importlib.import_module("losses").f, backend="aot_eager")
+    yield lambda patch: jitlab.fix(
+        target, (torch.ones(3).requires_grad_(), torch.ones(3)), patch=patch
+    )
+    assert (tmp_path / "losses.py").read_text() == GUARDED
+    del sys.modules["losses"]
+    gc.collect()
+
+
+@pytest.mark.parametrize("outcome", PATCHES)
+def test_a_given_patch_gets_the_verdict_that_any_change_would(losses, outcome):
+    repair = losses(diff(f"def f(x, mask):\n{PATCHES[outcome]}", "a/losses.py"))
+    assert [each.outcome for each in repair.attempts] == [outcome], repair
+    assert bool(repair.patch) == (outcome == "kept")
+
+
+def test_a_patch_that_cannot_be_judged_says_why(losses):
+    for patch, says in (
+        ("x = 1", "no unified diff"),
+        (diff("def f(x, mask:\n", "losses.py"), "syntax error"),
+        (diff("def f(x, mask): ...\n", "absent.py"), "absent.py, which is no cell or file"),
+        (diff("def f(x, mask): ...\n", "losses.py").replace("> 0", "> 1"), "does not fit"),
+    ):
+        with pytest.raises(jitlab.JitlabError, match=says):
+            losses(patch)
+    [attempt] = losses(diff(GUARDED.replace("mask):", "mask=1):"), "losses.py")).attempts
+    assert attempt.outcome == "declined" and "has run already" in attempt.reason
+
+
+def test_a_made_up_call_has_no_effect_and_cannot_hang_the_search(shell, tmp_path):
+    body = f"""
+        def settle(x):
+            while not x.abs().max() < 9:
+                x = x / 2
+            if x.sum() < 0:
+                open({str(tmp_path / "negative")!r}, "w").close()
+        _settle = torch.compiler.disable(settle)
+        del settle
+        def f(x):
+            _settle(x)
+            return x.sin() * x.sum().item()
+        out = f(torch.ones(2))
+    """
+    assert "capture_scalar_outputs" in repaired(shell, body, "--allow-effects").cell
+    assert not (tmp_path / "negative").exists()
+
+
+def test_the_search_ends_at_its_budget():
+    target = jitlab.jit(lambda x: x * x.sum().item(), backend="eager")
+    repair = jitlab.fix(target, (torch.ones(2),), budget_s=1e-9)
+    assert repair.patch is None and "budget" in repair.notes[0]
