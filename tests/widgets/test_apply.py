@@ -102,6 +102,22 @@ def test_a_graph_that_inlined_the_old_method_does_not_run_again(shell, compiler)
     assert f(x) == 3
 
 
+def test_a_later_fix_builds_on_the_applied_text(made):
+    first = edit_of(
+        "        x = self.layer(x)\n", "        # A note.\n\n        x = self.layer(x) + 1\n"
+    )
+    made.jit("net(x)", "net")
+    load([first])
+    made.run("repair = %jit_fix net(x)", may_fail=False)
+    repair = made["repair"]
+    assert repair.of("kept"), repair
+    assert repair.of("kept")[0].location.line == 11
+    [second] = repair.edited
+    assert second.before == first.after and UPDATED in load([second])
+    made.run("net(x)", may_fail=False)
+    assert jitlab.report(made["net"]).breaks == []
+
+
 def test_running_the_old_text_again_ends_the_edit(made):
     out = made["net"](made["x"])
     load([edit_of(".cos()", ".cos() + 1")])
