@@ -44,9 +44,7 @@ def test_a_check_and_a_statistic_in_a_loop_of_layers_compile_as_one_graph(shell)
 def test_contained_lines_run_once_write_in_place_and_free_their_history():
     runs = []
 
-    @jitlab.repairs.contained(
-        lambda x, total: torch.empty_like(x), gradients=[[0], [0, 1]], writes=[1]
-    )
+    @jitlab.repairs.contained(lambda x, total: torch.empty_like(x), [], [[0], [0, 1]], [1])
     def lines(x, total):
         runs.append(1)
         total[x > 0] += x[x > 0]
@@ -172,9 +170,8 @@ def losses(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
     target = jitlab.jit(importlib.import_module("losses").f, backend="aot_eager")
-    yield lambda patch: jitlab.fix(
-        target, (torch.ones(3).requires_grad_(), torch.ones(3)), patch=patch
-    )
+    args = torch.ones(3, requires_grad=True), torch.ones(3)
+    yield lambda patch: jitlab.fix(target, args, patch=patch)
     assert (tmp_path / "losses.py").read_text() == GUARDED
     del sys.modules["losses"]
     gc.collect()
@@ -202,19 +199,18 @@ def test_a_patch_that_cannot_be_judged_says_why(losses):
 
 def test_a_made_up_call_has_no_effect_and_cannot_hang_the_search(shell, tmp_path):
     body = f"""
-        def settle(x):
+        @torch.compiler.disable
+        def _settle(x):
             while not x.abs().max() < 9:
                 x = x / 2
-            if x.sum() < 0:
-                open({str(tmp_path / "negative")!r}, "w").close()
-        _settle = torch.compiler.disable(settle)
-        del settle
         def f(x):
             _settle(x)
-            return x.sin() * x.sum().item()
+            if x.sum() < 0:
+                open({str(tmp_path / "negative")!r}, "w").close()
+            return x.sin().cos().exp()
         out = f(torch.ones(2))
     """
-    assert "capture_scalar_outputs" in repaired(shell, body, "--allow-effects").cell
+    assert "contained" in repaired(shell, body, "--allow-effects").cell
     assert not (tmp_path / "negative").exists()
 
 

@@ -4,12 +4,16 @@ import contextlib
 import dis
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from jitlab.core.errors import first_line
 from jitlab.core.measure.correctness.compare_runs import RunComparer
+from jitlab.core.measure.correctness.compare_values import comparable
 from jitlab.core.measure.correctness.run_once import GENERATORS, Observation
+from jitlab.core.measure.correctness.tolerance import distance, largest, magnitude
 from jitlab.core.source.locations import is_jitlab, is_torch
 from jitlab.core.torch_api.settings import patched
 from jitlab.core.trials.effects.guard import EffectError
@@ -25,6 +29,7 @@ Differences = dict[object, str]
 """For each thing that differs, words that go on from the probe's name."""
 
 _ROOM_FOR_PROBES = {"torch._dynamo.config.recompile_limit": 32}
+_SLIGHT = 1e-3
 _UNTRIED = "Its effects are real, so it could not be tried on other inputs than the given ones."
 
 
@@ -41,7 +46,7 @@ class Attack:
 
     def __init__(self, program: Program, trial: Trial) -> None:
         self._program, self._trial = program, trial
-        self._outcome = _Outcome()
+        self._outcome, self._watch = _Outcome(), Watch(trial)
 
     def difference(self, old: Change, new: Change, probes: Sequence[Probe]) -> str:
         """One sentence on the first probe that tells `new` from `old`, if any does."""
@@ -52,7 +57,7 @@ class Attack:
                 program.turn_to(call, self._trial)
                 errors = self._errors(original, probes)
                 fit = [probe for probe, error in zip(probes, errors, strict=True) if not error]
-                if is_edited and isinstance(errors[-1], EffectError) and not fit[1:]:
+                if is_edited and fit == [GIVEN] and isinstance(errors[-1], EffectError):
                     return _UNTRIED
                 told = self._in_eager(original, new, fit) if is_edited else ""
                 if told := told or self._in_compiled(original, old, new, fit):
@@ -61,9 +66,9 @@ class Attack:
 
     def _errors(self, original: Variant, probes: Sequence[Probe]) -> list[Exception | None]:
         """A probe is of no use if the original fails in it, unless it means to raise there."""
-        watch, errors = Watch(self._trial), list[Exception | None]()
+        errors: list[Exception | None] = []
         for probe in probes:
-            with self._probing(probe, watch.over_run):
+            with self._probing(probe, self._watch.over_run):
                 try:
                     self._trial.run(original)
                 finally:
@@ -103,13 +108,15 @@ class Attack:
         with self._probing(probe):
             comparer = RunComparer(self._trial, False, reference=original, float64_first=False)
             first = self._outcome
-            seen = comparer.observe(replace(changed, eager=False))
+            seen = comparer.observe(changed)
             second = self._outcome
             if first.error and second.error and probe.rows:
                 return {}  # Code after the `raise` is traced too, and may not take these sizes.
             if found := _unlike_errors(first.error, second.error):
                 return found
             found = _unlike_values(comparer, seen)
+            if not changed.eager:
+                found = {k: v for k, v in found.items() if not _is_slight(k, comparer, seen)}
             if lines := [*unlike_lines(first.printed, second.printed)]:
                 comparer.observe(original)
                 if self._outcome.printed == first.printed:  # Otherwise it prints a time, say.
@@ -174,3 +181,17 @@ def _unlike_values(comparer: RunComparer, seen: Observation) -> Differences:
             text = text.replace(" compiled", " with the change").replace("in eager", "without it")
             found[key] = text[0].lower() + text[1:]
     return found
+
+
+def _is_slight(key: Any, comparer: RunComparer, seen: Observation) -> bool:
+    """Whether the compiler's rounding may be all. A made-up input may saturate a fused kernel,
+    within which no sample of rounding can see. An edit is held to the full rule in eager."""
+    pairs = comparer.pairs(comparer.eager, seen)
+    eager, compiled = pairs[key]
+    if not (comparable(eager, compiled) and eager.is_floating_point()):
+        return False
+    is_gradient = "grad(" in key[1]
+    peers = [pair[0] for k, pair in pairs.items() if k == key or (is_gradient and "grad(" in k[1])]
+    tensors = [each for each in peers if isinstance(each, torch.Tensor)]
+    scale = max(largest(magnitude(each)) for each in tensors)
+    return bool(distance(compiled, eager).max() <= _SLIGHT * scale)

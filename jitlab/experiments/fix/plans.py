@@ -24,7 +24,7 @@ _DEEPEST = 8
 """The most changes in a row that may each leave a problem which the one before had hidden."""
 _OF_TRACING = {"graph-break", "not-compiled", "recompile", "recompile-limit"}
 """The findings that no backend has a part in."""
-_ON_THE_OTHER_SIDE = [probes.GIVEN, probes.OTHER_PHASE, probes.EMPTY, probes.ALL_TRAINED]
+_ON_THE_OTHER_SIDE = [probes.Probe(""), probes.OTHER_PHASE, probes.EMPTY, probes.ALL_TRAINED]
 _NO_GAIN = "It leaves as many graphs and breaks, and compiles no more of the work."
 
 
@@ -152,9 +152,9 @@ class Planner:
             return next((each for each in earlier if each[1]), (steps[-1], told))
         for step in steps:
             for old, new in step.candidate.other_sides() if step.candidate.other_sides else ():
-                tried = [probes.GIVEN] if self._runner.program.is_export else _ON_THE_OTHER_SIDE
+                tried = _ON_THE_OTHER_SIDE[: 1 if self._runner.program.is_export else None]
                 if told := self._attack.difference(old, new, tried):
-                    told = told.removeprefix(f"{probes.GIVEN.name}, ")
+                    told = told.removeprefix(", ")
                     return step, f"On the other side of the branch, {told[0].lower()}{told[1:]}"
         return None
 

@@ -51,7 +51,7 @@ def made_constant(problem: Problem) -> Iterator[Candidate]:
     places = [problem.finding.culprit, *(each.location for each in problem.cause.excerpts[1:])]
     for text, statement in _statements(problem, [*places, problem.finding.location]):
         with _visited(problem, text, statement) as visits:
-            regions = [*expressions_in(text, statement), *statements_around(text, statement)[:6]]
+            regions = [*expressions_in(text, statement), *statements_around(text, statement)]
             found = [*itertools.islice(_each(_constant, regions, visits, problem, []), 1)]
         yield from found
 
@@ -187,7 +187,7 @@ def _constant(region: Region, visits: Visits, problem: Problem) -> Candidate:
     text = helper.written("jitlab.repairs.constant")
     inexact = "" if _is_pure(compute, set()) else _IMPURE
     what = f"Compute {_quoted(region)} while tracing"
-    return Candidate(what, Change({text.file: text}), inexact=inexact)
+    return Candidate(what, Change({text.file: text}), inexact=inexact, other_sides=tuple)
 
 
 def _is_constant(value: Any) -> bool:
