@@ -3,10 +3,11 @@
 Each `transformers` architecture is built from a tiny config. It runs in training, in inference
 and, if it can, in `generate()`. Every break site in torch's own log must be in the report, and a
 report with a break to warn of must lead with one that has a line and a fix. With `--fix`,
-it also counts the breaks that `jitlab.fix` removes.
+it also counts the runs that `jitlab.fix` repairs.
 """
 
 import argparse
+import collections
 import logging
 import multiprocessing
 import re
@@ -130,22 +131,17 @@ class Counts(NamedTuple):
     sites: int
     """Those that torch logged."""
     faults: int
-    breaks: int = 0
-    removed: int = 0
+    repair: str = ""
+    """For a run with a warning: "kept" or "offered" if that plan leaves none, and else "none"."""
 
 
-def repaired(model: torch.nn.Module, task: str, mode: str, counts: Counts, quiet: bool) -> Counts:
+def repaired(model: torch.nn.Module, task: str, mode: str, quiet: bool) -> str:
     given, labels = inputs(task)
     model.zero_grad()
-
-    def call():
-        torch.manual_seed(0)
-        return run(model, task, mode, given, labels)
-
-    repair = jitlab.fix(call)
+    repair = jitlab.fix(lambda *batch: run(model, task, mode, *batch), (given, labels))
     print(repr(repair).splitlines()[0] if quiet else repair, flush=True)
-    left = (repair.after or repair.before).breaks
-    return counts._replace(breaks=repair.before.breaks, removed=repair.before.breaks - left)
+    plans = {"kept": repair.after} | {"offered": each.after for each in repair.of("offered")}
+    return next((name for name, after in plans.items() if after and not after.problems), "none")
 
 
 def survey(model_type: str, task: str, quiet: bool, fix: bool) -> list[Counts]:
@@ -167,8 +163,8 @@ def survey(model_type: str, task: str, quiet: bool, fix: bool) -> list[Counts]:
         lines = [f"{model_type}, {mode}: {len(report.graphs)} graphs, {len(report.breaks)} breaks"]
         lines += [findings_text(causes)] if causes and not quiet else []
         print(*lines, *(f"FAULT: {each}" for each in wrong), sep="\n", flush=True)
-        if fix and report.breaks:
-            results[-1] = repaired(model, task, mode, results[-1], quiet)
+        if fix and any(each.code == "graph-break" for each in causes):
+            results[-1] = results[-1]._replace(repair=repaired(model, task, mode, quiet))
     return results
 
 
@@ -192,10 +188,8 @@ def main() -> int:
         f"at {sum(each.sites for each in runs)} sites over all runs. {faulty} reports have a fault."
     )
     if options.fix:
-        removed, breaks = (
-            sum(getattr(each, name) for each in runs) for name in ("removed", "breaks")
-        )
-        print(f"`jitlab.fix` removed {removed} of {breaks} breaks with no change of behaviour.")
+        outcomes = collections.Counter(each.repair for each in runs if each.repair)
+        print(f"Repairs that leave no warning, of {outcomes.total()} runs: {dict(outcomes)}.")
     return int(bool(faulty))
 
 

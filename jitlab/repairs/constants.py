@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from jitlab.repairs.operands import CONSTANTS
+
 
 def constant(compute: Callable[..., Any]) -> Callable[..., Any]:
     """Compile in the result of `compute`. A call with other arguments gets another graph."""
@@ -18,11 +20,18 @@ def constant(compute: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(compute)
     def call(*args: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
+        if not (torch.compiler.is_dynamo_compiling() and _is_plain(args)):
             return compute(*args)
         return _copied(_jitlab_constant(*_guarded(args)))
 
     return call
+
+
+def _is_plain(value: Any) -> bool:
+    """Dynamo would hand over a tensor's present values, and put no guard on them."""
+    if isinstance(value, (tuple, list, dict)):
+        return all([*map(_is_plain, value.values() if isinstance(value, dict) else value)])
+    return isinstance(value, (*CONSTANTS, int))
 
 
 def _guarded(value: Any) -> Any:

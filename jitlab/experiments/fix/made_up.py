@@ -21,15 +21,15 @@ def _with_nan(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _by_kind(*ways: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """`ways` are for floats, for masks, and for ints, which must stay valid as indices."""
+    """`ways` are for floats, for masks, and for ints, which are mostly indices or lengths."""
     return lambda t: ways[0 if t.is_floating_point() else 1 if t.dtype == torch.bool else 2](t)
 
 
 OTHER_VALUES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "other values": _by_kind(lambda t: (t + 1) * -30, torch.logical_not, torch.clone),
-    "larger values": _by_kind(lambda t: t.abs() * 30 + 1, torch.ones_like, torch.clone),
+    "larger values": _by_kind(lambda t: t.abs() * 30 + 1, torch.ones_like, lambda t: t + 1),
     "smaller values": _by_kind(
-        lambda t: (t - t.mean()) / 30, torch.clone, lambda t: t if t.is_complex() else t // 2
+        lambda t: (t - t.mean()) / 30, torch.clone, lambda t: t if t.is_complex() else t - t // 2
     ),
     "zeros": torch.zeros_like,
     "a NaN": _by_kind(_with_nan, torch.clone, torch.clone),

@@ -25,7 +25,14 @@ from jitlab.experiments.fix.eager_work import eager_work
 from jitlab.experiments.fix.printed import NUMBER, printing, unlike_lines
 from jitlab.experiments.fix.programs import Program
 
-_NOT_PROBLEMS = ("capture-incomplete", "unrolled-loop", "repeated-graph")
+_NOT_PROBLEMS = (
+    "capture-incomplete",
+    "unrolled-loop",
+    "repeated-graph",
+    "memory-view",
+    "memory-peak",
+)
+"""No change that `fix` knows is for these."""
 _NEEDLESS_RECOMPILES = ("new-size", "tied-sizes", "learning-rate")
 _TIMING_S = 0.05
 

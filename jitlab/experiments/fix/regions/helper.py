@@ -114,6 +114,8 @@ class Helper(ast.NodeTransformer):
         for part in (part for value in self._values(code) for part in leaves(value)):
             if part is _FAILED:
                 raise Unfit(f"`{code}` does not always have a value there.")
+            if isinstance(part, torch.nn.RNNBase):
+                raise Unfit(f"Dynamo cannot even hand on `{code}`, which is an RNN.")
             is_fit = self._lasting and (_is_data(part) or self._lasting(part))
             if not (is_plain(part) or is_fit):
                 raise Unfit(f"An operator cannot be given `{code}` ({type(part).__name__}).")
