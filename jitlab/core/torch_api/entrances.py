@@ -23,6 +23,7 @@ WRAPPER_ATTRIBUTES = ("forward", "_forward", "_compiled_call_impl")
 """Where a compiled module keeps its wrapper."""
 # Eager `torch.cond` and `flex_attention` call `torch.compile` for their own ends.
 _TORCHS_OWN = ("torch._higher_order_ops.", "torch.nn.attention.")
+_BETWEEN_CALLER_AND_WRAPPER = ("torch.nn.modules.module", "torch._dynamo.eval_frame")
 _PASS_ON_A_CALL = (torch.nn.Module._wrapped_call_impl, torch.nn.Module._call_impl)
 _CALLS_OF_A_MODULE = ("__call__", "_wrapped_call_impl", "_call_impl", "forward")
 
@@ -221,7 +222,11 @@ def _identity(callback: Any, wrapper: FrameType) -> object:
 
 
 def _caller_of(wrapper: FrameType) -> str:
-    return str(wrapper.f_back.f_globals.get("__name__", "")) if wrapper.f_back else ""
+    """The name of the Python module that has called `wrapper`, or the `nn.Module` that has it."""
+    frame = wrapper.f_back
+    while frame and frame.f_globals.get("__name__") in _BETWEEN_CALLER_AND_WRAPPER:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__", "")) if frame else ""
 
 
 def _is_torchs_own(wrapper: FrameType) -> bool:
