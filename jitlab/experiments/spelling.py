@@ -3,10 +3,12 @@
 import ast
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from jitlab.core.source.edits import Splice, Text
+from jitlab.core.source.syntax import Spot
 from jitlab.core.torch_api.options import for_torch, settings_of
 from jitlab.core.trials.subject import Options
 
@@ -86,25 +88,34 @@ def with_jit_line(text: Text, options: Options, names: list[str]) -> Text | None
     return replace(text, typed=text.typed[: found.start()] + line + text.typed[found.end() :])
 
 
-def with_arguments(text: Text, options: Options, line: int | None = None) -> Text:
-    """`text` with `options` given to its calls of `jit` and `compile`, or to those on `line`."""
-    splices, statements = [], []
-    for node, ancestors in text.spots():
-        is_bare = node in getattr(ancestors[0], "decorator_list", ()) and _compiler(node)
-        if not (is_bare or (isinstance(node, ast.Call) and _compiler(node.func))):
-            continue
+def compile_calls(text: Text) -> Iterator[Spot]:
+    """The calls of `jit` and `compile`, and their uses as bare decorators."""
+    for spot in text.spots():
+        node, parent = spot.node, spot.ancestors[0]
+        is_bare = node in getattr(parent, "decorator_list", ()) and _compiler(node)
+        if is_bare or (isinstance(node, ast.Call) and _compiler(node.func)):
+            yield spot
+
+
+def with_arguments(
+    text: Text, options: Options, line: int | None = None, has_plain_parts: bool = False
+) -> Text:
+    """`text` with `options` given to its calls of `jit` and `compile`, or to those on `line`.
+
+    `has_plain_parts` has the settings written even if another file calls `torch.compile`.
+    """
+    splices = []
+    for node, ancestors in compile_calls(text):
         assert isinstance(node, ast.expr)
         last = max(node.end_lineno or 0, getattr(ancestors[0], "lineno", 0))
-        if line is not None and not node.lineno <= line <= last:
-            continue
-        given = options
-        if _compiler(getattr(node, "func", node)) == "compile":
-            given, statements = for_torch(options), plain_torch(options)[0]
-        splices += _keyword_splices(text, node, given)
-    if statements:
-        first = min((each.start[0] for each in splices), default=line or len(text.code))
+        if line is None or node.lineno <= line <= last:
+            is_plain = _compiler(getattr(node, "func", node)) == "compile"
+            splices += keyword_splices(text, node, for_torch(options) if is_plain else options)
+            has_plain_parts |= is_plain
+    if has_plain_parts and (statements := plain_torch(options)[0]):
         imports = [n for n in text.tree.body if isinstance(n, ast.Import | ast.ImportFrom)]
-        anchor = [n for n in imports if n.lineno < first][-1:]
+        # The script may have set variables of the environment that torch reads on import.
+        anchor = [n for n in imports if re.search(r"\btorch\b", ast.unparse(n))][:1] or imports[:1]
         added = "\n".join(statements)
         splices.append(
             text.after(anchor[0], added) if anchor else text.before(text.tree.body[0], added)
@@ -120,7 +131,7 @@ def _compiler(node: ast.AST) -> str:
     return (found[1] or found[2]) if found else ""
 
 
-def _keyword_splices(text: Text, node: ast.expr, options: Options) -> list[Splice]:
+def keyword_splices(text: Text, node: ast.expr, options: Options) -> list[Splice]:
     if not isinstance(node, ast.Call):
         called = f"{text.of(node)}({', '.join(keywords_of(options))})"
         return [text.instead_of(node, called)] if options else []

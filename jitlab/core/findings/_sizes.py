@@ -33,6 +33,7 @@ def fixed_sizes(failure: GuardFailure, function: str) -> Iterator[Remedy]:
             f'The cache grows with each token. Set `{name} = "static"`, or give `generate()` that '
             "argument: all its steps after the first then have one size.",
             assignments={name: '"static"'},
+            rewrite="batches.static_cache",
         )
 
 

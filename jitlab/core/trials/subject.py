@@ -268,6 +268,11 @@ class Subject:
                 continue
             # torch's wrapper stays, and borrows this target's compiler. The call goes through the
             # target, so that those compiles are filed with it.
+            if (dynamic := changed.get("dynamic")) != part.options.get("dynamic"):
+                # It is torch's wrapper that applies this argument, so here settings stand for it.
+                sizes = {"assume_static_by_default": not dynamic}
+                sizes["automatic_dynamic_shapes"] = dynamic is not False
+                changed = changed | {"settings": sizes | (changed.get("settings") or {})}
             made.append(own := self._new_target(self.eager.fn, changed, history))
             compilers[part] = entrances.entrance_of(own.wrapper)
             own.run, fn = fn, own.call

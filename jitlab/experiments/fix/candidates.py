@@ -21,6 +21,7 @@ from jitlab.core.torch_api.settings import ONEDNN
 from jitlab.experiments.fix import remedies
 from jitlab.experiments.fix.change import Candidate, Change, Declined
 from jitlab.experiments.fix.export_program import EXPORT_OPTIONS, ExportProgram
+from jitlab.experiments.fix.plain_compiles import in_its_terms
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.regions import moves
 from jitlab.experiments.fix.remedies import with_options, with_settings
@@ -116,7 +117,8 @@ def candidates_for(problem: Problem) -> Iterator[Candidate | Declined]:
 
 
 def _completed(source: Source, problem: Problem) -> Iterator[Candidate]:
-    for candidate in source(problem):
+    for given in source(problem):
+        candidate = in_its_terms(given, problem.runner.program)
         change, what = candidate.change, candidate.what
         if problem.runner.program.is_export and not change.options.keys() <= set(EXPORT_OPTIONS):
             continue
@@ -141,7 +143,7 @@ def easings_for(problem: Problem) -> Iterator[Candidate]:
     """Changes that leave the breaks in the code, and make them cost less."""
     program, finding = problem.runner.program, problem.finding
     if any(found.stack[1:] for found in problem.report.breaks):
-        yield from with_settings({"nested_graph_breaks": True})
+        yield from (in_its_terms(c, program) for c in with_settings({"nested_graph_breaks": True}))
     is_in_a_part = problem.cause.module and finding.culprit != finding.location
     if program.own and program.own.cell and is_in_a_part:
         parts = [part.removesuffix("[i]") for part in clean_modules(problem.report)]

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from jitlab.core.report import Report
 from jitlab.core.source.edits import Splice, Text
 from jitlab.core.trials.subject import Options
 from jitlab.experiments.spelling import merged
+
+
+class Batches(Protocol):
+    def resized(self, arguments: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+        """`first` has the arguments of the function's first recorded call."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,8 @@ class Change:
     """Other targets, in the place of the cell's own."""
     alters: bool = False
     """The program is meant to give other results, so they are not held against the original's."""
+    batches: tuple[Batches, ...] = ()
+    """The program's data would come in other sizes, and so the recorded calls are given those."""
 
     def then(self, more: "Change") -> "Change":
         return Change(
@@ -29,6 +37,7 @@ class Change:
             self.assignments | more.assignments,
             more.names or self.names,
             self.alters or more.alters,
+            tuple(dict.fromkeys(self.batches + more.batches)),
         )
 
 

@@ -71,7 +71,10 @@ class RecordedProgram(Program):
 
     def _replay(self, /, **given: Any) -> Any:
         call = self._now
-        arguments = {key: given[name] for key, name in self._names[id(call)].items()}
+        arguments = self._arguments_of(call, given)
+        for each in self._change.batches:
+            first = next(other for other in self._calls.values() if _is_alike(other, call))
+            arguments = each.resized(arguments, self._arguments_of(first, given))
         with contextlib.ExitStack() as stack:
             stack.enter_context(call.as_it_was())
             stack.enter_context(assigned(self._change.assignments, self.scope))
@@ -80,6 +83,9 @@ class RecordedProgram(Program):
                 return self._with_failed_backward(lambda: call.call(given))
 
             return self.around(make, (), arguments)
+
+    def _arguments_of(self, call: Replayable, given: dict[str, Any]) -> dict[str, Any]:
+        return {key: given[name] for key, name in self._names[id(call)].items()}
 
     def _with_failed_backward(self, call: Callable[[], Any]) -> Any:
         """The call's result, after any kind of backward at which the real run has raised."""
@@ -97,6 +103,11 @@ class RecordedProgram(Program):
     def _gradients(self, result: Any, **how: Any) -> object:
         roots = [each.sum() for each in differentiable(result).values()]
         return torch.autograd.grad(roots, self._inputs, allow_unused=True, **how)
+
+
+def _is_alike(one: Replayable, other: Replayable) -> bool:
+    same_names = one.arguments.keys() == other.arguments.keys()
+    return same_names and (one.name, one.modes) == (other.name, other.modes)
 
 
 def name_of(own: Text) -> str:

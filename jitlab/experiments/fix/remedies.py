@@ -46,8 +46,17 @@ def remedies_of(problem: Problem) -> list[Remedy]:
     """The finding's, and for a library's line also the edits, which an override can make."""
     found = problem.found_break
     own = record_of(found).remedies(Seen(found)) if found else ()
+    own = [*own, *_of_the_real_run(problem)]
     texts = {each.text for each in problem.finding.remedies}
     return [*problem.finding.remedies, *(each for each in own if each.text not in texts)]
+
+
+def _of_the_real_run(problem: Problem) -> Iterator[Remedy]:
+    """Only the real run has seen the data loader, so only its findings know a last batch."""
+    report = problem.runner.program.real_report() if problem.finding.code == "recompile" else None
+    for finding in report.findings if report else ():
+        if finding.cause and finding.cause.expression == problem.cause.expression:
+            yield from (each for each in finding.remedies if each.rewrite.startswith("batches."))
 
 
 def followed(remedy: Remedy, problem: Problem) -> Iterator[Candidate]:
@@ -100,7 +109,9 @@ def _after_binding(text: Text | None, path: str, statement: str) -> Change:
         return Change()
     root = re.split(r"[.\[]", path)[0]
     for node, _ in text.spots():
-        if isinstance(node, ast.Assign) and root in names.bound(node):
+        is_its_class = isinstance(node, ast.ClassDef) and node.name == root
+        if is_its_class or (isinstance(node, ast.Assign) and root in names.bound(node)):
+            assert isinstance(node, ast.stmt)
             return edit(text, [text.after(node, statement)])
     return edit(text, [text.before(text.tree.body[0], statement)]) if text.cell else Change()
 

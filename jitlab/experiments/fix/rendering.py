@@ -11,6 +11,7 @@ from jitlab.core.source.edits import Text
 from jitlab.core.source.locations import is_library
 from jitlab.experiments import spelling
 from jitlab.experiments.fix.change import Change
+from jitlab.experiments.fix.plain_compiles import has_plain_parts
 from jitlab.experiments.fix.programs import Program
 from jitlab.experiments.fix.runs import Run
 from jitlab.repairs.live_code import loaded_text
@@ -38,11 +39,19 @@ def repair_of(program: Program, first: Run, best: Run) -> Repair:
         result.notes.append(
             "The repair edits several cells. `cell` is the first, and `edited` has all."
         )
-    if best.change.options and not _homes(program):
+    if best.change.options and has_plain_parts(program):
+        result.notes += _for_plain_compiles(program)
+    elif best.change.options and not _homes(program):
         given = ", ".join(spelling.keywords_of(best.change.options))
         how = "export it with `export" if program.is_export else "compile it with `jitlab.jit"
         result.notes.append(f"The patch leaves this out: {how}(..., {given})`.")
     return result
+
+
+def _for_plain_compiles(program: Program) -> list[str]:
+    if program.own is None:
+        return ["The patch leaves out what is for `torch.compile` and for torch's settings."]
+    return ["Call `torch.compiler.reset()` first, to drop the old graphs."] * bool(program.own.cell)
 
 
 def edited_files(program: Program, change: Change) -> list[EditedFile]:
@@ -98,11 +107,14 @@ def _texts(program: Program, change: Change) -> dict[str, Text]:
     homes: dict[str, Text] = {}
     for file, line in _homes(program):
         text = homes.get(file) or change.texts.get(file) or _original(program, file)
-        if cell := spelling.with_jit_line(text, change.options, change.names):
+        is_plain = has_plain_parts(program)
+        flags = change.options if program.targets or not is_plain else {}
+        if cell := spelling.with_jit_line(text, flags, change.names):
+            cell = spelling.with_arguments(cell, change.options, None, True) if is_plain else cell
             homes.setdefault(file, cell)
         else:
             moved = line and _moved_line(_original(program, file), text, line)
-            homes[file] = spelling.with_arguments(text, change.options, moved)
+            homes[file] = spelling.with_arguments(text, change.options, moved, is_plain)
     texts = homes | {file: text for file, text in change.texts.items() if file not in homes}
     # An installed file is never edited: the program overrides its functions.
     if overrides := [override_code(texts.pop(file)) for file in [*texts] if is_library(file)]:

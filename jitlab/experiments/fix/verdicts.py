@@ -20,6 +20,12 @@ def objection(new: Run, key: ProblemKey | None, sound: Run) -> tuple[str, Proble
         return f"It cannot be judged, as the report lacks {new.report.gaps[0]}.", None
     if key and key in new.problems:
         return new.fault if key[0] == "mismatch" else "The finding stays.", None
+    if (
+        key
+        and key[0] == "recompile"
+        and _recompiles_for(key, new) >= _recompiles_for(key, sound) > 0
+    ):
+        return "The same change still recompiles it.", None
     if _split_on_purpose(new) > _split_on_purpose(sound):
         return "The graph is still split there, only now on purpose.", None
     was_hidden = bool(sound.report.eager or sound.fault)
@@ -33,6 +39,10 @@ def objection(new: Run, key: ProblemKey | None, sound: Run) -> tuple[str, Proble
     if finding.code == "mismatch":
         return finding.message, harmful[0] if harmful[0] in sound.problems else None
     return f"It leads to this: {finding.message}", harmful[0]
+
+
+def _recompiles_for(key: ProblemKey, run: Run) -> int:
+    return sum(each.failures[0].source == key[2] for each in run.report.recompiles)
 
 
 def _is_in_old_code(finding: Finding, sound: Run) -> bool:
