@@ -47,9 +47,12 @@ def test_a_last_batch_is_named_only_if_a_loader_gives_it(count, last):
     assert "drop_last" not in finding.fix
 
 
-@pytest.mark.parametrize(("dtype", "is_offered"), [(torch.int64, True), (torch.float32, False)])
-def test_padding_is_offered_for_ids_alone(dtype, is_offered):
-    (finding,) = report_of([torch.ones(2, n, dtype=dtype) for n in (5, 6)]).findings
+@pytest.mark.parametrize(
+    ("dtype", "length", "is_offered"),
+    [(torch.int64, 6, True), (torch.float32, 6, False), (torch.int64, 1, False)],
+)
+def test_padding_is_offered_for_ragged_ids_alone(dtype, length, is_offered):
+    (finding,) = report_of([torch.ones(2, n, dtype=dtype) for n in (5, length)]).findings
     assert ("Pad the batches" in finding.fix) == is_offered
 
 

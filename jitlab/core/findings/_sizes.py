@@ -5,14 +5,15 @@ from collections.abc import Iterator
 
 from jitlab.core.report import GuardFailure, Remedy
 
+_CACHE_OPTION = "generation_config.cache_implementation"
 _DROPS = {
     "DataLoader": "the `DataLoader` `drop_last=True`",
     "Trainer": "`TrainingArguments` `dataloader_drop_last=True`",
 }
 
 
-def fixed_sizes(failure: GuardFailure, function: str) -> Iterator[Remedy]:
-    """`function` is the one that was compiled again."""
+def fixed_sizes(failure: GuardFailure, model: str | None) -> Iterator[Remedy]:
+    """`model` is the user's name for the module that was compiled again, if that is known."""
     if failure.last_batch_of:
         yield Remedy(
             f"This is the last, short batch: give {_DROPS[failure.last_batch_of]}.",
@@ -27,12 +28,11 @@ def fixed_sizes(failure: GuardFailure, function: str) -> Iterator[Remedy]:
             alters="The padding costs time, and must be masked.",
             rewrite="batches.padded",
         )
-    if _has_growing_cache(failure) and (model := function.rpartition(".")[0] or function):
-        name = f"{model}.generation_config.cache_implementation"
+    if _has_growing_cache(failure):
         yield Remedy(
-            f'The cache grows with each token. Set `{name} = "static"`, or give `generate()` that '
-            "argument: all its steps after the first then have one size.",
-            assignments={name: '"static"'},
+            'The cache grows with each token. Give `generate()` `cache_implementation="static"`: '
+            "all its steps after the first then have one size.",
+            assignments={f"{model}.{_CACHE_OPTION}": '"static"'} if model else {},
             rewrite="batches.static_cache",
         )
 
@@ -43,6 +43,8 @@ def _has_growing_cache(failure: GuardFailure) -> bool:
 
 def _is_length_of_tokens(failure: GuardFailure) -> bool:
     """Only ids and masks are taken for sequences. An image has no size that padding leaves true."""
+    if "1" in (failure.expected, failure.actual):  # A step of decoding has one token.
+        return False
     operand = failure.operand
     is_discrete = operand is not None and operand.dtype.startswith(("int", "bool"))
     is_later_size = re.search(r"\.shape\[[1-9]\d*\]$", failure.source)

@@ -114,7 +114,8 @@ class _Explainer:
         kind, finding.remedies = diagnose(Seen(nearest, self._report, repeated))
         if kind == "new-size" and miss.target is None:
             finding.remedies = open_sizes()
-        finding.remedies += fixed_sizes(nearest, miss.target or miss.function)
+        modules = [each.name for each in self._report.targets if each.kind == "module"]
+        finding.remedies += fixed_sizes(nearest, miss.target if miss.target in modules else None)
         operands = {each.name: each for each in (nearest.state, nearest.operand) if each}
         finding.cause = Cause(
             kind, _cache_of(nearest) or nearest.source, operands=[*operands.values()]
