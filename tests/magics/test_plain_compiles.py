@@ -117,6 +117,23 @@ def prepare(model):
     assert [check.outcome for check in report.checks] == ["match"]
 
 
+def test_a_call_with_a_collective_is_not_made_again(shell):
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        shell.run(
+            "def step(x):\n    torch.distributed.all_reduce(y := x + 1)\n    return y\n"
+            "step = torch.compile(step, backend='eager')"
+        )
+        report = shell.jit("step(torch.ones(2))", "--check --bench")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert ["runs the collective" in each for each in messages(report, "not-measured")] == [
+        True
+    ] * 2
+
+
 def test_fix_edits_the_function_that_a_helper_compiles(shell):
     shell.run(
         "def step(x):\n    y = x.sin()\n    if y.sum() > 0:\n        y = y * 2\n    return y\n"
