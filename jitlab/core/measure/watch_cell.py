@@ -27,9 +27,9 @@ from jitlab.core.report.measurements import Bench, Call, Check, Comparison, Culp
 from jitlab.core.source import locations
 from jitlab.core.targets.target import Target
 from jitlab.core.torch_api import compiled_calls
-from jitlab.core.trials.modes import Modes, autocast_now
+from jitlab.core.trials.modes import Modes, autocast_now, under_way
 from jitlab.core.trials.subject import Subject
-from jitlab.core.trials.trial import Trial, silence, under_way
+from jitlab.core.trials.trial import Trial, silence
 
 
 @contextlib.contextmanager

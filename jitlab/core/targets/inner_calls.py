@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from jitlab.core.gaps import noting_gaps
 from jitlab.core.report.report import InnerCall
 from jitlab.core.source.locations import current_stack, locate
 from jitlab.core.targets import call_wrappers
@@ -33,13 +34,14 @@ def watch(target: Target) -> None:
         return
     assert journal.target is not None
     told = tuple(f"{each.module}." for each in journal.target.inner_calls)
-    for path, inner in module.named_modules(prefix=target.name):
-        is_free = inner is not module and vars(inner).get(_ENTRY) is None
-        if is_free and not f"{path}.".startswith(told):
-            vars(inner)[_ENTRY] = _entry(weakref.ref(target), path, weakref.ref(inner))
-            _watched.add(inner)
-    if not _endings:
-        _endings.append(dynamo.before_each_compile(lambda _: stop()))
+    with noting_gaps(journal.notes, f"the calls of the modules inside `{target.name}`"):
+        if not _endings:
+            _endings.append(dynamo.before_each_compile(lambda _: stop()))
+        for path, inner in module.named_modules(prefix=target.name):
+            is_free = inner is not module and vars(inner).get(_ENTRY) is None
+            if is_free and not f"{path}.".startswith(told):
+                vars(inner)[_ENTRY] = _entry(weakref.ref(target), path, weakref.ref(inner))
+                _watched.add(inner)
 
 
 def stop() -> None:

@@ -135,6 +135,8 @@ def before_each_compile(callback: Callable[[object], None]) -> Callable[[], None
         others = [each for each in callback_handler.start_callbacks if each is not callback]
         callback_handler.start_callbacks = others
 
+    # A backward's compile calls it under a lock, while Dynamo may be on.
+    never_trace(callback.__code__, nor_its_calls=True)
     callback_handler.register_start_callback(callback)
     return remove
 

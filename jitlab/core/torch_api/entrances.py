@@ -13,8 +13,6 @@ from types import CellType, FrameType, FunctionType
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame as interpreter
-from torch._dynamo import eval_frame
 
 from jitlab.core.torch_api import dynamo, dynamo_cache, frames, versions
 
@@ -100,6 +98,8 @@ class Entrance:
 
     def take_over(self) -> Any:
         """For `redirected`: has the call that is entering use this compiler and its caches."""
+        from torch._C._dynamo import eval_frame as interpreter
+
         if versions.isolates_recompiles():
             interpreter.set_eval_frame_isolate_recompiles_id(self.context._isolate_recompiles_id)
         return self.context.callback
@@ -107,7 +107,9 @@ class Entrance:
 
 def entrance_of(fn: Any) -> Entrance | None:
     """The entrance that `fn` is, if `torch.compile` or `Module.compile` made it."""
-    if isinstance(fn, eval_frame.OptimizedModule):
+    from torch._dynamo.eval_frame import OptimizedModule
+
+    if isinstance(fn, OptimizedModule):
         fn = vars(fn).get("_forward", fn.forward)
     elif isinstance(fn, torch.nn.Module):
         fn = fn._compiled_call_impl
@@ -186,6 +188,8 @@ def redirected(to: Callable[[Entrance], Entrance | None]) -> Iterator[None]:
 def _deciding(decide: Callable[[Any, FrameType], Any]) -> Iterator[None]:
     """Blocks nest, and the innermost decides first. `decide` must not raise: torch's wrapper has
     changed settings by then, and would not put them back."""
+    from torch._dynamo import eval_frame
+
     earlier: Any = eval_frame._callback_from_stance
 
     def from_stance(callback: Any, wrapper: FrameType | None = None) -> Any:

@@ -1,10 +1,14 @@
-"""The grad mode and the autocast under which a call is made."""
+"""The grad mode and the autocast under which a call is made, and whether a trial makes it."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+
+under_way = contextvars.ContextVar("under_way", default=False)
+"""Whether the code that is running is a measurement's, and so is not itself to be measured."""
 
 
 class Modes(NamedTuple):

@@ -1,7 +1,6 @@
 """One call, ready to be run any number of times, eagerly or compiled, and to leave no trace."""
 
 import contextlib
-import contextvars
 import sys
 import threading
 import traceback
@@ -28,7 +27,7 @@ from jitlab.core.trials.effects.guard import EffectError, Guard, Stopped
 from jitlab.core.trials.effects.outputs import outputs_dropped
 from jitlab.core.trials.effects.system_calls import imported_writers, system_calls_stopped
 from jitlab.core.trials.effects.tripwires import use_of, wired
-from jitlab.core.trials.modes import autocast_now
+from jitlab.core.trials.modes import autocast_now, under_way
 from jitlab.core.trials.state.arguments import Arguments
 from jitlab.core.trials.state.other_threads import shared_with_threads
 from jitlab.core.trials.state.pieces import Variable
@@ -36,9 +35,6 @@ from jitlab.core.trials.state.reach import Reach, autograd_nodes
 from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.core.trials.stop_button import StopButton
 from jitlab.core.trials.subject import Stance, Subject, Variant
-
-under_way = contextvars.ContextVar("under_way", default=False)
-"""Whether the code that is running is a measurement's, and so is not itself to be measured."""
 
 _one_trial = threading.RLock()
 """Trials take turns, since the stance, the generators and `sys.stdout` belong to the process."""

@@ -25,8 +25,9 @@ from jitlab.core.targets.target import Target
 from jitlab.core.torch_api import entrances, hook_calls
 from jitlab.core.torch_api.options import backend_name, for_torch, settings_of
 from jitlab.core.torch_api.settings import patched
+from jitlab.core.trials.modes import under_way
 from jitlab.core.trials.subject import Options, Part, Subject, Variant
-from jitlab.core.trials.trial import Trial, silence, under_way
+from jitlab.core.trials.trial import Trial, silence
 
 MOST_BYTES = 2 << 30
 """Of inputs. The copy that undoes an experiment must not be what exhausts the memory."""

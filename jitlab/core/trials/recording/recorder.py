@@ -5,20 +5,21 @@ import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.listener import listener
-from jitlab.core.errors import first_line
+from jitlab.core.errors import JitlabError, first_line
 from jitlab.core.gaps import noting_gaps
 from jitlab.core.report import Report
 from jitlab.core.targets.adopted import outermost_call
 from jitlab.core.targets.target import Occasion, Target
 from jitlab.core.torch_api.entrances import Entrance, FirstCalls
 from jitlab.core.torch_api.trace_records import Kind
-from jitlab.core.trials.recording.copies import Copier, NotRecorded
-from jitlab.core.trials.recording.recorded_call import RecordedCall, Replayable
-from jitlab.core.trials.trial import under_way
+from jitlab.core.trials.modes import under_way
+
+if TYPE_CHECKING:
+    from jitlab.core.trials.recording.recorded_call import RecordedCall, Replayable
 
 MOST_BYTES = 256 << 20
 """Of all recorded calls together. The calls of the oldest function make room for new ones."""
@@ -118,20 +119,24 @@ class CallRecorder:
         calls.left[occasion] -= 1
         callee = [source.callable] if isinstance(source, Target) else source.wrapper_parts()
         last = calls.kept[-1][1] if occasion == "next" else None
-        copier = Copier(MOST_BYTES - _nbytes(calls), self._held if self._keeps_alive else None)
         try:
+            # These need private names of torch's, without which the user's call must still run.
+            from jitlab.core.trials.recording.copies import Copier
+            from jitlab.core.trials.recording.recorded_call import RecordedCall
+
+            copier = Copier(MOST_BYTES - _nbytes(calls), self._held if self._keeps_alive else None)
             call = RecordedCall(
                 source.name, callee, variables["args"], variables["kwargs"], copier, last
             )
         except Exception as error:  # The user's call matters more than its record.
-            why = str(error) if isinstance(error, NotRecorded) else first_line(error)
+            why = str(error) if isinstance(error, JitlabError) else first_line(error)
             calls.lost = f"A call of `{source.name}` was not recorded: {why}."
             return
         call.has_compiled = occasion == "compile"
         calls.kept.append((number, call))
         _make_room(calls)
 
-    def replayable(self, of_targets: bool = True) -> tuple[list[Replayable], list[str]]:
+    def replayable(self, of_targets: bool = True) -> tuple[list["Replayable"], list[str]]:
         """The calls that can be made again, in their order, and why any others cannot."""
         groups = [
             calls for target, calls in self._of_targets.items() if target.active and of_targets
