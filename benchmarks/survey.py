@@ -140,8 +140,8 @@ def repaired(model: torch.nn.Module, task: str, mode: str, quiet: bool) -> str:
     model.zero_grad()
     repair = jitlab.fix(lambda *batch: run(model, task, mode, *batch), (given, labels))
     print(repr(repair).splitlines()[0] if quiet else repair, flush=True)
-    plans = {"kept": repair.after} | {"offered": each.after for each in repair.of("offered")}
-    return next((name for name, after in plans.items() if after and not after.problems), "none")
+    plans = [("kept", repair.after), *(("offered", each.after) for each in repair.of("offered"))]
+    return next((name for name, after in plans if after and not after.problems), "none")
 
 
 def survey(model_type: str, task: str, quiet: bool, fix: bool) -> list[Counts]:

@@ -34,11 +34,12 @@ def repair_script(
     patch: Path,
     folder: Path,
     allow_effects: bool,
+    given: str | None,
 ) -> Repair:
-    """The patch's file names are relative to `folder`."""
+    """The patch's file names are relative to `folder`. A `given` one is judged, and no other."""
     own, namespace = Text.read(str(script)), vars(sys.modules["__main__"])
     try:
-        result = fix_recorded(own, namespace, calls, report, allow_effects, _say)
+        result = fix_recorded(own, namespace, calls, report, allow_effects, _say, given)
     except Interrupted as stop:
         print(repr(stop.result), file=sys.stderr)
         raise

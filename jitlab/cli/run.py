@@ -14,6 +14,7 @@ from jitlab.core.record_script import WORKERS_VARIABLE, Recorder
 from jitlab.core.report import Report
 from jitlab.core.report.disk import FileError
 from jitlab.core.report.files import of_this_rank
+from jitlab.core.source.patches import patch_in
 from jitlab.widgets import summary
 from jitlab.widgets.findings import findings_text, openable
 from jitlab.widgets.markup import printable
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="then try fixes on the calls that the script has made into compiled code; writes a "
         ".patch file beside the report, and changes no other",
     )
+    parser.add_argument("--patch", metavar="FILE", help="as --fix, but judge only this diff")
     parser.add_argument(
         "--allow-effects",
         action="store_true",
@@ -59,6 +61,8 @@ def _run(arguments: argparse.Namespace) -> int:
     script, start, process = Path(argv[0]).absolute(), Path.cwd(), os.getpid()
     if not arguments.module and not script.exists():
         raise UsageError(f"There is no script {argv[0]}.")
+    given = patch_in(arguments.patch) if arguments.patch else None
+    arguments.fix |= given is not None
     if arguments.fix and (arguments.module or of_this_rank(Report()).environment.rank is not None):
         raise UsageError("`--fix` takes a script's file, in one process: no `-m` and no torchrun.")
     output = _destination(arguments.output)
@@ -89,7 +93,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
             patch = output.with_name(f"{output.name.partition('.')[0]}.patch")
             report.repair = repair_script(
-                script, recorder.calls, report, patch, start, arguments.allow_effects
+                script, recorder.calls, report, patch, start, arguments.allow_effects, given
             )
             report.save(output)
     except KeyboardInterrupt:

@@ -224,7 +224,7 @@ class MeasureMagics(Magics):
             %jit_fix step(x)
             repair = %jit_fix [step(batch) for batch in batches]
         """
-        from jitlab.experiments.fix.given_patch import patch_in
+        from jitlab.core.source.patches import patch_in
         from jitlab.experiments.fix.search import BUDGET_S, fix
 
         request = _Request(self.shell, self.jit_fix, line, None, local_ns)

@@ -6,8 +6,8 @@ import sys
 
 from jitlab.core.errors import UsageError
 from jitlab.core.source.edits import Text
+from jitlab.core.source.patches import patched, read_patch
 from jitlab.repairs import live_code
-from jitlab.repairs.patches import patched, read_patch
 
 
 def override(module: str, digest: str, patch: str) -> None:

@@ -3,6 +3,7 @@
 import difflib
 import gc
 import importlib
+import subprocess
 import sys
 
 import pytest
@@ -218,3 +219,13 @@ def test_the_search_ends_at_its_budget():
     target = jitlab.jit(lambda x: x * x.sum().item(), backend="eager")
     repair = jitlab.fix(target, (torch.ones(2),), budget_s=1e-9)
     assert repair.patch is None and "budget" in repair.notes[0]
+
+
+def test_the_command_judges_a_patch_on_the_scripts_calls(tmp_path):
+    script = f"import torch\n{GUARDED}torch.compile(f, backend='eager')(*torch.ones(2, 3))\n"
+    (tmp_path / "train.py").write_text(script)
+    (tmp_path / "own.diff").write_text(diff(f"def f(x, mask):\n{PATCHES['offered']}", "train.py"))
+    command = [sys.executable, "-m", "jitlab", "run", "--patch", "own.diff", "train.py"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    [attempt] = jitlab.load(tmp_path / "jitlab-run.json").repair.attempts
+    assert attempt.outcome == "offered" and "zeros" in attempt.reason

@@ -11,22 +11,15 @@ from jitlab.core.report.base import original_file
 from jitlab.core.source import cells
 from jitlab.core.source.edits import Text
 from jitlab.core.source.locations import is_plumbing, is_torch
+from jitlab.core.source.patches import patched, read_patch
 from jitlab.core.torch_api.settings import full_names
 from jitlab.experiments.fix import traced_bodies
 from jitlab.experiments.fix.change import Candidate, Change, Declined
 from jitlab.experiments.fix.programs import Program
 from jitlab.repairs.live_code import obstacle
-from jitlab.repairs.patches import patched, read_patch
 
 _NOT_LOADED = "is no cell or file whose functions are loaded and can be edited"
 _WHAT = "Apply the given patch"
-
-
-def patch_in(file: str) -> str:
-    try:
-        return Path(file).expanduser().read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"The patch {file} cannot be read: {error}") from error
 
 
 def candidate_of(patch: str, program: Program) -> Candidate:

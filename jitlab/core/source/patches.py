@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from jitlab.core.errors import UsageError
@@ -17,6 +18,16 @@ class Hunk(NamedTuple):
     """Where it says that it starts. Its text decides, and this only chooses among equals."""
     old: list[str]
     new: list[str]
+
+
+def patch_in(file: str) -> str:
+    """The text of a diff that the user has named."""
+    try:
+        patch = Path(file).expanduser().read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"The patch {file} cannot be read: {error}") from error
+    read_patch(patch)
+    return patch
 
 
 def read_patch(patch: str) -> dict[str, list[Hunk]]:
