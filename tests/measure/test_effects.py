@@ -1,6 +1,7 @@
 """A trial stops what it could not undo, before it happens."""
 
 import functools
+import gc
 import importlib
 import logging
 import signal
@@ -173,3 +174,68 @@ def test_stop_ends_a_tool_even_if_the_call_swallows_it(tool):
     with pytest.raises(KeyboardInterrupt):
         tool(step, X)
     assert not total.any() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_older_garbage_still_saves_itself_when_a_trial_collects_it(world):
+    class Journal:
+        def __del__(self):
+            (world.folder / "saved").write_text("saved")
+
+    step = world.step("import gc\ngc.collect(0)")
+    gc.disable()
+    try:
+        journal = Journal()
+        journal.itself = journal
+        del journal
+        assert jitlab.check(step, X).ok
+    finally:
+        gc.enable()
+    assert (world.folder / "saved").read_text() == "saved"
+
+
+LIBRARIES = """\
+import cv2, h5py, soundfile, tqdm, pyarrow as pa, pyarrow.csv, pyarrow.feather, pyarrow.parquet
+image, arrow = np.ones((16, 16, 3), "uint8"), pa.table({"a": [1], "b": [2]})
+with h5py.File("read.h5", "w") as file:
+    file["n"] = [0]
+read_only, group = h5py.File("read.h5"), h5py.File("open.h5", "w").create_group("g")
+counts = group.create_dataset("n", data=[0])
+group.file.flush(), pa.parquet.write_table(arrow, "read.parquet")
+sound = soundfile.SoundFile("open.wav", "w", 8000, 1)
+parquet = pa.parquet.ParquetWriter("open.parquet", arrow.schema)
+bar = tqdm.tqdm(total=9, mininterval=0, file=log)
+"""
+NATIVE_EFFECTS = [
+    "table.to_parquet('old')",
+    "arrow.to_pandas().to_parquet('parts', partition_cols=['a'])",
+    "pa.parquet.ParquetWriter(schema=arrow.schema, where='old').close()",
+    "pa.feather.write_feather(arrow, 'old')",
+    "pa.csv.write_csv(arrow, 'old')",
+    "pa.ipc.new_file('old', arrow.schema).close()",
+    "cv2.imwrite(img=image, filename='new.png')",
+    "cv2.VideoWriter('new.avi', cv2.VideoWriter.fourcc(*'MJPG'), 5, (16, 16)).write(image)",
+    "h5py.File('new.h5', 'w').close()",
+    "soundfile.write('new.wav', np.zeros(9), 8000)",
+    "counts[0] += 1; counts.flush()",
+    "group.attrs['step'] = 1; group.file.flush()",
+    "sound.write(np.zeros(9))",
+    "parquet.write_table(arrow)",
+    "bar.update()",
+]
+
+
+@pytest.mark.slow
+def test_native_libraries_may_read_and_may_not_write(world):
+    exec(LIBRARIES, world.names)
+    for line in NATIVE_EFFECTS:
+        step, before = world.step(line), world.look()
+        with pytest.raises(JitlabError, match="--allow-effects"):
+            jitlab.check(step, X)
+        assert world.look() == before, line
+        step(*X)
+        assert world.look() != before, line
+    reads = "read_only['n'][0], pandas.read_parquet('read.parquet'), table.to_parquet()"
+    assert jitlab.check(
+        world.step(f"{reads}\nassert isinstance(pa.OSFile('old'), pa.OSFile)"), X
+    ).ok
+    world.names["bar"].close()

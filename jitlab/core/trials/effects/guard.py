@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -56,6 +57,7 @@ class Guard:
     def covering(self) -> Iterator[None]:
         """A block that ends in an `EffectError` if anything was stopped."""
         _running.append(self)
+        gc.callbacks.append(_note_collection)
         try:
             with self._on_this_thread(), intercepted(threading.Thread, "start", self._start):
                 yield
@@ -65,6 +67,7 @@ class Guard:
                 raise
         finally:
             self._end_threads(0)
+            gc.callbacks.remove(_note_collection)
             _running.remove(self)
         if self.error:
             raise self.error
@@ -105,7 +108,7 @@ class Guard:
 
 def current() -> Guard | None:
     """The guard that covers this thread, if one does."""
-    if not _running:
+    if not _running or getattr(_this_thread, "is_collecting", False):
         return None
     guard: Guard | None = getattr(_this_thread, "guard", None)
     if guard is None and hook_calls.is_on_an_autograd_thread():
@@ -125,6 +128,12 @@ def untraced(function: Function) -> Function:
     return function
 
 
+@untraced
+def _note_collection(phase: str, _: object) -> None:
+    """Garbage from before the trial may save itself as it goes, and gets no second chance."""
+    _this_thread.is_collecting = phase == "start"
+
+
 def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Any:
     """A block in which a call of `owner.name` becomes `around(original, *args, **kwargs)`."""
     original = getattr(owner, name)
@@ -133,4 +142,11 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Any:
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    return mock.patch.object(owner, name, replacement)
+    if not isinstance(original, type):
+        return mock.patch.object(owner, name, replacement)
+    # An extension's class may take no new `__init__`. Its stand-in must still serve `isinstance`.
+    members = {
+        "__call__": staticmethod(replacement),
+        "__instancecheck__": lambda _, value: isinstance(value, original),
+    }
+    return mock.patch.object(owner, name, type("StandIn", (type,), members)(name, (original,), {}))

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import os
+import re
 import socket
 import stat
 import sys
@@ -89,8 +90,8 @@ def _send(guard: Guard, connection: socket.socket, *_: Any) -> str | None:
     return None if is_local and not connection.getpeername() else "send data over a socket"
 
 
-def _open_hdf5(guard: Guard, path: Any, mode: str, *_: Any) -> str | None:
-    return None if mode == "r" else _on_path("write", 0)(guard, path)
+def _open_native(guard: Guard, path: Any, mode: str | None, *_: Any) -> str | None:
+    return None if mode in (None, "r", "rb", "read") else _on_path("write", 0)(guard, path)
 
 
 def _open_sound(guard: Guard, sound: Any, path: Any, *_: Any) -> str | None:
@@ -124,15 +125,44 @@ _UNANNOUNCED: dict[str, Judge] = {
     "torch._C:PyTorchFileWriter.__init__": _on_path("write", 1),
     "torch._C:ScriptModule.save": _on_path("write", 1),
     "torch._C:ScriptFunction.save": _on_path("write", 1),
-    "safetensors:serialize_file": _on_path("write", 1),
-    "safetensors.torch:serialize_file": _on_path("write", 1),
-    "safetensors.numpy:serialize_file": _on_path("write", 1),
-    "cv2:imwrite": _on_path("write", 0),
-    "h5py._hl.files:make_fid": _open_hdf5,
-    "pyarrow.parquet.core:ParquetWriter.__init__": _on_path("write", 1),
+    **dict.fromkeys(
+        [
+            "safetensors:serialize_file(tensor_dict, filename)",
+            "safetensors.torch:serialize_file(tensor_dict, filename)",
+            "safetensors.numpy:serialize_file(tensor_dict, filename)",
+            "cv2:VideoWriter.__init__(self, filename)",
+            "cv2:VideoWriter.open(self, filename)",
+            "pyarrow.parquet.core:ParquetWriter.__init__(self, where)",
+            "pyarrow.orc:ORCWriter.__init__(self, where)",
+            "pyarrow.ipc:RecordBatchFileWriter.__init__(self, sink)",
+            "pyarrow.ipc:RecordBatchStreamWriter.__init__(self, sink)",
+            "pyarrow._feather:write_feather(table, dest)",
+            "pyarrow._csv:write_csv(data, output_file)",
+            "pyarrow.csv:write_csv(data, output_file)",
+            "pyarrow._dataset:_filesystemdataset_write(data, base_dir)",
+            "pyarrow.dataset:_filesystemdataset_write(data, base_dir)",
+        ],
+        _on_path("write", 1),
+    ),
+    **dict.fromkeys(
+        [
+            "cv2:imwrite(filename)",
+            "cv2:imwritemulti(filename)",
+            "pyarrow:output_stream(source)",
+            "pyarrow:create_memory_map(path)",
+            "pyarrow._csv:CSVWriter(sink)",
+            "pyarrow.csv:CSVWriter(sink)",
+        ],
+        _on_path("write", 0),
+    ),
+    **dict.fromkeys(["pyarrow:OSFile(path, mode)", "pyarrow:memory_map(path, mode)"], _open_native),
+    "h5py._hl.files:make_fid": _open_native,
     "soundfile:SoundFile._open": _open_sound,
 }
-"""The functions that act without an audit event, each as "module:attribute"."""
+"""The functions that act without an audit event, each as "module:attribute".
+
+The names in brackets are the first parameters, which a caller may give as keywords in any order.
+"""
 _PACKAGES = {name.partition(":")[0].partition(".")[0] for name in _UNANNOUNCED}
 _after_import: list[Callable[[], None]] = []
 
@@ -146,7 +176,7 @@ def system_calls_stopped() -> Iterator[None]:
         def intercept_loaded() -> None:
             for name in list(waiting):
                 if found := _loaded(name):
-                    around = functools.partial(_judged_call, waiting.pop(name))
+                    around = functools.partial(_judged_call, waiting.pop(name), _keywords(name))
                     stack.enter_context(intercepted(*found, around))
 
         intercept_loaded()
@@ -162,7 +192,7 @@ def imported_writers(objects: dict[int, Named]) -> dict[int, Named]:
 
 
 def _loaded(name: str) -> tuple[Any, str] | None:
-    module, _, path = name.partition(":")
+    module, _, path = name.partition("(")[0].partition(":")
     *owners, attribute = path.split(".")
     owner = sys.modules.get(module)
     for each in owners:
@@ -170,8 +200,14 @@ def _loaded(name: str) -> tuple[Any, str] | None:
     return (owner, attribute) if owner is not None and hasattr(owner, attribute) else None
 
 
-def _judged_call(judge: Judge, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    _stop_if_harmful(judge, (*args, *kwargs.values()))
+def _keywords(name: str) -> list[str]:
+    return re.findall(r"\w+", name.partition("(")[2])
+
+
+def _judged_call(
+    judge: Judge, keywords: list[str], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    _stop_if_harmful(judge, (*args, *map(kwargs.get, keywords[len(args) :]), *kwargs.values()))
     return original(*args, **kwargs)
 
 

@@ -47,8 +47,8 @@ def is_inert(value: Any) -> bool:
     kind = type(value)
     if isinstance(value, pathlib.Path | enum.Enum) or _is_autocast(value):
         return True
-    # By Python's convention, what is hashed by its value cannot change.
-    by_value = isinstance(value, Hashable) and has_equality(value)
+    # By Python's convention, what is hashed by its value cannot change, unless it can be closed.
+    by_value = isinstance(value, Hashable) and has_equality(value) and not hasattr(kind, "close")
     return by_value or str(kind.__module__).partition(".")[0] in _INERT
 
 

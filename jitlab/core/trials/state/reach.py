@@ -193,7 +193,7 @@ class Reach:
             self._follow([*object_members.entries(name, vars(value), True), (name, type(value))])
         elif isinstance(value, io.IOBase) and not is_users(type(value)):
             self._file(name, value)
-        elif isinstance(value, Iterator) and not is_users(type(value)):
+        elif (isinstance(value, Iterator) or _is_handle(value)) and not is_users(type(value)):
             self._unknown.append((name, value))
         else:
             container, record = self._container(name, value), self._record(name, value)
@@ -406,6 +406,15 @@ def _is_native(value: Any) -> bool:
     is_known = isinstance(value, Iterator | io.IOBase) or hasattr(type(value), "commit")
     module = str(type(value).__module__)
     return not (is_known or object_members.is_machinery(module) or object_members.is_plot(value))
+
+
+def _is_handle(value: Any) -> bool:
+    """Whether `value` wraps a file that an extension holds open, and that a use could change."""
+    if isinstance(value, torch.nn.Module) or not object_members.is_record(value):
+        return False
+    if str(type(value).__module__).startswith("h5py._hl."):  # Reading there moves no position.
+        return hasattr(type(value), "file") and bool(value) and value.file.mode != "r"
+    return hasattr(type(value), "write") and hasattr(type(value), "close")
 
 
 def _shows_state_to_pickle(value: Any) -> bool:
