@@ -11,19 +11,10 @@ import msgspec
 import pytest
 
 import jitlab
-from jitlab.core.report import Location, Operand, Report, disk, files
-from jitlab.core.report.problems import SkippedFrame
+from jitlab.core.report import Report, disk, files
 
 FIXTURES = Path(__file__).with_name("formats")
 ROOT = Path(__file__).parents[2]
-AT = Location("train.py", 3)
-ADDED_SINCE = {
-    "skipped": [SkippedFrame(AT, "Dynamo tracing is disabled")],
-    "unused_wrappers": ["inductor"],
-    "frozen_generators": [Operand("rng", "object", "Random", location=AT)],
-    "dropped_tangents": [Operand("t", "tensor", "Tensor", shape=(3,), location=AT)],
-}
-"""The fields that came after the newest fixture, which is of a release and so cannot change."""
 
 
 @pytest.fixture
@@ -35,18 +26,11 @@ def saved(tmp_path):
 
 def test_the_newest_fixture_has_every_kind_of_content_and_shows():
     report = jitlab.load(FIXTURES / f"version-{files.VERSION}.json.gz")
-    empty = [f.name for f in msgspec.structs.fields(Report) if not getattr(report, f.name)]
-    assert empty == ["id", *ADDED_SINCE]
+    assert [f.name for f in msgspec.structs.fields(Report) if not getattr(report, f.name)] == ["id"]
     assert any(graph.saved and "optimised backward" in graph.stages for graph in report.graphs)
     assert any(graph.export for graph in report.graphs)
     assert "graph-break" in repr(report)
     assert not jitlab.diff(report, report).changes
-
-
-def test_the_fields_that_the_fixture_lacks_are_saved_too(tmp_path):
-    Report(**ADDED_SINCE).save(tmp_path / "run.json")
-    report = jitlab.load(tmp_path / "run.json")
-    assert {name: getattr(report, name) for name in ADDED_SINCE} == ADDED_SINCE
 
 
 def test_the_format_page_names_every_field():

@@ -72,7 +72,9 @@ def test_a_wrapper_that_is_never_called_is_a_warning_and_one_that_hits_the_cache
     with jitlab.record() as unused:
         torch.compile(f, backend=backend)
         f(torch.ones(1))
-    assert [each.cause.kind for each in warned(unused)] == ["unused-wrapper"]
+    [finding] = warned(unused)
+    assert finding.cause.kind == "unused-wrapper"
+    assert unused.source_line(finding.location).strip() == "torch.compile(f, backend=backend)"
     for _ in range(2):
         with jitlab.record() as used:
             torch.compile(f, backend=backend)(torch.ones(1))

@@ -95,7 +95,8 @@ def _nothing_compiled(report: Report) -> Finding:
         finding.remedies = [Remedy("Compile a function of your own that calls it with tensors.")]
     elif report.unused_wrappers:
         message = "Nothing was compiled: `torch.compile` made a wrapper that was never called."
-        finding = Finding("not-compiled", "warning", message, cause=Cause("unused-wrapper"))
+        finding = Finding("not-compiled", "warning", message, report.unused_wrappers[0].location)
+        finding.cause = Cause("unused-wrapper")
         call = Remedy("Call what `torch.compile` returns: it leaves its argument as it was.")
         finding.remedies = [call, covers]
     else:

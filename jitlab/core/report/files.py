@@ -17,9 +17,10 @@ from jitlab.core.report.redaction import without_elements
 from jitlab.core.report.report import Report
 
 FORMAT = "jitlab-report"
-VERSION = 2
+VERSION = 3
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {
     1: lambda report: None,  # Version 2 only adds a value to an enumeration.
+    2: lambda report: None,  # Version 3 only adds values too.
 }
 """For each older version, a function that edits a report's JSON into the next version's."""
 

@@ -67,6 +67,14 @@ class SkippedFrame(Data):
     target: str | None = None
 
 
+class UnusedWrapper(Data):
+    """What `torch.compile` returned within a block, and was never called."""
+
+    backend: str
+    location: Location | None = None
+    """The line that made it."""
+
+
 class CompilerWarning(Data):
     """A warning that torch gave while it compiled."""
 

@@ -22,6 +22,7 @@ from jitlab.core.report.problems import (
     Failure,
     SkippedFrame,
     StaleCode,
+    UnusedWrapper,
 )
 from jitlab.core.report.reduction import Reduction
 
@@ -128,8 +129,7 @@ class Report(Shown, weakref=True):
     breaks: list[Break] = []
     eager: list[EagerCode] = []
     skipped: list[SkippedFrame] = []
-    unused_wrappers: list[str] = []
-    """The backend of each wrapper that `torch.compile` made in a block, and that was never used."""
+    unused_wrappers: list[UnusedWrapper] = []
     recompiles: list[Recompile] = []
     limits: list[LimitHit] = []
     stale: list[StaleCode] = []

@@ -1,10 +1,13 @@
 """What Dynamo tells of a frame that it skips, and the state in which it does."""
 
+import contextlib
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
-from jitlab.core.torch_api import frames
+from jitlab.core.torch_api import dynamo, frames, versions
 
 LOGGER = "torch._dynamo.convert_frame"
 
@@ -48,3 +51,17 @@ def backends() -> dict[int, Any]:
     """The backend of each wrapper that `torch.compile` has made since the last reset, by id."""
     module = sys.modules.get("torch._dynamo.eval_frame")
     return dict(module.cached_backends) if module else {}
+
+
+def watching_wrappers(see: Callable[[Any], object]) -> contextlib.AbstractContextManager[object]:
+    """`see` gets the backend of each wrapper that `torch.compile` makes within the block."""
+    from torch._dynamo.eval_frame import OptimizeContext
+
+    make = OptimizeContext.__init__
+
+    def make_and_tell(context: Any, *args: Any, **kwargs: Any) -> None:
+        make(context, *args, **kwargs)
+        see(versions.innermost_backend(context.callback))
+
+    dynamo.never_trace(make_and_tell.__code__, nor_its_calls=True)
+    return mock.patch.object(OptimizeContext, "__init__", make_and_tell)

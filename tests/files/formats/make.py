@@ -16,8 +16,15 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import jitlab
+from jitlab.core.capture.assemble.merge import merge
 from jitlab.core.report.files import VERSION
 
+START = """%load_ext jitlab
+import contextlib, jitlab, random, torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+"""
 FIRST = """%%jit
 class Twice(torch.autograd.Function):
     @staticmethod
@@ -80,16 +87,34 @@ LATER = [
 get_ipython().run_cell_magic("jit_kernel", f"net {kernel.name}", kernel.code + "// Edited.")""",
     "Layer.activate = lambda self, h: h.tanh()",
     "net(x)",
+    "first = jitlab.report()",
+    """%%jit
+def counted(x):
+    return x @ x.T
+
+def jitter(x):
+    return x * own.uniform(1, 2)
+
+def wave(x):
+    return x.sin()
+
+own = random.Random(0)
+with FlopCounterMode(display=False):
+    counted(x)
+jitter(x)
+with forward_ad.dual_level():
+    wave(forward_ad.make_dual(x, x.clone()))""",
+    """with jitlab.record() as idle:
+    torch.compile(lambda x: x, backend=lambda graph, inputs: graph)""",
 ]
 
 
 def record(folder):
     os.environ |= {"TORCH_TRACE": str(folder / "trace"), "JITLAB_WARM_UP": "0"}
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"hist_file": ":memory:"}}))
-    start = "%load_ext jitlab\nimport contextlib, jitlab, torch\nfrom torch import nn"
-    for cell in start, FIRST, *LATER:
+    for cell in START, FIRST, *LATER:
         shell.run_cell(cell, store_history=True).raise_error()
-    return jitlab.report()
+    return merge([shell.user_ns["first"], jitlab.report(), shell.user_ns["idle"]])
 
 
 def as_job(report, folder):

@@ -131,6 +131,7 @@ def _locations(report: Report) -> Iterator[Location]:
         *report.stale,
         *report.warnings,
         *report.eager,
+        *report.unused_wrappers,
         *report.breaks,
         *callbacks,
         *report.graphs,
