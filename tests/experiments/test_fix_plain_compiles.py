@@ -30,6 +30,7 @@ print(len(trainer.graphs))
 """
 
 
+@pytest.mark.slow
 def test_a_script_whose_library_compiles_gets_a_patch_that_works(tmp_path):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
