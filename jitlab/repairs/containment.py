@@ -16,7 +16,7 @@ from torch import Tensor
 
 from jitlab.core.errors import JitlabError
 from jitlab.core.torch_api import tensor_internals
-from jitlab.repairs.operands import Assembler, Outline, described, taken_apart
+from jitlab.repairs.operands import Assembler, Outline, can_pass, described, taken_apart
 
 Lines = Callable[..., Any]
 
@@ -59,7 +59,8 @@ def contained(
 
         @functools.wraps(lines)
         def call(*args: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling() or (given and described(args) not in given):
+            is_traced = torch.compiler.is_dynamo_compiling() and can_pass(args)
+            if not is_traced or (given and described(args) not in given):
                 return lines(*args)
             return _traced(name, args, fake(*args), gradients, writes)
 

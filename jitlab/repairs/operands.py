@@ -19,6 +19,18 @@ _objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
 
 
+def can_pass(value: Any) -> bool:
+    """Whether `value` would be the same when it is put together again."""
+    if isinstance(value, (tuple, list, dict)):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        return type(value) in (tuple, list, dict, torch.Size) and all([*map(can_pass, parts)])
+    if isinstance(value, torch.Tensor):
+        return type(value) in (torch.Tensor, torch.nn.Parameter)
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**63
+    return isinstance(value, (*CONSTANTS, torch.nn.Module)) or hasattr(type(value), "__weakref__")
+
+
 def taken_apart(value: Any, tensors: list[torch.Tensor], sizes: list[int]) -> Outline:
     """The outline of `value`. Its tensors and its ints, which may be symbols, join the lists."""
     if isinstance(value, torch.Tensor):

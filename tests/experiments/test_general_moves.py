@@ -229,3 +229,52 @@ def test_the_command_judges_a_patch_on_the_scripts_calls(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     [attempt] = jitlab.load(tmp_path / "jitlab-run.json").repair.attempts
     assert attempt.outcome == "offered" and "zeros" in attempt.reason
+
+
+LATER = {
+    "an axis": ("""
+        def f(x, axis=0):
+            return x.sin().sum() + torch.tensor(sorted((x * 2).sum(axis).tolist()))
+        f(torch.ones(3, 3))
+    """, "f(torch.rand(2, 4), 1)"),
+    "a handler behind a flag": ("""
+        def _check(x):
+            if x.isnan().any():
+                raise FloatingPointError
+            return x
+        def f(x, safe=False):
+            if not safe:
+                return _check(x.sin()).cos()
+            try:
+                return _check(x)
+            except FloatingPointError:
+                return torch.zeros_like(x)
+        f(torch.ones(2))
+    """, "f(torch.ones(2) * torch.nan, True)"),
+    "integers": ("""
+        def f(x):
+            return (x * 2 if x.sum() > 0 else x * 0.5) + 1
+        f(torch.ones(2))
+    """, "f(torch.arange(4))"),
+    "strides": ("""
+        def f(x):
+            return (x.softmax(-1) if x.sum() > 0 else x.relu()) + 1
+        f(torch.ones(2))
+    """, "f(torch.rand(3, 4).t())"),
+    "an object that no operator takes": ("""
+        import collections
+        def f(x, about=None):
+            print(x.sum().item(), about, end=".")
+            return x.sin()
+        f(torch.ones(2))
+    """, "f(torch.ones(2), collections.namedtuple('P', 'a')(b''))"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", LATER)
+def test_a_later_call_of_another_kind_cannot_tell_what_is_kept(shell, kind):
+    body, call = LATER[kind]
+    if cell := repaired(shell, body).cell:
+        later = f"torch.manual_seed(1)\nout = {call}\n"
+        shell.run(cell + later, may_fail=False)
+        torch.testing.assert_close(shell["out"], plain(dedented(body) + later)[0]["out"])

@@ -126,6 +126,17 @@ class Text:
             [self.after(opening[-1], new) if opening else self.before(self.tree.body[0], new)]
         )
 
+    def statements_edited_in(self, new: "Text") -> list[ast.stmt]:
+        """The innermost statements of functions that `new` changes, or adds a line before."""
+        matcher = difflib.SequenceMatcher(None, self.code.split("\n"), new.code.split("\n"), False)
+        spans = (span for kind, *span in matcher.get_opcodes() if kind != "equal")
+        lines = (n + 1 for first, end, _, _ in spans for n in range(first, max(end, first + 1)))
+        found = (
+            [n for n, above in self.spots(line) if isinstance(n, ast.stmt) and _is_in_def(above)]
+            for line in lines
+        )
+        return [each[-1] for each in found if each]
+
     def diff(self, new: "Text", context: int = 3) -> str:
         name = f"In[{self.cell.number}]" if self.cell else self.file
         patch = unified_diff(self.typed, new.typed, name, name, context)
@@ -144,6 +155,10 @@ def unified_diff(old: str, new: str, old_name: str, new_name: str, context: int 
 
 def indented(text: str, indent: str = "    ") -> str:
     return textwrap.indent(text, indent)
+
+
+def _is_in_def(ancestors: Sequence[ast.AST]) -> bool:
+    return any(isinstance(each, ast.FunctionDef) for each in ancestors)
 
 
 def _opens_a_file(statement: ast.stmt) -> bool:

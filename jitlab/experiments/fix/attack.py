@@ -3,8 +3,10 @@
 import contextlib
 import dis
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,7 +16,8 @@ from jitlab.core.measure.correctness.compare_runs import RunComparer
 from jitlab.core.measure.correctness.compare_values import comparable
 from jitlab.core.measure.correctness.run_once import GENERATORS, Observation
 from jitlab.core.measure.correctness.tolerance import distance, largest, magnitude
-from jitlab.core.source.locations import is_jitlab, is_torch
+from jitlab.core.report.base import original_file
+from jitlab.core.source.locations import Frame, is_jitlab, is_torch, place
 from jitlab.core.torch_api.settings import patched
 from jitlab.core.trials.effects.guard import EffectError
 from jitlab.core.trials.subject import Variant
@@ -47,6 +50,8 @@ class Attack:
     def __init__(self, program: Program, trial: Trial) -> None:
         self._program, self._trial = program, trial
         self._outcome, self._watch = _Outcome(), Watch(trial)
+        self._ran: set[tuple[str, int]] = set()
+        """The lines of the edited files that the original has run in some probe."""
 
     def difference(self, old: Change, new: Change, probes: Sequence[Probe]) -> str:
         """One sentence on the first probe that tells `new` from `old`, if any does."""
@@ -55,7 +60,8 @@ class Attack:
         with silence(), program.changed(old, program.subject.eager) as original:
             for call in program.unlike_calls():
                 program.turn_to(call, self._trial)
-                errors = self._errors(original, probes)
+                with self._noting_lines(new):
+                    errors = self._errors(original, probes)
                 fit = [probe for probe, error in zip(probes, errors, strict=True) if not error]
                 if is_edited and fit == [GIVEN] and isinstance(errors[-1], EffectError):
                     return _UNTRIED
@@ -63,6 +69,33 @@ class Attack:
                 if told := told or self._in_compiled(original, old, new, fit):
                     return told
         return ""
+
+    def unseen(self, change: Change) -> str:
+        """One sentence on an edited statement that no probe has reached, if there is one."""
+        for file, new in change.texts.items():
+            old = self._program.text_of(file)
+            for statement in old.statements_edited_in(new):
+                lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+                if self._ran.isdisjoint((file, each) for each in lines):
+                    code = old.of(statement).partition("\n")[0]
+                    return f"It edits `{code}`, which no call that was tried reaches."
+        return ""
+
+    @contextlib.contextmanager
+    def _noting_lines(self, change: Change) -> Iterator[None]:
+        def note(frame: FrameType, *_: object) -> Any:
+            file = original_file(frame.f_code.co_filename)
+            if file not in change.texts:
+                return None
+            self._ran.add((file, place(Frame(file, frame.f_lineno, "")).line))
+            return note
+
+        earlier = sys.gettrace()
+        sys.settrace(note if change.texts else earlier)
+        try:
+            yield
+        finally:
+            sys.settrace(earlier)
 
     def _errors(self, original: Variant, probes: Sequence[Probe]) -> list[Exception | None]:
         """A probe is of no use if the original fails in it, unless it means to raise there."""

@@ -85,7 +85,9 @@ class Planner:
         reason = objection(new, None, self.first)[0]
         if reason := reason or ("" if is_gain(new, self.first) else _NO_GAIN):
             self._rejected[step.key] = step.attempt("failed", reason)
-        elif alters := self._alters(step, new, self.first) or self._difference(new):
+            return
+        alters = self._alters(step, new, self.first) or self._difference(new)
+        if alters := alters or self._attack.unseen(new.change):
             self._offered = Plan(new, (step._replace(alters=alters),))
         else:
             self.kept = Plan(new, (step,))

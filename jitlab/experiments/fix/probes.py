@@ -1,17 +1,23 @@
 """Calls that the user has not made, with which a change is attacked before it is kept."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import operator
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
 from jitlab.core.measure.correctness.run_once import cotangent, differentiable
+from jitlab.core.source.locations import is_library
 from jitlab.core.torch_api.tensor_internals import has_plain_storage, tree_leaves, tree_map_only
 from jitlab.core.trials.trial import Trial
 from jitlab.experiments.fix.made_up import OTHER_VALUES
 
 Mode = Callable[[Trial], contextlib.AbstractContextManager[Any]]
+_DEFAULTS = ("__defaults__", "__kwdefaults__")
+_FLAGS = "With every flag switched over"
 _MOST_ALONE = 3
 """So many arguments are also varied one at a time."""
 
@@ -25,8 +31,9 @@ class Probe(NamedTuple):
     """The one tensor that `value` is for."""
     rows: Callable[[int], list[int]] | None = None
     """Which rows are taken of each argument that is as long as the first."""
-    mode: Mode = lambda trial: contextlib.nullcontext()
+    mode: Mode = lambda trial: nullcontext()
     other_numbers: bool = False
+    other_flags: bool = False
     all_trained: bool = False
     in_compiled: bool = True
     """Whether it is worth a compile of its own. An edit gets every probe in eager."""
@@ -41,15 +48,17 @@ class Probe(NamedTuple):
         args, kwargs = tree_map_only(torch.Tensor, lambda t: made.get(id(t), t), (args, kwargs))
         if self.other_numbers:
             args, kwargs = tree_map_only(float, lambda each: each * 0.75, (args, kwargs))
-            for attributes, name in _numbers(trial):
+            for attributes, name in _attributes(_modules(trial), float):
                 attributes[name] *= 0.75
+        if self.other_flags:
+            args, kwargs = tree_map_only(bool, operator.not_, (args, kwargs))
         found: dict[str, Any] = {f"argument {n}": each for n, each in enumerate(made.values(), 1)}
         leaves = {name: each for name, each in found.items() if each.requires_grad}
         for name, held in trial.state.tensors:
             is_parameter = isinstance(held, torch.nn.Parameter) and held.is_floating_point()
             if held.is_leaf and (held.requires_grad or (self.all_trained and is_parameter)):
                 leaves[name] = held.requires_grad_()
-        with self.mode(trial):
+        with self.mode(trial), _flags_switched(trial) if self.other_flags else nullcontext():
             found["result"] = result = fn(*args, **kwargs)
         roots = differentiable(result, trial.state.objects)
         found |= {f"{name}.requires_grad": True for name in roots}
@@ -89,9 +98,25 @@ def _modules(trial: Trial) -> Iterator[torch.nn.Module]:
     return (each for each in reached if issubclass(type(each), torch.nn.Module))
 
 
-def _numbers(trial: Trial) -> Iterator[tuple[dict[str, Any], str]]:
-    for attributes in map(vars, _modules(trial)):
-        yield from ((attributes, name) for name, each in attributes.items() if type(each) is float)
+def _attributes(objects: Iterable[object], kind: type) -> Iterator[tuple[dict[str, Any], str]]:
+    for attributes in map(vars, objects):
+        found = (name for name, each in attributes.items() if type(each) is kind)
+        yield from ((attributes, name) for name in found if name != "training" and name[0] != "_")
+
+
+@contextlib.contextmanager
+def _flags_switched(trial: Trial) -> Iterator[None]:
+    """Reverses each bool that the user's modules hold, or that their functions default to."""
+    own = (each for each in _modules(trial) if not type(each).__module__.startswith("torch."))
+    for attributes, name in _attributes(own, bool):
+        attributes[name] = not attributes[name]
+    reached = (value for _, value in trial.state.objects.values())
+    with contextlib.ExitStack() as undo:
+        for function in (each for each in reached if type(each) is types.FunctionType):
+            for name in () if is_library(function.__code__.co_filename) else _DEFAULTS:
+                undo.callback(setattr, function, name, defaults := getattr(function, name))
+                setattr(function, name, tree_map_only(bool, operator.not_, defaults))
+        yield
 
 
 def _other_phase(trial: Trial) -> contextlib.AbstractContextManager[Any]:
@@ -111,7 +136,7 @@ def _double(trial: Trial) -> contextlib.AbstractContextManager[Any]:
     for _, tensor in trial.state.tensors:
         if tensor.dtype == torch.float32 and tensor.is_leaf and has_plain_storage(tensor):
             tensor.data, tensor.grad = tensor.data.double(), None
-    return contextlib.nullcontext()
+    return nullcontext()
 
 
 def _cast(dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -144,6 +169,15 @@ def all_probes(tensors: int, has_traced_bodies: bool) -> Iterator[Probe]:
     for number in range(min(tensors, _MOST_ALONE) if tensors > 1 else 0):
         for name in ("other values", "zeros"):
             yield Probe(f"For {name} in argument {number + 1}", OTHER_VALUES[name], number)
-    if has_traced_bodies:  # A float that changes becomes a symbol, which such a body may refuse.
-        yield Probe("When a Python float changes", other_numbers=True)
-    yield from _OF_FORMS
+    yield Probe(_FLAGS, other_flags=True)
+    for name in ("other values", "a NaN"):
+        yield Probe(f"{_FLAGS} and {name}", OTHER_VALUES[name], other_flags=True)
+    if not has_traced_bodies:
+        yield from _OF_FORMS
+        return
+    # Such a body raises while it is traced if its sides differ in form, or a float is a symbol.
+    yield Probe("When a Python float changes", other_numbers=True)
+    yield Probe("For other strides", lambda t: t.mT.contiguous().mT if t.dim() > 1 else t)
+    for number in range(min(tensors, _MOST_ALONE) if tensors > 1 else 0):
+        yield Probe(f"With argument {number + 1} in float64", _cast(torch.float64), number)
+    yield from (each._replace(in_compiled=True) if each.value else each for each in _OF_FORMS)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+import torch
+
 from jitlab.core.report import Node, Report, Stage
 
 _DRAWS = re.compile(
@@ -45,7 +47,19 @@ def difference(report: Report) -> str:
         called = {n.module for each in bodies for n in each.all_nodes()} - {"", node.module}
         if called:
             return f"`torch.cond` raises once `{min(called)}` has a hook that stores anything."
+        nodes = (each for body in bodies for each in body.nodes if each.op.startswith("call"))
+        if not all(_is_pointwise(each) for each in nodes if each.shape):
+            return "`torch.cond` raises for an input that its sides give different strides."
     return ""
+
+
+def _is_pointwise(node: Node) -> bool:
+    """Whether its result is laid out as its operands are. A nested operator is judged apart."""
+    name = node.target.rpartition(".")[2].replace("truediv", "div")
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    is_nested = name == "getitem" and node.inputs[0].startswith(_OPERATORS)
+    return is_nested or any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
 def _differentiable_sources(body: Stage) -> list[set[int]]:

@@ -150,9 +150,18 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
     return Candidate(
         f"Run {_quoted(region)} as one operator within the graph",
         Change({region.text.file: helper.written(decorator)}),
-        inexact=declaration.unsteady_gradient(parameters, samples),
+        inexact=_caught(region, problem) or declaration.unsteady_gradient(parameters, samples),
         other_sides=lambda: sides,
     )
+
+
+def _caught(region: Region, problem: Problem) -> str:
+    """Dynamo settles each `try` while it traces, and the operator raises only when it runs."""
+    callers = (spot for _, spot in _statements(problem, _callers(problem)))
+    around = (node for spot in (region.first, *callers) for node in spot.within_function)
+    inside = {id(node) for each in region.nodes for node in ast.walk(each)}
+    is_caught = any(getattr(node, "handlers", None) and id(node) not in inside for node in around)
+    return "The `except` around them then misses their errors." if is_caught else ""
 
 
 def _test_of(region: Region, problem: Problem) -> str:

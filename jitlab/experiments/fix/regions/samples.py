@@ -58,9 +58,11 @@ class Sampler:
     def made_up(self) -> Iterator[Sample]:
         """Each side of each test, and other values, sizes, numbers, flags and dtypes."""
         args, modes = self._real[0]
-        for lines in (self._lines, *self._reversed()):
-            yield from self._tried(lines, args, modes)
-            for attempts in _other_forms(args):
+        starts = [(lines, args) for lines in (self._lines, *self._reversed())]
+        starts += [(self._lines, other) for other in _other_numbers(args)]
+        for lines, start in starts:
+            yield from self._tried(lines, start, modes)
+            for attempts in _other_forms(start):
                 # The first of these that the lines take is enough.
                 found = (each for other in attempts for each in self._tried(lines, other, modes))
                 yield from itertools.islice(found, 1)
@@ -162,7 +164,7 @@ def _as_tensors(result: Any) -> Any:
         return torch.as_tensor(result, dtype=torch.float64 if isinstance(result, float) else None)
     if result is None or has_plain_storage(result):
         return result
-    raise Unfit(f"They give a {type(result).__name__}, and an operator gives only tensors.")
+    raise Unfit(f"An operator gives only tensors, and no `{type(result).__name__}`.")
 
 
 def _modules(args: Arguments) -> list[torch.nn.Module]:
@@ -182,16 +184,19 @@ def _with(args: Arguments, made: dict[int, torch.Tensor]) -> Arguments:
     return tree_map_only(torch.Tensor, lambda each: made.get(id(each), each), args)  # type: ignore[no-any-return]
 
 
+def _other_numbers(args: Arguments) -> Iterator[Arguments]:
+    for n, each in enumerate(args):
+        if type(each) in (int, float, bool):
+            others = [not each] if type(each) is bool else [each + 1, 3 * each or -1]
+            yield from ((*args[:n], other, *args[n + 1 :]) for other in others)
+
+
 def _other_forms(args: Arguments) -> Iterator[Iterator[Arguments]]:
     """For each way in which the arguments could differ, some attempts to make them differ so."""
     tensors = _tensors(args)
     for grow in (lambda size: size + 1, lambda size: 3 * size):
         for tensor in tensors:
             yield from (_grown(args, tensor, dim, grow) for dim in range(tensor.dim()))
-        for n, each in enumerate(args):
-            if type(each) in (int, float, bool):
-                other = not each if type(each) is bool else grow(each)  # type: ignore[no-untyped-call]
-                yield iter([(*args[:n], other, *args[n + 1 :])])
     for dtype in (torch.float64, torch.bfloat16) if not _modules(args) else ():
         floats = (t for t in leaves(args) if isinstance(t, torch.Tensor) and t.is_floating_point())
         yield iter([_with(args, {id(each): each.detach().to(dtype) for each in floats})])
