@@ -68,12 +68,12 @@ def test_an_installed_file_is_never_edited_and_its_attribute_is_only_offered(
     folder = tmp_path / "site-packages"
     folder.mkdir()
     (folder / "dropping.py").write_text(
-        "import torch\nclass Net(torch.nn.Module):\n    rate = 0.5\n    def forward(self, x):\n"
+        "import torch\nclass Net(torch.nn.Linear):\n    rate = 0.5\n    def forward(self, x):\n"
         "        x = x.sin()\n        if self.rate > 0 and torch.rand([]) < self.rate:\n"
-        "            x = x * 2\n        return x.cos()\n"
+        "            x = x * self.bias\n        return x.cos()\n"
     )
     monkeypatch.syspath_prepend(folder)
-    repair = repaired(shell, "import dropping\nnet = dropping.Net()\nnet(torch.ones(2))")
+    repair = repaired(shell, "import dropping\nnet = dropping.Net(2, 2)\nnet(torch.ones(2))")
     [offer] = repair.of("offered")
     assert repair.cell is None and "+net.rate = 0" in offer.patch and shell["net"].rate == 0.5
 
@@ -124,4 +124,4 @@ def test_a_change_that_only_moves_a_break_is_no_repair():
 
     repair = jitlab.fix(jitlab.jit(layers, backend="eager"), (torch.ones(2, 3),))
     assert repair.patch is None and "Repaired" not in repr(repair)
-    assert "It only moves the break." in [each.reason for each in repair.attempts]
+    assert any("as many graphs and breaks" in each.reason for each in repair.attempts)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from jitlab.core.measure.correctness import memory_need
+from jitlab.core.measure.correctness.round_trips import RoundTrips
 from jitlab.core.measure.correctness.rounding_samples import draws, within_domain
-from jitlab.core.source.locations import current_stack, is_plumbing
 from jitlab.core.torch_api import tensor_internals
 from jitlab.core.torch_api.tensor_internals import tree_leaves, tree_map_only
 from jitlab.core.trials.state.pieces import is_dense
@@ -39,8 +39,7 @@ class Float64Reference(tensor_internals.TorchDispatchMode):
         self._unchecked_nbytes = 0
         self._memory: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self.drew = False
-        self._narrowed: tuple[object, ...] = ()
-        """The line, the shape and the dtype of the last cast, if that was to a narrower float."""
+        self._round_trips = RoundTrips()
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The twin of `tensor`. Views of one storage have views of one twin."""
@@ -78,8 +77,8 @@ class Float64Reference(tensor_internals.TorchDispatchMode):
             return op(*args, **kwargs)
         args = within_domain(op, args)
         if not tensor_internals.is_cast(op):
-            self._narrowed = ()
-        elif self._is_round_trip(args[0], kwargs):
+            self._round_trips.forget()
+        elif self._round_trips.start_of(args[0], kwargs) is not None:
             return op(*args, **kwargs)
         written = tensor_internals.written_arguments(op, args, kwargs)
         twins = self._run(op, args, kwargs, written)
@@ -94,22 +93,6 @@ class Float64Reference(tensor_internals.TorchDispatchMode):
             if _fits(real, wide) and not any(real is tensor for tensor in written):
                 self._adopt(real, _window(self._memory_of(real).wide, real).copy_(wide))
         return result
-
-    def _is_round_trip(self, tensor: torch.Tensor, kwargs: dict[str, Any]) -> bool:
-        """Whether this cast undoes one on the same line, as in `x.half().float()`.
-
-        Such code asks for the rounding, so the reference must do it too.
-        """
-        dtype = kwargs.get("dtype") or tensor.dtype
-        line = [frame for frame in current_stack() if not is_plumbing(frame.file)][-1:]
-        earlier, self._narrowed = self._narrowed, ()
-        if not (
-            dtype.is_floating_point and tensor.is_floating_point()
-        ) or torch.is_autocast_enabled(tensor.device.type):
-            return False
-        if dtype.itemsize < tensor.itemsize:
-            self._narrowed = (line, tensor.shape, dtype)
-        return dtype.itemsize > tensor.itemsize and earlier == (line, tensor.shape, tensor.dtype)
 
     def _adopt(self, real: torch.Tensor, wide: torch.Tensor) -> None:
         """Gives `real` the values of its twin."""

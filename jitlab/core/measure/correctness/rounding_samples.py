@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from jitlab.core.measure.correctness.round_trips import RoundTrips
 from jitlab.core.torch_api import devices, tensor_internals
 from jitlab.core.torch_api.tensor_internals import tree_leaves
 
@@ -121,6 +122,7 @@ class Rerounding(tensor_internals.TorchDispatchMode):
         self.drew = False
         self.used_tf32 = False
         self._bits = sample.bits
+        self._round_trips = RoundTrips()
 
     @property
     def coarser(self) -> float:
@@ -143,6 +145,10 @@ class Rerounding(tensor_internals.TorchDispatchMode):
             return op(*args, **kwargs)
         if plan.rounds == "nothing":
             return op(*args, **kwargs)
+        if plan.rounds != "cast":
+            self._round_trips.forget()
+        elif (start := self._round_trips.start_of(args[0], kwargs)) is not None:
+            return op(start.to(args[0].dtype), **kwargs)
         if plan.rounds == "within":
             return self._accumulate(op, plan, list(within_domain(op, args)), kwargs)
         result = op(*args, **kwargs)
