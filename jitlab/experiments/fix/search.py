@@ -102,7 +102,12 @@ def _repair(
         return Repair([attempt], target=subject.name, made_at=time.time())
     with contextlib.closing(subject), Trial(subject, program.args, program.kwargs) as trial:
         progress("Running eager", None)
-        planner = Planner(Runner(program, trial), progress, budget_s)
+        try:
+            planner = Planner(Runner(program, trial), progress, budget_s)
+        except KeyboardInterrupt:
+            trial.stop_button.acknowledge()
+            nothing = Repair(notes=["It was interrupted first."], target=subject.name)
+            raise Interrupted("The search", nothing) from None
         notes = [*trial.state.caveats, *program.notes]
         try:
             planner.judge(given) if given else planner.search()

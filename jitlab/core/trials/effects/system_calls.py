@@ -66,6 +66,10 @@ def _open(guard: Guard, path: Any, mode: Any, flags: int) -> str | None:
     return _on_path("write", 0)(guard, path) if flags & _WRITING else None
 
 
+def _map_shared(guard: Guard, path: Any, is_shared: Any, *_: Any) -> str | None:
+    return _on_path("write", 0)(guard, path) if is_shared else None
+
+
 def _make_folder(guard: Guard, path: Any, *_: Any) -> str | None:
     return None if os.path.exists(path) else _on_path("create", 0)(guard, path)  # noqa: PTH110
 
@@ -156,6 +160,7 @@ _UNANNOUNCED: dict[str, Judge] = {
         _on_path("write", 0),
     ),
     **dict.fromkeys(["pyarrow:OSFile(path, mode)", "pyarrow:memory_map(path, mode)"], _open_native),
+    "torch:from_file(filename, shared)": _map_shared,
     "h5py._hl.files:make_fid": _open_native,
     "soundfile:SoundFile._open": _open_sound,
 }
