@@ -22,6 +22,8 @@ class Example(NamedTuple):
     before: str = ""
     by_hand: tuple[str, str] | None = None
     """Where the first remedy is words alone: some of those, and the line once they are followed."""
+    settings: dict[str, str] = {}
+    """Those of torch's under which it breaks in this way."""
 
 
 def _function(forward="return a * 2", backward="return grad", more="", arguments="a"):
@@ -34,6 +36,10 @@ def _function(forward="return a * 2", backward="return grad", more="", arguments
 
 
 _WEIGHT = "w = torch.ones(4, requires_grad=True)"
+_CAPTURED = {
+    "torch._dynamo.config.capture_scalar_outputs": "True",
+    "torch._dynamo.config.capture_dynamic_output_shape_ops": "True",
+}
 _LAYER = (
     "_layer, _bare = nn.Linear(4, 4), nn.Linear(4, 4)\n_layer.register_{}_hook(lambda *a: None)"
 )
@@ -58,6 +64,8 @@ EXAMPLES = [
     Example("new-leaf", "x = x + torch.zeros(4, requires_grad=True)"),
     Example("new-parameter", "x = x * nn.Parameter(torch.ones(4))"),
     Example("branch", "x = x * 2 if x.sum() > 0 else x"),
+    Example("branch", "x = x.index_select(1, at) if at.max() < 4 else x * 2",
+            "at = torch.tensor([0, 1, 2, 9])"),
     Example("random-branch", "x = x * 2 if torch.rand(()) < 0.5 else x"),
     Example("python-random", "x = x * 2 if np.random.rand() < 0.5 else x"),
     Example("python-random", "x = x * 2 if random.random() < 0.5 else x"),
@@ -66,6 +74,7 @@ EXAMPLES = [
     Example("loop-exit", "while x.max() > 0.5:\n        x = x / 2"),
     Example("tensor-logic", "x = x * (x.sum() > 0 and x.max() > 0)"),
     Example("item", "x = x * x.sum().item()"),
+    Example("item", "n = x.sum().item(); y = x * n\n    x = y if y.shape[0] > 1 else x"),
     Example("item", "x = x * math.ceil(math.log2(x.sum()))", "import math"),
     Example("int-list", "x = x * sum(x.argmax(1).tolist())"),
     Example("tensor-as-int", "x = x.repeat(x.argmax() + 1, 1)"),
@@ -76,8 +85,14 @@ EXAMPLES = [
     Example("missing-output-size", "x = x.repeat_interleave(x.argmax(1), dim=0)"),
     Example("distribution-check",
             "x = torch.distributions.Normal(x, x.exp(), validate_args=True).mean"),
-    Example("cumulative-batch-norm", "x = _norm(x)", "_norm = nn.BatchNorm1d(4, momentum=None)",
-            ("momentum", "x = F.batch_norm(x, None, None, training=True, momentum=0.1)")),
+    Example("cumulative-batch-norm", "x = norm(x)", "norm = nn.BatchNorm1d(4, momentum=None)"),
+    Example("empty-shortcut",
+            "rows = x[x > 0.95]\n    if rows.numel() > 0:\n        x = x + rows.sum()",
+            settings=_CAPTURED),
+    Example("data-dependent-size", "x = x + torch.ones(int(x.max() > 0)).sum()",
+            settings=_CAPTURED),
+    Example("python-generator", "x = sum(_shown(row) for row in x)",
+            "def _shown(a):\n    torch._dynamo.graph_break()\n    return a * 2"),
     Example("print", "print('step')"),
     Example("warning", "warnings.warn('old')"),
     Example("warning", "warnings.warn('old', FutureWarning)"),
@@ -150,6 +165,10 @@ EXAMPLES = [
             ("randperm", "x = x[torch.randperm(2)[:1]]")),
     Example("memory-address", "x = x * (x.data_ptr() % 16)", "",
             ("is_compiling", "x = x if torch.compiler.is_compiling() else x * x.data_ptr()")),
+    Example("item", "n = x.argmax().item()\n    half = n // 2\n    x = x * 2 if half else x",
+            "n = 3", ("Pass it in as a Python number", "x = x * 2 if n // 2 else x")),
+    Example("dynamic-shape", "rows = x[x > 0.5]\n    x = x * sum([row for row in rows])", "",
+            ("masking", "x = x * torch.where(x > 0.5, x, 0).sum()")),
     Example("untraceable", "x = x * os.getpid()", "import os; pid = os.getpid()",
             ("pass in its result", "x = x * pid")),
 ]  # fmt: skip

@@ -5,17 +5,28 @@ import contextlib
 import importlib
 import pkgutil
 from types import SimpleNamespace
+from unittest import mock
 
 from jitlab.core.source.edits import Splice, Text
 from jitlab.experiments.fix.problem import Problem
+from jitlab.experiments.fix.rewrites import names, operators
 
 
 def has_data(remedy):
     return any([remedy.settings, remedy.options, remedy.assignments, remedy.edits, remedy.rewrite])
 
 
+def may_lead_with_data(remedies):
+    """For a record's remedies, which are a list or else a function of the facts."""
+    try:
+        first = next(iter(remedies(None) if callable(remedies) else remedies), None)
+    except AttributeError:  # It has asked for a fact.
+        return True
+    return first is not None and has_data(first)
+
+
 def edited(text, remedy):
-    """The source of `text` with the remedy's edits, and with its preamble above the first."""
+    """The source of `text` with the remedy's edits, its preamble and its assignments."""
     splices = set()
     for edit in remedy.edits:
         *whole, last = edit.old.encode().split(b"\n")
@@ -28,6 +39,9 @@ def edited(text, remedy):
         first = min(splices).start[0]
         top = next(each for each in text.tree.body if each.end_lineno >= first)
         splices.add(text.before(top, remedy.preamble))
+    for name, code in remedy.assignments.items():
+        made = next(each for each in text.tree.body if name.partition(".")[0] in names.bound(each))
+        splices.add(text.before(text.tree.body[text.tree.body.index(made) + 1], f"{name} = {code}"))
     return text.edited(splices).typed
 
 
@@ -46,8 +60,11 @@ def rewritten(finding, name):
     rewrite = getattr(
         importlib.import_module(f"jitlab.experiments.fix.rewrites.{module}"), function
     )
-    runner = SimpleNamespace(program=SimpleNamespace(scope={}))
-    [text] = next(iter(rewrite(_Problem(finding, None, runner)))).change.texts.values()
+    trial = SimpleNamespace(state=SimpleNamespace(objects={}))
+    runner = SimpleNamespace(program=SimpleNamespace(scope={}), trial=trial)
+    # With no call to run again, the operator at fault is the one that the finding names.
+    with mock.patch.object(operators, "faulty_operator", lambda *_: finding):
+        [text] = next(iter(rewrite(_Problem(finding, None, runner)))).change.texts.values()
     return text.typed
 
 

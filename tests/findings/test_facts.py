@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 import jitlab
 from jitlab.core.findings._error_causes import known_kind
 from jitlab.widgets.findings import findings_text
-from tests.findings.test_remedies import follow, warned
+from tests.findings.test_remedies import warned
 
 COUNTED = """
     from torch.utils.flop_counter import FlopCounterMode
@@ -130,48 +130,6 @@ def test_a_private_generator_is_warned_of_just_where_its_draws_repeat():
     f = jitlab.jit(lambda x: x * own.uniform(1, 2), backend="eager")
     repeats = f(torch.ones(())) == f(torch.ones(()))
     assert ["`own`" in each.message for each in warned(jitlab.report(f))] == [True] * bool(repeats)
-
-
-RECOMPILES = {
-    "counter": "class Net(nn.Module):\n    def forward(self, x):\n        self.layer_idx += 1\n"
-    "        return x * self.layer_idx\nnet = Net()\nnet.layer_idx = 2\n"
-    "[net(torch.ones(1)) for _ in range(5)]",
-    "static-parameter": "def f(w):\n    return w.sum()\n"
-    "[f(nn.Parameter(torch.ones(n))) for n in range(2, 6)]",
-    "pinned-size": "def f(x):\n    return x + torch.tensor(list(range(x.shape[0])))\n"
-    "[f(torch.ones(n)) for n in range(2, 6)]",
-    "static-attribute": "class Net(nn.Module):\n    def forward(self, x):\n"
-    "        return x * self.table.sum()\nnet = Net()\nfor n in range(2, 6):\n"
-    "    net.register_buffer('table', torch.ones(n))\n    net(torch.ones(1))",
-    "growing-container": "seen = [0]\ndef f(x):\n    y = x + 1\n    seen.append(y)\n    return y\n"
-    "for _ in range(5):\n    f(torch.ones(1))",
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", RECOMPILES)
-def test_the_first_remedy_of_a_recompile_ends_it(shell, kind):
-    [finding] = warned(shell.jit(RECOMPILES[kind]))
-    assert finding.cause.kind == kind
-    assert follow(shell, finding) == []
-
-
-ERRORS = {
-    "double-backward": "def f(x):\n    return x.sin().sum()\n"
-    "x = torch.ones(2, requires_grad=True)\n"
-    "torch.autograd.grad(f(x), x, create_graph=True)[0].sum().backward()",
-    "donated-buffers": "def f(x):\n    return (x @ x).sin().sum()\n"
-    "x = torch.ones(2, 2, requires_grad=True)\nf(x).backward()\nf(x).backward(retain_graph=True)",
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ERRORS)
-def test_the_first_remedy_of_an_error_ends_it(shell, kind):
-    shell.run(f"%%jit --backend aot_eager\n{ERRORS[kind]}")
-    [finding] = warned(jitlab.report())
-    assert finding.cause.kind == kind
-    assert follow(shell, finding) == []
 
 
 def test_a_forbidden_recompile_has_its_cause_and_leaves_no_gap():

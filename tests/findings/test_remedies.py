@@ -8,16 +8,27 @@ import pytest
 import torch
 
 import jitlab
+from jitlab.core.findings._breaks import RECORDS
+from jitlab.core.report import Remedy
 from jitlab.core.source.edits import Text
 from tests.findings.break_examples import CELL, EXAMPLES
-from tests.findings.follow import edited, flags_of, has_data, rewritten, settings_of
+from tests.findings.follow import (
+    edited,
+    flags_of,
+    has_data,
+    may_lead_with_data,
+    rewritten,
+    settings_of,
+)
 
 QUICK = ("legacy-variable", "numpy-constant", "mixed-bounds", "grad-flag", "python-random",
-         "failed-import", "item", "saved-variables", "untraceable")  # fmt: skip
+         "failed-import", "item", "saved-variables", "untraceable", "branch", "empty-shortcut",
+         "data-dependent-size")  # fmt: skip
 each_example = pytest.mark.parametrize(
     "example",
     [pytest.param(each, marks=[pytest.mark.slow] * (each.kind not in QUICK)) for each in EXAMPLES],
     ids=lambda each: each.kind,
+    indirect=True,
 )
 
 
@@ -28,6 +39,12 @@ def warned(report):
 def run(shell, cell, flags=""):
     shell.run(f"{cell.partition(chr(10))[0]} {flags}\n{cell.partition(chr(10))[2]}", may_fail=False)
     return warned(jitlab.report())
+
+
+@pytest.fixture
+def example(request):
+    with settings_of(Remedy("", settings=request.param.settings)):
+        yield request.param
 
 
 def follow(shell, finding):
@@ -49,7 +66,7 @@ def test_the_first_remedy_removes_the_break_and_keeps_the_result(shell, example)
     assert finding.cause.kind == example.kind and finding.fix.startswith(remedy.text)
     if example.by_hand:
         words, line = example.by_hand
-        assert words in remedy.text
+        assert words in remedy.text and not has_data(remedy)
         assert warned(shell.jit(CELL.format(before=example.before, line=line))) == []
         return
     assert has_data(remedy)
@@ -57,6 +74,23 @@ def test_the_first_remedy_removes_the_break_and_keeps_the_result(shell, example)
     if "random" not in example.kind and example.kind != "generator":
         torch.testing.assert_close(shell["y"], before)
         assert shell["y"].requires_grad == before.requires_grad or remedy.alters
+
+
+def test_a_side_of_cond_that_returns_its_input_is_cured_by_a_clone(shell):
+    line = "x = torch.cond(x.sum() > 0, lambda a: {}, lambda a: a * 2, (x,))"
+    broken = CELL.format(before="", line=line.format("a"))
+    assert shell.run(f"%%jit --backend eager\n{broken}").error
+    [finding] = warned(jitlab.report())
+    assert finding.cause.kind == "body-aliasing" and "`x.clone()`" in finding.remedies[0].text
+    cured = CELL.format(before="", line=line.format("a.clone()"))
+    assert warned(shell.jit(cured, "--backend eager")) == []
+
+
+def test_every_kind_whose_first_remedy_may_have_data_is_followed():
+    words_alone = {"sparse", "numpy-function", "untraceable"}  # The facts only choose their words.
+    followed = {each.kind for each in EXAMPLES if not each.by_hand}
+    wanted = {each.kind for each in RECORDS if may_lead_with_data(each.remedies)}
+    assert wanted - followed == words_alone
 
 
 MISLEADING = ("Sparse", "Generator", "Numpy", "LSTM", "warn", "seed", "rand", "data_ptr",

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+from jitlab.core.findings._error_advice import remedies_for
+from jitlab.core.findings._error_kinds import RECORDS
+from jitlab.core.findings._remedies import prose
 from jitlab.core.findings._words import REDUCE
 from jitlab.core.report import Check, Evidence, Finding, Report
 from jitlab.core.report.measurements import Comparison, reference_of
@@ -108,6 +111,10 @@ def _mismatch(check: Check) -> Finding:
         finding.location = next(iter(culprit.locations), check.location)
         finding.cause = culprit.cause
         finding.culprit = culprit.cause.related if culprit.cause else None
+        if culprit.cause and culprit.cause.kind in RECORDS:
+            remedies = remedies_for(culprit.cause, check.target)
+            # The check's own words stand if they differ, as those of an older report may.
+            finding.remedies = remedies if culprit.fix.startswith(prose(remedies)) else []
         if culprit.kernel:
             finding.evidence = Evidence("kernels", culprit.graph, culprit.kernel)
     finding.message = " ".join(parts)

@@ -130,8 +130,9 @@ class Cause(Data):
     warns or logs), "exit" (one that leaves a loop), "logic", "store", "loop", "try", "with", "key",
     "range" or "message" (to print or log). With "steers", a later line branches or loops on it.
     With "reports", the check does not raise. With "effects", a side of the `if` stores into an
-    object, makes a call for its effect or leaves a loop, with "division" one divides, and with
-    "optional" one gives None. With "autograd", its function takes or reads a gradient."""
+    object, makes a call for its effect or leaves a loop, with "division" one divides, with "guard"
+    one raises for some values, and with "optional" one gives None. With "autograd", its function
+    takes or reads a gradient."""
     module: str = ""
     """The innermost `nn.Module` that was running, such as "net.blocks[0].attn"."""
     module_types: list[str] = []

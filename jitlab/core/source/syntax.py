@@ -16,6 +16,11 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _REPORTING = re.compile(r"print|_?warnings\.warn|logging\.[\w.]+|transformers\.utils\.logging\.\w+")
 _GRADIENTS = ("torch.autograd.grad", "torch.autograd.backward")
+_PARTIAL = re.compile(
+    r"(a|arg)?(max|min)|topk|kthvalue|gather|scatter\w*|index_\w+|take\w*|embedding|one_hot|"
+    r"multinomial|cholesky|inv|inverse|solve|eigh?|svd|(binary_)?cross_entropy|nll_loss"
+)
+"""The operations that raise for some values, or for a tensor that is empty."""
 _LONGEST = 70
 
 Resolve = Callable[[ast.Call], str]
@@ -193,6 +198,7 @@ def roles(spot: Spot, resolve: Resolve = lambda call: "") -> list[str]:
     for parent in spot.within_function:
         if getattr(parent, "test", None) is child:
             found += _branch_roles(parent, resolve) + ["optional"] * _may_give_none(parent, spot)
+            found += ["guard"] * any(map(_may_raise, _guarded_by(parent, spot)))
         elif isinstance(parent, _LOOPS) and child is not getattr(parent, "iter", None):
             found.append("loop")
         elif isinstance(parent, ast.Try | ast.With) and isinstance(child, ast.stmt):
@@ -248,6 +254,31 @@ def _may_give_none(branch: ast.AST, spot: Spot) -> bool:
     return [each is None or ast.unparse(each) == "None" for each in given].count(True) == 1
 
 
+def _guarded_by(branch: ast.AST, spot: Spot) -> Iterator[ast.AST]:
+    """All that runs or not as `branch` decides. After an early exit, that is the rest too."""
+    sides: list[ast.AST] = []
+    if isinstance(branch, ast.IfExp):
+        sides = [branch.body, branch.orelse]
+    elif isinstance(branch, ast.If):
+        sides = [*branch.body, *branch.orelse]
+        block = getattr(spot.ancestors[spot.ancestors.index(branch) + 1], "body", [])
+        if isinstance(branch.body[-1], ast.Return | ast.Continue) and branch in block:
+            sides += block[block.index(branch) + 1 :]
+    return (node for side in sides for node in ast.walk(side))
+
+
+def _may_raise(node: ast.AST) -> bool:
+    match node:
+        case ast.Subscript(_, index, ast.Load()):
+            parts = index.elts if isinstance(index, ast.Tuple) else [index]
+            return any(any(references(p)) for p in parts if not isinstance(p, ast.Slice))
+        case ast.BinOp(_, ast.FloorDiv() | ast.Mod(), divisor):
+            return not isinstance(divisor, ast.Constant)
+        case ast.Call(ast.Attribute(_, name)):
+            return bool(_PARTIAL.fullmatch(name))
+    return isinstance(node, ast.Assert | ast.Raise)
+
+
 def _is_effect(node: ast.AST) -> bool:
     is_store = isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
     return is_store or isinstance(node, ast.Expr | ast.Continue | ast.Break | ast.Raise)
@@ -266,14 +297,49 @@ def _argument_role(call: ast.Call, resolve: Resolve) -> str:
 
 
 def _steers(made: ast.Assign, scope: ast.AST, resolve: Resolve) -> bool:
-    """Whether a later line of `scope` branches on, or loops over or up to, what `made` assigns."""
-    stored = (n for target in made.targets for n in ast.walk(target) if isinstance(n, ast.Name))
-    names = {each.id for each in stored if isinstance(each.ctx, ast.Store)}
-    for node in ast.walk(scope):
+    """Whether a later line of `scope` branches or loops on a value that comes from `made`."""
+    names, end = _stored(made), (made.end_lineno or made.lineno, made.end_col_offset or 0)
+    later = (each for each in ast.walk(scope) if _start(each) > end)
+    for node in sorted(later, key=_start):
         is_range = isinstance(node, ast.Call) and _argument_role(node, resolve) == "range"
-        test = node if is_range else getattr(node, "test", None)
-        test = node.iter if isinstance(node, ast.For) and isinstance(node.iter, ast.Name) else test
-        used = (n.id for n in ast.walk(test) if isinstance(n, ast.Name)) if test else ()
-        if getattr(node, "lineno", 0) > made.lineno and names.intersection(used):
+        if isinstance(node, ast.Assign | ast.AugAssign) and _is_made_of(node.value, names):
+            names |= _stored(node)
+        elif (is_range or _head(node) is not node) and _needs(_head(node), names):
             return True
     return False
+
+
+def _head(node: ast.AST) -> ast.AST:
+    """The test of a branch, what a loop goes over, or else `node`."""
+    return getattr(node, "test", getattr(node, "iter", node))
+
+
+def _start(node: ast.AST) -> tuple[int, int]:
+    return getattr(_head(node), "lineno", 0), getattr(_head(node), "col_offset", 0)
+
+
+def _stored(statement: ast.Assign | ast.AugAssign) -> set[str]:
+    variables = (n for n in ast.walk(statement) if isinstance(n, ast.Name | ast.Attribute))
+    return {ast.unparse(each) for each in variables if isinstance(each.ctx, ast.Store)}
+
+
+def _is_made_of(value: ast.expr, names: set[str]) -> bool:
+    """Mixed with other variables, a number most often goes into a tensor, and steers no more."""
+    called = (each.func for each in ast.walk(value) if isinstance(each, ast.Call))
+    functions = {each for call in called for each in references(call)}
+    others = (each for each in references(value) if each not in functions)
+    return _needs(value, names) and all(_needs(each, names) for each in others)
+
+
+def _needs(node: ast.AST, names: set[str]) -> bool:
+    """Whether `node` needs the value or the size of one of the variables, and not just its sort."""
+    match node:
+        case ast.Name() | ast.Attribute() if ast.unparse(node) in names:
+            return True
+        case (
+            ast.Compare(_, [ast.Is() | ast.IsNot()])
+            | ast.Call(ast.Name("isinstance"))
+            | ast.Attribute(_, "dtype" | "device" | "ndim" | "dim" | "requires_grad" | "is_cuda")
+        ):
+            return False
+    return any(_needs(child, names) for child in ast.iter_child_nodes(node))

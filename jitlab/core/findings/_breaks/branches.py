@@ -51,6 +51,7 @@ def _choose(seen: Seen) -> Iterator[Remedy]:
         alters=BOTH_SIDES + _CLAMP * ("division" in seen.syntax),
         rewrite="branches.where",
     )
+    outside = Remedy("Make the test outside the compiled function, and pass in its outcome.")
     if seen.origins == {"state"}:
         yield Remedy(
             "The test reads only the module's own state. Keep that in a Python number or flag, "
@@ -61,7 +62,9 @@ def _choose(seen: Seen) -> Iterator[Remedy]:
             "One side gives None, which no tensor operation can choose. If that side is only a "
             "shortcut, drop the test and always take the other."
         )
-        yield Remedy("Make the test outside the compiled function, and pass in its outcome.")
+        yield outside
+    elif "guard" in seen.syntax:  # The side that is not taken could raise, so it must not run.
+        yield from (outside,) if "effects" in seen.syntax else (cond, outside)
     elif "effects" in seen.syntax:
         # `torch.cond` refuses a side that changes anything outside itself, or leaves a loop.
         yield Remedy(
@@ -104,8 +107,10 @@ def _tensor_logic(seen: Seen) -> Iterator[Remedy]:
 
 
 def _drop_shortcut(seen: Seen) -> Iterator[Remedy]:
+    on_empty = "An operation such as `max` raises on those: mask the whole tensor for that one."
     yield Remedy(
         "Drop this shortcut, and let the code after it run on empty tensors too.",
+        alters=on_empty * ("guard" in seen.syntax),
         rewrite="shortcuts.dropped",
     )
 
