@@ -111,10 +111,13 @@ def test_the_command_writes_a_patch_that_applies_and_changes_no_file(tmp_path):
 
 
 def test_a_change_that_only_moves_a_break_is_no_repair():
+    used = []
+
     def experts(x):
         hit = (x.sum(0) > 0).nonzero()
         for index in hit:
             x = x + index
+            used[:] = [index]
         return x
 
     def layers(x):

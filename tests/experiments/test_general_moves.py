@@ -107,7 +107,7 @@ def test_old_wrappers_and_an_lstm_are_traced(shell):
                 self.rnn = nn.LSTM(2, 2, batch_first=True)
             def forward(self, x):
                 h = Variable(torch.zeros(1, x.size(0), 2))
-                return self.rnn(x, (h, Variable(h + x.mean())))[0]
+                return self.rnn(x, (h, Variable(h + x.mean())))[0].float()
         net = Net()
         out = net(torch.ones(2, 2, 2))
     """
@@ -228,7 +228,7 @@ def test_the_command_judges_a_patch_on_the_scripts_calls(tmp_path):
     command = [sys.executable, "-m", "jitlab", "run", "--patch", "own.diff", "train.py"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     [attempt] = jitlab.load(tmp_path / "jitlab-run.json").repair.attempts
-    assert attempt.outcome == "offered" and "zeros" in attempt.reason
+    assert attempt.outcome == "offered" and "For other values" in attempt.reason
 
 
 LATER = {

@@ -239,3 +239,12 @@ def test_native_libraries_may_read_and_may_not_write(world):
         world.step(f"{reads}\nassert isinstance(pa.OSFile('old'), pa.OSFile)"), X
     ).ok
     world.names["bar"].close()
+
+
+def test_a_shared_mapping_of_a_file_is_stopped(tmp_path):
+    def f(x):
+        return x + torch.from_file(str(tmp_path / "kept"), shared=True, size=2).fill_(1)
+
+    with pytest.raises(jitlab.JitlabError, match="would write"):
+        jitlab.check(f, (torch.ones(2),))
+    assert not (tmp_path / "kept").exists()

@@ -48,8 +48,9 @@ def take_from(error: Exception) -> FailedGraph | None:
 
 
 def _calls_users_function(body: BodySpec) -> bool:
-    """Whether a node is a function from `allow_in_graph` or the like. An operator is none."""
+    """Whether a node is a function from `allow_in_graph`, or contained lines. No operator is."""
     inner = (each for each in body.attributes.values() if isinstance(each, BodySpec))
     codes = (getattr(node.target, "__code__", None) for node in body.nodes)
     is_users = any(code and not is_library(code.co_filename) for code in codes)
+    is_users |= any(str(node.target).startswith("jitlab.contained") for node in body.nodes)
     return is_users or any(map(_calls_users_function, inner))
