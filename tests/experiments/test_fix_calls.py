@@ -113,18 +113,12 @@ def test_the_command_writes_a_patch_that_applies_and_changes_no_file(tmp_path):
 def test_a_change_that_only_moves_a_break_is_no_repair():
     used = []
 
-    def experts(x):
-        hit = (x.sum(0) > 0).nonzero()
-        for index in hit:
-            x = x + index
-            used[:] = [index]
-        return x
+    def f(x):
+        total = x.sum().item()
+        if total > 0:
+            used.append(total)
+        return x.sin()
 
-    def layers(x):
-        for _ in range(2):
-            x = experts(x.sin())
-        return x
-
-    repair = jitlab.fix(jitlab.jit(layers, backend="eager"), (torch.ones(2, 3),))
+    repair = jitlab.fix(jitlab.jit(f, backend="eager"), (torch.ones(2, 3),))
     assert repair.patch is None and "Repaired" not in repr(repair)
-    assert any("as many graphs and breaks" in each.reason for each in repair.attempts)
+    assert any("capture_scalar_outputs" in each.change for each in repair.of("failed"))

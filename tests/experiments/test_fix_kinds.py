@@ -246,6 +246,17 @@ UNSAFE = {
             return x + 1
         f(torch.ones(2))
     """),
+    "a layer that runs a random number of times": ("offered", "not None", """
+        import random
+        random.seed(0)
+        first, layer = nn.Linear(2, 64), nn.Linear(64, 64)
+        def f(x):
+            x = first(x).sin()
+            for _ in range(random.randrange(4)):
+                x = layer(x)
+            return x.cos() @ x.t()
+        f(torch.ones(99, 2))
+    """),
     "an append before a write": ("offered", "used changed", """
         minima, act = [], nn.ReLU(inplace=True)
         def f(x):

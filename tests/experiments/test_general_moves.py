@@ -112,7 +112,8 @@ def test_old_wrappers_and_an_lstm_are_traced(shell):
         out = net(torch.ones(2, 2, 2))
     """
     repair = repaired(shell, body)
-    assert "(h + x.mean()).detach()" in repair.cell and "allow_rnn" in repair.cell, repair
+    assert repair.cell, [each.reason for each in repair.of("offered")]
+    assert "(h + x.mean()).detach()" in repair.cell and "allow_rnn" in repair.cell
     assert (repair.before.compiled_share < 0.1, repair.after.compiled_share) == (True, 1)
     assert_repairs(shell, body, repair.cell)
     assert torch.backends.mkldnn.enabled

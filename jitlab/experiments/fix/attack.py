@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,19 +21,20 @@ from jitlab.core.report.base import original_file
 from jitlab.core.source.locations import Frame, is_jitlab, is_torch, place
 from jitlab.core.torch_api.settings import patched
 from jitlab.core.trials.effects.guard import EffectError
+from jitlab.core.trials.modes import autocast_now
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial, silence
 from jitlab.experiments.fix.change import Change
 from jitlab.experiments.fix.made_up import Watch
 from jitlab.experiments.fix.printed import NUMBER, printing, unlike_lines
-from jitlab.experiments.fix.probes import GIVEN, Probe
+from jitlab.experiments.fix.probes import AUTOCAST, GIVEN, Probe
 from jitlab.experiments.fix.programs import Program
 
 Differences = dict[object, str]
 """For each thing that differs, words that go on from the probe's name."""
 
 _ROOM_FOR_PROBES = {"torch._dynamo.config.recompile_limit": 32}
-_SLIGHT = 1e-3
+_SLIGHT, _SLIGHT_IN_HALVES = 1e-3, 5e-2
 _UNTRIED = "Its effects are real, so it could not be tried on other inputs than the given ones."
 
 
@@ -42,6 +44,7 @@ class _Outcome:
 
     error: Exception | None = None
     printed: str = ""
+    has_autocast: bool = False
 
 
 class Attack:
@@ -149,7 +152,8 @@ class Attack:
                 return found
             found = _unlike_values(comparer, seen)
             if not changed.eager:
-                found = {k: v for k, v in found.items() if not _is_slight(k, comparer, seen)}
+                limit = _SLIGHT_IN_HALVES if first.has_autocast else _SLIGHT
+                found = {k: v for k, v in found.items() if _share_off(k, comparer, seen) > limit}
             if lines := [*unlike_lines(first.printed, second.printed)]:
                 comparer.observe(original)
                 if self._outcome.printed == first.printed:  # Otherwise it prints a time, say.
@@ -164,6 +168,7 @@ class Attack:
 
         def around(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             outcome = self._outcome = _Outcome()
+            outcome.has_autocast = bool(autocast_now()) != (probe is AUTOCAST)
             guard = contextlib.nullcontext() if probe is GIVEN else self._trial.effects_stopped()
             with printing() as printed:
                 try:
@@ -216,15 +221,16 @@ def _unlike_values(comparer: RunComparer, seen: Observation) -> Differences:
     return found
 
 
-def _is_slight(key: Any, comparer: RunComparer, seen: Observation) -> bool:
-    """Whether the compiler's rounding may be all. A made-up input may saturate a fused kernel,
-    within which no sample of rounding can see. An edit is held to the full rule in eager."""
+def _share_off(key: Any, comparer: RunComparer, seen: Observation) -> float:
+    """The largest difference over the largest value. A slight one may be rounding in a fused
+    kernel, within which no sample can see. An edit is held to the full rule in eager."""
     pairs = comparer.pairs(comparer.eager, seen)
     eager, compiled = pairs[key]
     if not (comparable(eager, compiled) and eager.is_floating_point()):
-        return False
+        return math.inf
     is_gradient = "grad(" in key[1]
     peers = [pair[0] for k, pair in pairs.items() if k == key or (is_gradient and "grad(" in k[1])]
     tensors = [each for each in peers if isinstance(each, torch.Tensor)]
-    scale = max(largest(magnitude(each)) for each in tensors)
-    return bool(distance(compiled, eager).max() <= _SLIGHT * scale)
+    # The gradients that are sent back are near one, and saturation leaves only their rounding.
+    scale = max(0.05 * is_gradient, *(largest(magnitude(each)) for each in tensors))
+    return float(distance(compiled, eager).max()) / scale if scale else math.inf

@@ -177,7 +177,7 @@ class Planner:
         for candidate in easings_for(Problem(finding, plan.run, self._runner)) if finding else ():
             if (new := self._try(candidate, plan.run)) and not objection(new, None, plan.run)[0]:
                 step = Step(candidate, "graph-break", None, new)
-                is_better = is_gain(new, plan.run) and not loss(new, plan.run)
+                is_better = new.time_s and is_gain(new, plan.run) and not loss(new, plan.run)
                 if is_better and (eased := self._passed(Plan(new, (*plan.steps, step)), plan)):
                     return eased
         return plan

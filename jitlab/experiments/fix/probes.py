@@ -147,6 +147,7 @@ GIVEN = Probe("In the given call")
 OF_VALUES = [GIVEN, *(Probe(f"For {name}", value) for name, value in OTHER_VALUES.items())]
 """These can use the given call's graphs."""
 OTHER_PHASE = Probe("With training and gradients switched over", mode=_other_phase)
+AUTOCAST = Probe("With autocast switched over", mode=_autocast)
 EMPTY = Probe("For an empty batch", rows=lambda length: [])
 ALL_TRAINED = Probe(
     "If all arguments and parameters require grad", all_trained=True, in_compiled=False
@@ -156,7 +157,7 @@ _OF_FORMS = [
     Probe("For a larger batch", rows=lambda length: [*range(length), *range(length)[::-1]]),
     EMPTY,
     Probe("For a batch of one", rows=lambda length: [0][:length], in_compiled=False),
-    Probe("With autocast switched over", mode=_autocast),
+    AUTOCAST,
     Probe("In float64", _cast(torch.float64), mode=_double, in_compiled=False),
     Probe("For integers", _cast(torch.int64), in_compiled=False),
     ALL_TRAINED,

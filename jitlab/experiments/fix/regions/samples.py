@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from jitlab.repairs.containment import Lines, results_in
 from jitlab.repairs.operands import described
 
 Arguments = tuple[Any, ...]
-_MOST_TESTS = 8
+_MOST_TESTS, _SEEDS = 8, 32
 
 
 class Sample(NamedTuple):
@@ -41,7 +42,7 @@ class Sample(NamedTuple):
 class Sampler:
     def __init__(self, helper: Helper, trial: Trial) -> None:
         self._helper, self._trial, self._watch = helper, trial, Watch(trial)
-        self._lines = helper.function()
+        self._lines, self._draws = helper.function(), False
         self._real = [(helper.given(each), each.modes) for each in helper.visits]
         given = (each for args, _ in self._real for each in leaves(args))
         objects = [("an argument", each) for each in given if not torch.is_tensor(each)]
@@ -56,7 +57,7 @@ class Sampler:
             raise Unfit(f"On their own, the lines raise {first_line(error)}") from error
 
     def made_up(self) -> Iterator[Sample]:
-        """Each side of each test, and other values, sizes, numbers, flags and dtypes."""
+        """Each side of each test, and other values, sizes, numbers, flags, dtypes and draws."""
         args, modes = self._real[0]
         starts = [(lines, args) for lines in (self._lines, *self._reversed())]
         starts += [(self._lines, other) for other in _other_numbers(args)]
@@ -68,6 +69,8 @@ class Sampler:
                 yield from itertools.islice(found, 1)
         for change in OTHER_VALUES.values():
             yield from self._tried(self._lines, _changed(args, change), modes)
+        for seed in range(_SEEDS if self._draws else 0):
+            yield from self._tried(functools.partial(_seeded, seed, self._lines), args, modes)
         if _modules(args):
             yield from self._tried(functools.partial(_in_other_phase, self._lines), args, modes)
 
@@ -107,6 +110,7 @@ class Sampler:
             before, members = [[*map(version, each)] for each in tensors], [*map(id, leaves(own))]
             with self._trial.effects_stopped(), self._watch.over_run():
                 result = _as_tensors(lines(*own))
+            self._draws |= any(each.changed() for each in self._state.streams)
             changed = [each for each in self._state.changes() if not isinstance(each, TensorData)]
             if changed or members != [*map(id, leaves(own))]:
                 raise Unfit("They change a Python object, which a graph would not see.")
@@ -117,6 +121,12 @@ class Sampler:
             sources = {key: _sources(each, origins) for key, each in ends.items()}
             forms = tree_map_only(torch.Tensor, torch.Tensor.detach, result)
             return Sample(args, described(own), forms, writes, sources)
+
+
+def _seeded(seed: int, lines: Lines, *args: Any) -> Any:
+    for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+        set_seed(seed)
+    return lines(*args)
 
 
 def _in_other_phase(lines: Lines, *args: Any) -> Any:
