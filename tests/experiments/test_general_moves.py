@@ -279,3 +279,18 @@ def test_a_later_call_of_another_kind_cannot_tell_what_is_kept(shell, kind):
         later = f"torch.manual_seed(1)\nout = {call}\n"
         shell.run(cell + later, may_fail=False)
         torch.testing.assert_close(shell["out"], plain(dedented(body) + later)[0]["out"])
+
+
+def test_an_edit_does_not_make_the_other_methods_of_its_file_seem_stale(shell):
+    body = """
+        from torch.autograd import Variable
+        class Mask:
+            def __init__(self, x):
+                self.kept = x > 0
+        class Net(nn.Module):
+            def forward(self, x):
+                return Variable(x.sin()) * Mask(x).kept
+        net = Net()
+        out = net(torch.ones(2))
+    """
+    assert_repairs(shell, body, repaired(shell, body).cell)

@@ -107,7 +107,8 @@ class Runner:
             error = observed[-1][0].error or observed[-1][0].backward_error
             if error:
                 explain_late(error)
-            report = report_of(journals)
+            with variant.stance():  # Without its edits, the graphs would seem to be of old code.
+                report = report_of(journals)
             time_s = None if error else self._time_s(variant)
             share = None if time_s is None else self._compiled_share(variant)
         fault = "" if change.alters and not error else self._fault(observed, change)

@@ -178,6 +178,8 @@ def _test_of(region: Region, problem: Problem) -> str:
 
 
 def _constant(region: Region, visits: Visits, problem: Problem) -> Candidate:
+    if not any(isinstance(part, ast.Call) for each in region.nodes for part in ast.walk(each)):
+        raise Unfit("It calls nothing.")
     helper = Helper(region, visits[region.statement.lineno], None)
     compute, args = helper.function(), helper.given(helper.visits[0])
     state = Snapshot(Reach([(helper.name, compute), ("the arguments", args)]))
