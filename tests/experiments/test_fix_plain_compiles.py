@@ -81,3 +81,17 @@ def test_where_the_code_fixes_a_length_padding_is_tried(cell):
     (offer,) = repair.of("offered")
     assert (offer.change, offer.after.graphs) == ("Pad the batches to a multiple of 8", 1)
     assert len(jitlab.report().graphs) == 4
+
+
+def test_a_limit_that_the_recorded_calls_do_not_reach_is_not_called_healthy(shell):
+    shell.run("""%%jit --fix --quiet
+class Pick(nn.Module):
+    def forward(self, batch):
+        return batch[self.key].sin()
+batch = {"a": torch.ones(2), "b": torch.ones(2), "c": torch.ones(2)}
+with torch._dynamo.config.patch(recompile_limit=2):
+    for key in batch:
+        (heads := [Pick()])[0].key = key
+        torch.compile(heads[0], backend="eager")(batch)
+""")
+    assert "recompile" in " ".join(jitlab.report().repair.before.problems)

@@ -80,6 +80,10 @@ def fix_recorded(
             result = _repair(program, allow_effects, progress, patch, BUDGET_S)
     except JitlabError as refusal:
         notes.append(str(refusal))
+    errors = [each for each in report.findings if each.code == "recompile-limit"]
+    if result.before and not result.before.problems and errors:
+        result.before.problems = [each.code for each in errors]
+        notes += [f"The recorded calls do not show this again: {each.message}" for each in errors]
     if any(failure.is_of_export for failure in report.failures):
         notes.append("To repair an export, use `%jit_fix torch.export.export(...)`.")
     elif not calls and notes:
