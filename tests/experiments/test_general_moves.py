@@ -11,7 +11,7 @@ import torch
 
 import jitlab
 from jitlab.repairs import containment
-from tests.experiments.judge import assert_repairs, dedented, plain, repaired
+from tests.experiments.judge import assert_repairs, dedented, plain, repaired, with_offer
 
 LAYERS = """
     import statistics
@@ -294,3 +294,18 @@ def test_an_edit_does_not_make_the_other_methods_of_its_file_seem_stale(shell):
         out = net(torch.ones(2))
     """
     assert_repairs(shell, body, repaired(shell, body).cell)
+
+
+def test_a_flag_that_steers_python_is_offered_as_an_assumption_that_is_checked(shell):
+    body = """
+        seen = []
+        def f(x):
+            has_negatives = (x < 0).any().item()
+            seen[:] = [has_negatives]
+            return x.cos() if has_negatives else x.sin()
+        out = f(torch.ones(2))
+    """
+    repair = repaired(shell, body)
+    assert repair.cell is None
+    assert_repairs(shell, body, with_offer(repair))
+    assert "is not False" in str(shell.run("f(-torch.ones(2))").error)

@@ -24,6 +24,7 @@ from jitlab.experiments.fix.export_program import EXPORT_OPTIONS, ExportProgram
 from jitlab.experiments.fix.plain_compiles import in_its_terms
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.regions import moves
+from jitlab.experiments.fix.regions.assumptions import assumed
 from jitlab.experiments.fix.remedies import with_options, with_settings
 from jitlab.experiments.fix.rewrites import (
     branches,
@@ -100,7 +101,7 @@ def _sources(problem: Problem) -> Iterator[Source]:
     if problem.runner.program.is_export:
         yield _export_arguments
     else:
-        yield from (remedies.named_by_torch, moves.made_constant, moves.contained)
+        yield from (remedies.named_by_torch, moves.made_constant, moves.contained, assumed)
 
 
 def candidates_for(problem: Problem) -> Iterator[Candidate | Declined]:

@@ -1,1 +1,1 @@
-"""Moves any lines out of Dynamo's sight: into a constant, or into an operator of their own."""
+"""The moves that work from the values with which a run reaches a line, whatever the line does."""
