@@ -73,10 +73,10 @@ class Planner:
 
     def search(self) -> None:
         self.kept = start = self._tested(Plan(self.first), may_alter=False)
+        self._offered = self._tested(start, may_alter=True)
         self.kept = self._eased(start)
-        offered = self._tested(start, may_alter=True)
-        if offered is not start and (self.kept is start or is_gain(offered.run, self.kept.run)):
-            self._offered = offered
+        if self.kept is not start and not is_gain(self._offered.run, self.kept.run):
+            self._offered = start
 
     def judge(self, candidate: Candidate) -> None:
         """Give the user's own change a verdict, by the rules for any other."""
