@@ -257,6 +257,14 @@ UNSAFE = {
             return x.cos() @ x.t()
         f(torch.ones(99, 2))
     """),
+    "an expert that is not used": ("offered", "not None", """
+        experts = nn.ModuleList(nn.Linear(2, 2) for _ in range(2))
+        def step(x):
+            for number in x[0].long().unique().tolist():
+                x = experts[number](x)
+            (x.sin() @ x.t()).sum().backward()
+        step(torch.zeros(9, 2))
+    """),
     "an append before a write": ("offered", "used changed", """
         minima, act = [], nn.ReLU(inplace=True)
         def f(x):

@@ -187,8 +187,12 @@ class _Original:
             return f"It raises {first_line(error)}"
         verdicts = self.comparer.verdicts(seen)
         verdicts.pop(GENERATORS, None)  # Inductor drops a draw that nothing uses.
-        # An edit that gives a copy of what the original handed through is still worth offering.
-        judged = [v for v in verdicts.values() if not (is_edited and v.aspect == "aliasing")]
+        # An edit that gives a copy, or zeros for no gradient, is still worth offering.
+        for key, (eager, compiled) in self.comparer.pairs(self.comparer.eager, seen).items():
+            is_zeros = isinstance(eager, str) and torch.is_tensor(compiled) and not compiled.any()
+            if is_edited and (key[0] == "aliasing" or (key[0] == "gradient" and is_zeros)):
+                verdicts.pop(key, None)
+        judged = [*verdicts.values()]
         wrong = [each.text for each in judged if each.agreement == "different"]
         outputs = [each for each in judged if each.aspect == "output"]
         if outputs and all(each.agreement == "not-comparable" for each in outputs):
