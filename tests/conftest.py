@@ -1,12 +1,15 @@
 import contextlib
 import io
 import os
+import signal
 import sys
 import textwrap
 from dataclasses import dataclass
 
 import pytest
 
+# A shell starts a background job with Stop ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["JITLAB_WARM_UP"] = "0"
 os.environ["JITLAB_VERIFY_IR"] = "1"
 # Inductor would start a Python in every process, to try each instruction set that the CPU lists.

@@ -23,7 +23,7 @@ KINDS = {
             return x / norm
         out = f(torch.ones(3)), f(torch.zeros(3))
     """),
-    "elif": ("torch.cond(", """
+    "elif": ("total > 1", """
         def f(x):
             total = x.sum()
             if total > 1:

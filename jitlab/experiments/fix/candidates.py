@@ -83,6 +83,7 @@ _UNEXPLAINED: list[Source] = [operators.corrected, _suggested_by_graphs]
 _BEYOND_REMEDIES: dict[str, list[Source]] = {
     "branch": _BRANCH,
     "random-branch": _BRANCH,
+    "data-dependent-size": [sizes.from_item],
     "pinned-dynamic": [values.arange],
     "fixed-dim": [values.arange, sizes.from_shape, sizes.inferred],
     "hook-skipped": [lambda _: iter([with_options(guard_hooks=True)])],

@@ -7,13 +7,14 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from jitlab.core.findings._breaks import record_of
 from jitlab.core.findings._breaks.record import Seen
-from jitlab.core.report import Remedy
+from jitlab.core.report import Break, Remedy
+from jitlab.core.report.causes import BreakKind
 from jitlab.core.source.edits import Splice, Text
 from jitlab.core.torch_api.settings import full_names
 from jitlab.experiments.fix.change import Candidate, Change, edit
@@ -45,6 +46,8 @@ def _short(name: str) -> str:
 def remedies_of(problem: Problem) -> list[Remedy]:
     """The finding's, and for a library's line also the edits, which an override can make."""
     found = problem.found_break
+    if found is None and problem.cause.kind in get_args(BreakKind):  # It stops an export, say.
+        found = Break("", cause=problem.cause)
     own = record_of(found).remedies(Seen(found)) if found else ()
     own = [*own, *_of_the_real_run(problem)]
     texts = {each.text for each in problem.finding.remedies}

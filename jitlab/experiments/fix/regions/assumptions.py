@@ -26,6 +26,8 @@ def assumed(problem: Problem) -> Iterator[Candidate]:
     if node is None or text.of(statement).startswith(("elif", "while")):
         return
     tensor = _tensor_in(node)
+    if tensor is node and node is not getattr(statement, "test", None):
+        return  # Later code takes it for a tensor.
     with visited(problem, text, function) as visits:
         try:
             code = ast.unparse(tensor)
