@@ -11,7 +11,8 @@ SHORT_SET := tests/magics/test_kernel.py tests/widgets tests/hooks/test_frozen_v
 	tests/capture/test_graphs.py tests/export/test_exports.py::test_a_log_has_each_export_apart \
 	tests/findings/test_recompiles.py::test_instances_of_one_class_do_not_share_a_budget \
 	tests/reduce/test_reduce.py::test_a_mismatch_keeps_its_strides_and_does_not_become_a_crash \
-	tests/reduce/test_reduce.py::test_a_trial_can_run_a_backward
+	tests/reduce/test_processes.py \
+	tests/experiments/test_general_moves.py::test_contained_lines_run_once_write_in_place_and_free_their_history
 
 # The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE

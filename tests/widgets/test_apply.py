@@ -77,7 +77,7 @@ def test_a_repair_reaches_the_live_class_and_undo_puts_the_old_code_back(made):
     [where] = (n for n in report.graphs[0].stages["dynamo"].nodes if "where" in n.target)
     assert where.location.cell == 2 and "torch.where" in after[where.location.line - 1]
     line = after.index("        raise ValueError") + 1
-    assert f"In[2], line {line}" in made.run("net.gate.fail()").stdout
+    assert f"> {line}         raise ValueError" in made.run("net.gate.fail()").stdout
 
     assert UPDATED in load(reverse(edits))
     made.run("net(x)", may_fail=False)
