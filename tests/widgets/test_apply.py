@@ -1,5 +1,7 @@
 """The kernel's part of Apply and Undo."""
 
+import traceback
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -77,7 +79,8 @@ def test_a_repair_reaches_the_live_class_and_undo_puts_the_old_code_back(made):
     [where] = (n for n in report.graphs[0].stages["dynamo"].nodes if "where" in n.target)
     assert where.location.cell == 2 and "torch.where" in after[where.location.line - 1]
     line = after.index("        raise ValueError") + 1
-    assert f"> {line}         raise ValueError" in made.run("net.gate.fail()").stdout
+    last = traceback.extract_tb(made.run("net.gate.fail()").error.__traceback__)[-1]
+    assert (last.lineno, last.line) == (line, "raise ValueError")
 
     assert UPDATED in load(reverse(edits))
     made.run("net(x)", may_fail=False)
