@@ -82,6 +82,18 @@ KINDS = {
             return h.relu_().sin()
         out = f(-torch.ones(2))
     """),
+    "dropout that only training reaches": ("repairs.contained(", """
+        class Net(nn.Linear):
+            def forward(self, x):
+                h = super().forward(x)
+                if h.std() > 0.01:
+                    h = h * 2
+                    if self.training:
+                        h = nn.functional.dropout(h, 0.5)
+                return h
+        net = Net(8, 8).eval()
+        out = net(torch.randn(2, 8))
+    """),
     "mask": ("capture_dynamic_output_shape_ops", """
         def f(x):
             return x[x > 0].sum() * 2
@@ -264,6 +276,14 @@ UNSAFE = {
                 x = experts[number](x)
             (x.sin() @ x.t()).sum().backward()
         step(torch.zeros(9, 2))
+    """),
+    "a write that only some calls make": ("offered", "in every call", """
+        def f(x):
+            bad = x.isnan()
+            if bad.any():
+                x[bad] = 0
+            return x * 2
+        f(torch.tensor([1.0, torch.nan]))
     """),
     "an append before a write": ("offered", "used changed", """
         minima, act = [], nn.ReLU(inplace=True)

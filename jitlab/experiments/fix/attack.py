@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from jitlab.core.capture.journal import report_of
 from jitlab.core.errors import first_line
 from jitlab.core.measure.correctness.compare_runs import RunComparer
 from jitlab.core.measure.correctness.compare_values import comparable
@@ -24,6 +25,7 @@ from jitlab.core.trials.effects.guard import EffectError
 from jitlab.core.trials.modes import autocast_now
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial, silence
+from jitlab.experiments.fix import traced_bodies
 from jitlab.experiments.fix.change import Change
 from jitlab.experiments.fix.made_up import Watch
 from jitlab.experiments.fix.printed import NUMBER, printing, unlike_lines
@@ -129,7 +131,7 @@ class Attack:
         before = self._all_compiled(original, old, [probe for probe, _ in found])
         for (probe, now), (_, earlier) in zip(found, before, strict=True):
             for key in (each for each in now if each not in earlier):
-                return f"{probe.name}, {now[key]}"
+                return now[key] if key == "bodies" else f"{probe.name}, {now[key]}"
         return ""
 
     def _all_compiled(
@@ -137,8 +139,13 @@ class Attack:
     ) -> list[tuple[Probe, Differences]]:
         if not probes:
             return []
-        with patched(_ROOM_FOR_PROBES), self._program.compiled(change, quick=True) as (variant, _):
-            return [(each, self._differences(each, original, variant)) for each in probes]
+        with patched(_ROOM_FOR_PROBES), self._program.compiled(change, quick=True) as made:
+            variant, journals = made
+            found = [(each, self._differences(each, original, variant)) for each in probes]
+            # A probe may have had code traced that the given call does not reach.
+            if told := change.texts and traced_bodies.difference(report_of(journals)):
+                found[-1][1].setdefault("bodies", told)
+            return found
 
     def _differences(self, probe: Probe, original: Variant, changed: Variant) -> Differences:
         with self._probing(probe):

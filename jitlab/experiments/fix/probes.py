@@ -124,7 +124,8 @@ def _other_phase(trial: Trial) -> contextlib.AbstractContextManager[Any]:
     was_training = any(each.training for each in _modules(trial))
     for module in _modules(trial):
         module.training = not was_training
-    return torch.no_grad() if torch.is_grad_enabled() else torch.enable_grad()
+    is_evaluated = was_training or (torch.is_grad_enabled() and not [*_modules(trial)])
+    return torch.no_grad() if is_evaluated else torch.enable_grad()
 
 
 def _autocast(trial: Trial) -> contextlib.AbstractContextManager[Any]:

@@ -37,8 +37,14 @@ def _ends(samples: Sequence[Sample]) -> list[int | tuple[int]]:
     return [*range(len(results_in(samples[0].result))), *((n,) for n in writes)]
 
 
-def unsteady_gradient(parameters: Sequence[str], samples: Sequence[Sample]) -> str:
-    """Why the operator is not exact, if a tensor gets a gradient in only some calls."""
+def unsteadiness(parameters: Sequence[str], samples: Sequence[Sample]) -> str:
+    """Why the operator is not exact, if only some calls write a tensor or use it."""
+    writes = [each.writes for each in samples]
+    if sometimes := set.union(*writes) - set.intersection(*writes):
+        return (
+            f"`{parameters[min(sometimes)]}` is then written in every call, which raises for a "
+            "tensor that autograd needs unchanged."
+        )
     for end in _ends(samples):
         sources = [each.sources[end] for each in samples if each.kinds == samples[0].kinds]
         if unsteady := set.union(*sources) - set.intersection(*sources):

@@ -150,7 +150,7 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
     return Candidate(
         f"Run {_quoted(region)} as one operator within the graph",
         Change({region.text.file: helper.written(decorator)}),
-        inexact=_caught(region, problem) or declaration.unsteady_gradient(parameters, samples),
+        inexact=_caught(region, problem) or declaration.unsteadiness(parameters, samples),
         other_sides=lambda: sides,
     )
 
