@@ -4,14 +4,13 @@ To write the whole report after each compile would cost the square of their numb
 is written only as it grows by a quarter, and the compiles between go to a file beside it.
 """
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from jitlab.core.garbage import no_collections
 from jitlab.core.report.base import to_json
 from jitlab.core.report.disk import FileError, reading
 from jitlab.core.report.redaction import without_elements
@@ -29,25 +28,13 @@ def tail_gap(path: Path) -> str:
     return f"the latest compiles of a job that had not ended, which are in {tail_of(path).name}"
 
 
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """A report's many short-lived objects would start collections of the job's whole heap."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class GrowingFile:
     def __init__(self, path: Path, build: Callable[[list[str]], Report]) -> None:
         """`build` makes the whole report, with some more gaps."""
         self.path, self._build = path, build
         self._count, self._next_whole = 0, 1
 
-    @_uncollected()
+    @no_collections()
     def add(self, latest: Callable[[], Report]) -> None:
         """Keep the compile that has just ended. `latest` makes the report of that one alone."""
         self._count += 1
@@ -61,7 +48,7 @@ class GrowingFile:
             self._write_tail(to_json(without_elements(latest())) + b"\n", "ab")
             self._next_whole = whole_at
 
-    @_uncollected()
+    @no_collections()
     def finish(self, report: Report) -> None:
         report.save(self.path)
         self._write_tail(None)

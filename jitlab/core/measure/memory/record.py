@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from jitlab.core.errors import JitlabError
+from jitlab.core.garbage import no_collections
 from jitlab.core.measure.correctness.run_once import flatten
 from jitlab.core.measure.intercept_kernels import intercepted
 from jitlab.core.measure.memory.levels import levels
@@ -11,7 +12,7 @@ from jitlab.core.measure.memory.lifetimes import Lifetimes
 from jitlab.core.measure.memory.makers import GraphMakers, SourceMakers
 from jitlab.core.measure.memory.tracer import TooMuchPython, Tracer, views_in
 from jitlab.core.measure.memory.traces import place_points, trace_of
-from jitlab.core.measure.timing.timed_call import TimedCall, no_collections
+from jitlab.core.measure.timing.timed_call import TimedCall
 from jitlab.core.report.memory import Memory, MemoryTrace
 from jitlab.core.torch_api import allocator
 from jitlab.core.torch_api.graph_runs import GraphRecorder, GraphRun

@@ -5,9 +5,9 @@ import statistics
 import time
 from typing import Literal, NamedTuple
 
+from jitlab.core.garbage import no_collections
 from jitlab.core.measure.timing import stats
 from jitlab.core.measure.timing.rounds import VariantTimer
-from jitlab.core.measure.timing.timed_call import no_collections
 from jitlab.core.report import Graph
 from jitlab.core.report.measurements import GraphTime, Split
 from jitlab.core.source import locations

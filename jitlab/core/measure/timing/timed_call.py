@@ -1,16 +1,16 @@
 """Runs a trial's call over and over, each time from the same state, with the clock on it."""
 
 import contextlib
-import gc
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
 from jitlab.core.errors import JitlabError, first_line
+from jitlab.core.garbage import no_collections
 from jitlab.core.measure.correctness.run_once import cotangent, differentiable, flatten
 from jitlab.core.measure.timing.machine import own_waiting, page_faults
 from jitlab.core.torch_api import compiled_calls, compiler_parts, profiler
@@ -255,15 +255,3 @@ def streak(call: Callable[[], T], is_long: bool) -> list[T]:
     """The results of a few calls in a row. A short call's first only wins the caches back."""
     with no_collections():
         return [call()] if is_long else [call() for _ in range(1 + _STREAK)][1:]
-
-
-@contextlib.contextmanager
-def no_collections() -> Iterator[None]:
-    """A garbage collection costs more than many calls, and falls on whichever is unlucky."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
