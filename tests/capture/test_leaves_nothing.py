@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import jitlab
+from jitlab.core.capture.live.skipped_frames import SkipFilter
 
 
 def mutable_parts(value):
@@ -77,9 +78,11 @@ def test_a_block_leaves_its_graphs_as_torch_made_them():
 
 
 def jitlabs_filters():
+    """The one that hears of skipped frames is left out, since it lasts as long as a target."""
     loggers = logging.Logger.manager.loggerDict.items()
     filters = ((name, each) for name, it in loggers for each in getattr(it, "filters", ()))
-    return [name for name, each in filters if each.__module__.startswith("jitlab")]
+    ours = ((name, each) for name, each in filters if each.__module__.startswith("jitlab"))
+    return [name for name, each in ours if not isinstance(each, SkipFilter)]
 
 
 def test_the_filters_on_torchs_loggers_last_for_one_cell(shell):
@@ -134,7 +137,13 @@ def test_the_count_of_eager_work_turns_torchs_profiler_off_however_it_ends(distu
     assert was_on == [True] and not torch.autograd._profiler_enabled()
 
 
-def test_running_a_cell_again_frees_the_guards_of_its_old_compiles(shell):
+@pytest.fixture
+def earlier_target():
+    """pytest gives its handlers to the loggers as they stand when a test's body starts."""
+    return jitlab.jit(lambda x: x + 1, backend="aot_eager")
+
+
+def test_running_a_cell_again_frees_the_guards_of_its_old_compiles(shell, earlier_target):
     def guard_trees():
         body = "def f(x):\n    return (x * x.sum().item()).sin() * len(x)\nf(torch.ones(2))"
         for _ in range(2):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.export_router import ExportRouter
 from jitlab.core.capture.journal import Journal, Observers
-from jitlab.core.capture.live.skipped_frames import SkipHandler
+from jitlab.core.capture.live.skipped_frames import SkipFilter
 from jitlab.core.gaps import noting_gaps, unheard_gaps
 from jitlab.core.report import Report
 from jitlab.core.report.problems import SkippedFrame
@@ -41,7 +41,7 @@ class Listener(logging.Handler):
         """The journals of the live targets and recordings."""
         self.exports = ExportRouter(self._tell_followers)
         self._observers = Observers()
-        self._skips = SkipHandler(self._file_skip)
+        self._skips = SkipFilter(self._file_skip)
         self._followers: list[Follower] = []
         self._heard: set[int] = set()
         self._latest: weakref.WeakValueDictionary[str, CompileLog] = weakref.WeakValueDictionary()

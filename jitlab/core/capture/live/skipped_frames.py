@@ -18,43 +18,30 @@ from jitlab.core.source.locations import (
 )
 from jitlab.core.torch_api import skips
 
-_LEVEL = logging.DEBUG - 1
-"""Nobody else sets this level, so it shows whether the logger is still as it was left here."""
 
+class SkipFilter(logging.Filter):
+    """Sees each message of Dynamo's logger, and lets no handler see one below the logger's level.
 
-class SkipHandler(logging.Handler):
+    The level is left alone. Debug messages refer to the compile, and a handler may keep them.
+    """
+
     def __init__(self, tell: Callable[[Callable[[], SkippedFrame | None]], None]) -> None:
         """`tell` gets a function that reads the frame, so that it can note a gap if that fails."""
         super().__init__()
         self._tell, self._logger = tell, logging.getLogger(skips.LOGGER)
-        self._earlier = logging.NOTSET
-        self._holds_back = False
-        """It has stopped the logger's messages from going on, and passes on the wanted ones."""
 
     def attach(self) -> None:
-        self._logger.addHandler(self)
-        if self._logger.level != _LEVEL and self._logger.propagate:
-            self._earlier, self._logger.propagate = self._logger.level, False
-            self._logger.setLevel(_LEVEL)
-            self._holds_back = True
+        self._logger.addFilter(self)
+        vars(self._logger)["isEnabledFor"] = bool  # It is true of every level.
 
     def detach(self) -> None:
-        self._logger.removeHandler(self)
-        if self._logger.level == _LEVEL:
-            self._logger.setLevel(self._earlier)
-        self._logger.propagate |= self._holds_back
-        self._holds_back = False
+        vars(self._logger).pop("isEnabledFor", None)
+        self._logger.removeFilter(self)
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def filter(self, record: logging.LogRecord) -> bool:
         if skips.is_skip(record):
             self._tell(lambda: _skipped(record))
-        parent = self._logger.parent
-        if parent and self._holds_back and not self._logger.propagate:
-            # `TORCH_LOGS=bytecode` sets the level of a logger below this one.
-            asked = logging.getLogger(record.name).level if record.name != skips.LOGGER else 0
-            wanted = asked or self._earlier or parent.getEffectiveLevel()
-            if self._logger.level != _LEVEL or record.levelno >= wanted:
-                parent.callHandlers(record)
+        return logging.Logger.isEnabledFor(self._logger, record.levelno)
 
 
 def _skipped(record: logging.LogRecord) -> SkippedFrame | None:
