@@ -1,4 +1,13 @@
-"""One call, taken apart into the tensors that a graph gets and the key that picks the graph."""
+"""One call, taken apart into the tensors that a graph gets and the key that picks the graph.
+
+The key has the call's structure, which tensors are the same object, and each tensor's dtype, device
+and `requires_grad`. The static hasher adds shapes and strides. The dynamic one adds the rank, the
+stride order and which sizes are 0 or 1. A static argument counts by type and value, so `1`, `1.0`
+and `True` differ.
+
+A function that changes an input which shares storage with another, or that depends on a storage
+offset, is also compiled for those exact sizes and offsets.
+"""
 
 import functools
 import inspect

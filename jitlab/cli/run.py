@@ -1,4 +1,9 @@
-"""`jitlab run`."""
+"""`jitlab run`.
+
+The report is finished after the script's threads and `atexit` handlers, or with `--check`,
+`--bench` or `--fix`, after its main code. The status is the script's, or 2 if that is 0 and the
+report cannot be written.
+"""
 
 import argparse
 import contextlib

@@ -1,4 +1,9 @@
-"""Report -> findings. Each module here explains one cause, in a generator called `rule`."""
+"""Report -> findings. Each module here explains one cause, in a generator called `rule`.
+
+A cause is told from torch's ids, from types, values and guards, and by experiment. Renaming the
+user's classes, variables or strings must not change it. A remedy is shown only if its condition
+holds for what was seen. For a line in a library, it is something that the library's user can do.
+"""
 
 import functools
 import importlib

@@ -2,6 +2,11 @@
 
 The compiled side runs on from step to step. Eager takes each step from the same state, so an error
 of one step is never carried into the next, and chaos explains nothing.
+
+Rounding is sampled at steps 1, 8, 64 and so on, and at any other whose errors are larger than
+`drift` allows. With random ops under Inductor, the course is that of the compile that draws eager's
+numbers, and at each step the user's graph is also held to a fresh one. Where Python uses a graph's
+output at a break, every step gets the whole check.
 """
 
 import dataclasses

@@ -1,4 +1,8 @@
-"""What changed between two reports."""
+"""What changed between two reports.
+
+Graphs are paired by function and code, and then by function and order. The inputs of exports are
+paired by position, unless both were recorded.
+"""
 
 import difflib
 import re

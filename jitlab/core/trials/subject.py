@@ -1,4 +1,9 @@
-"""What is measured, and the ways in which it can be run: eagerly, as written, or in private."""
+"""What is measured, and the ways in which it can be run: eagerly, as written, or in private.
+
+A call that reaches compiled code runs that code as it stands, with its own caches. One that reaches
+none, or that names another backend, is compiled whole and in private, which adds no graph to the
+user's targets.
+"""
 
 import contextlib
 import functools

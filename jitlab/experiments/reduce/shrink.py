@@ -1,4 +1,10 @@
-"""Makes a failing case smaller, for as long as it fails in the same way."""
+"""Makes a failing case smaller, for as long as it fails in the same way.
+
+These go in turn, unless the failure needs them: the backend, unread values, earlier calls and
+backward, operations and results, options and settings, the user's values, layouts, sizes, and what
+is left of the user's strings. An operation that is removed leaves its recorded value as an input.
+Dtypes always stay.
+"""
 
 import ast
 import functools

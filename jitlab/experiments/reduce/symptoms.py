@@ -1,4 +1,9 @@
-"""How a call fails, and whether two failures are the same."""
+"""How a call fails, and whether two failures are the same.
+
+A script must pass in eager, and its mismatch must be one by check's rules, so no bug shrinks to a
+rounding error. Two faults that both give wrong values still look alike, which is why the user's own
+call is tried without the part that is blamed.
+"""
 
 import re
 import traceback

@@ -1,4 +1,8 @@
-"""Compares a previewed graph, run under Triton's interpreter, with eager."""
+"""Compares a previewed graph, run under Triton's interpreter, with eager.
+
+jitlab keeps none of the user's tensors, so the inputs are normal floats and integers of 0 and 1.
+Results that depend on random numbers are not compared.
+"""
 
 import contextlib
 import functools

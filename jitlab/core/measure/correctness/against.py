@@ -1,4 +1,8 @@
-"""What a check adds when it compares the call with another callable."""
+"""What a check adds when it compares the call with another callable.
+
+The other callable is taken to be right in eager, and the check is inconclusive if its compiled form
+disagrees with that. A stage of the compiler is blamed only if the two agree in eager.
+"""
 
 from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
 from jitlab.core.measure.correctness.run_once import Observation

@@ -1,4 +1,13 @@
-"""Holds any compiled run of a call against its eager run, and rules out false alarms."""
+"""Holds any compiled run of a call against its eager run, and rules out false alarms.
+
+A value beyond its dtype's tolerance is judged by samples of rounding, which go on until none is in
+doubt: usually two to four, and twenty at most. Two rules hold whatever the samples say. A tensor
+that eager moves and compiled code leaves exactly as it was is different, and so is NaN or infinity
+where eager is finite.
+
+If a large call leaves its gradients in `.grad`, those are judged, and eager's optimizer must make
+the same step from them.
+"""
 
 import contextlib
 import functools

@@ -2,6 +2,10 @@
 
 The evidence is samples, which are eager runs that round in other places, and perhaps a float64
 reference. Only running statistics of them are kept.
+
+Each element has its own allowance, so a mask of -1e9 hides nothing beside it. An element that jumps
+in a coarser sample, as at a ReLU's input near zero, may jump in compiled code too. A value whose
+error is about a quarter of its size, as in a chaotic loop, is lost, and no verdict is given on it.
 """
 
 import math

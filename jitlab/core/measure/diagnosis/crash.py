@@ -1,4 +1,9 @@
-"""Looks into an error of a target by running its graph again. None of the user's Python runs."""
+"""Looks into an error of a target by running its graph again. None of the user's Python runs.
+
+It tries eager's operators, then the earlier backends, and then `narrow`. What takes a new trace is
+left to `check`. Nothing is run for a graph with over 2 GiB of inputs, in a distributed job, a
+checkpoint or a backward pass, or after running out of memory.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,10 @@
-"""Narrows a fault down to a custom operator, an option, or one part of the compiler."""
+"""Narrows a fault down to a custom operator, an option, or one part of the compiler.
+
+1. Each custom operator's schema and fake kernel are tested with `torch.library.opcheck`.
+2. Each option and setting of the user's is undone in turn, custom passes included.
+3. Switches that the graph suggests are tried, such as `emulate_precision_casts`.
+4. Inductor's lowerings, passes and decompositions are bisected to one.
+"""
 
 import contextlib
 import inspect

@@ -1,4 +1,7 @@
-"""Time per line of the user's source, in eager mode and compiled."""
+"""Time per line of the user's source, in eager mode and compiled.
+
+A fused kernel's time is split among its lines in proportion to their eager times.
+"""
 
 import bisect
 import collections

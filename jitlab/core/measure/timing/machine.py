@@ -1,4 +1,9 @@
-"""What this machine can do, and how busy it is."""
+"""What this machine can do, and how busy it is.
+
+The roofs are measured, with a large copy and a matrix product. The cost of a page fault is the time
+to map and touch a fresh page. Busy means that threads waited for a core, which only Linux tells; a
+neighbour that only shares the caches is not seen.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,8 @@
-"""Times several sides of one call in interleaved rounds."""
+"""Times several sides of one call in interleaved rounds.
+
+The garbage collector is off, and each turn starts with a few untimed calls, to win the caches back
+from the other side. A round in which the compiler ran, or the code fell back to eager, is left out.
+"""
 
 import math
 import statistics

@@ -1,4 +1,9 @@
-"""Runs a trial's call over and over, each time from the same state, with the clock on it."""
+"""Runs a trial's call over and over, each time from the same state, with the clock on it.
+
+Putting the state back is off the clock but cools the caches, so a short step with an optimizer runs
+up to eight times in a row. If the first call builds something lasting, such as an optimizer's
+state, the second is timed.
+"""
 
 import contextlib
 import re
