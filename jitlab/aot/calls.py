@@ -126,8 +126,8 @@ class AotCall:
             elif leaf is not None:
                 beside_tensors = any(isinstance(other, torch.Tensor) for _, other in leaves)
                 raise AotError(
-                    f"`{inner}` is of type {type(leaf).__name__}, not a tensor, so its first value "
-                    f"would be compiled in for good. {self._way_out(place, beside_tensors)}"
+                    f"`{inner}` is of type {type(leaf).__name__}, not a tensor, so its first "
+                    f"value would be compiled in for good. {self._way_out(place, beside_tensors)}"
                 )
 
     def _way_out(self, place: int | str, beside_tensors: bool) -> str:

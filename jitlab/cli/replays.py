@@ -22,7 +22,7 @@ def measure_script(
 ) -> list[Check | Bench]:
     found, notes = calls.replayable()
     if not (found or notes):
-        notes = ["Its own process made no call into compiled code."]
+        notes = ["The script's own process made no call into compiled code."]
     asked = arguments.check, arguments.bench, arguments.allow_effects
     return list(measure_calls(name, found, notes, *asked, _say))
 

@@ -109,7 +109,7 @@ def _against_baseline(report: Report, arguments: argparse.Namespace) -> tuple[li
         raise UsageError(f"There is no baseline of a run in {file}. `--update` writes one.")
     if new := baseline.news(known.run, reports):
         heading = f"failed on {count(len(new), 'finding')} that {file} does not have."
-        return new, f"{heading} `--update` accepts all.\n{findings_text(new, openable)}"
+        return new, f"{heading} `--update` accepts them.\n{findings_text(new, openable)}"
     verdict = f"nothing is new since {file}."
     if gone := baseline.gone(known.run, entries):
         verdict += f" It has {count(gone, 'problem')} that this run lacks: `--update` drops those."

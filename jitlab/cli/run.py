@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-effects",
         action="store_true",
-        help="let those three repeat the writes and other effects of those calls",
+        help="let --check, --bench and --fix repeat the calls' writes and other effects",
     )
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m`")
     parser.add_argument("script", nargs=argparse.PARSER, help="the script, then its own arguments")

@@ -55,12 +55,17 @@ class KernelMagics(Magics):
 
     @magic_arguments()
     @_TARGET
-    @argument("kernel", nargs="?", metavar="KERNEL", help="Its name, unless there is only one.")
+    @argument("kernel", nargs="?", metavar="KERNEL", help="Its name, if there are several.")
     @argument("--graph", metavar="ID", help="Its graph, where several have such a kernel.")
-    @argument("--phase", choices=("forward", "backward"), help="Its phase, likewise.")
-    @argument("--restore", action="store_true", help="Put the original back: by default, all.")
-    @argument("--tolerance", type=float, help="The relative error allowed. float32: 1e-4.")
-    @argument("--timeout", type=float, metavar="SECONDS", help="For a call of the edit: about 10.")
+    @argument("--phase", choices=("forward", "backward"), help="Its phase, where both have it.")
+    @argument("--restore", action="store_true", help="Put this original back, or all of them.")
+    @argument("--tolerance", type=float, help="The relative error allowed. For float32 it is 1e-4.")
+    @argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="Limit for a call of the edit: about 10.",
+    )
     @argument("--on", metavar="CALL", help="A real call to try it on too, such as `step(x)`.")
     @argument("--no-made-up", action="store_true", help="Try it on that call alone.")
     @line_cell_magic

@@ -11,7 +11,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="fail a test on a graph break or a recompile that FILE does not have for it, or if "
         "its code is no longer compiled",
     )
-    group.addoption("--jitlab-update", action="store_true", help="write that file")
+    group.addoption("--jitlab-update", action="store_true", help="write the baseline's file")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -188,7 +188,7 @@ def test_a_given_patch_gets_the_verdict_that_any_change_would(losses, outcome):
 
 def test_a_patch_that_cannot_be_judged_says_why(losses):
     for patch, says in (
-        ("x = 1", "no unified diff"),
+        ("x = 1", "not a unified diff"),
         (diff("def f(x, mask:\n", "losses.py"), "syntax error"),
         (diff("def f(x, mask): ...\n", "absent.py"), "absent.py, which is no cell or file"),
         (diff("def f(x, mask): ...\n", "losses.py").replace("> 0", "> 1"), "does not fit"),

@@ -119,7 +119,7 @@ def test_recorded_calls_stay_within_their_bytes(shell, monkeypatch):
     assert "take more than 1 MiB" in try_a_fix().notes[0]
     first = shell.jit(ITEM + "f(torch.ones(200_000))")
     shell.jit(ITEM.replace("f(", "g(") + "g(torch.ones(200_000))")
-    assert try_a_fix().cell and "made room" in feed_of(first).repair().notes[0]
+    assert try_a_fix().cell and "were dropped" in feed_of(first).repair().notes[0]
     assert sum(map(recorder._nbytes, recorder._all_calls)) <= 1 << 20
 
 

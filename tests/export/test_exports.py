@@ -259,7 +259,7 @@ def test_what_only_dynamo_cannot_trace_is_tried_without_it():
         return x + 1
 
     [finding] = drafted(module(forward), torch.ones(3), strict=True).findings
-    assert finding.fix.startswith("It was tried, and works, with `strict=False`")
+    assert finding.fix.startswith("The call works with `strict=False`")
     assert finding.culprit_source == "torch._dynamo.graph_break()"
 
 

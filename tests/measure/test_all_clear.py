@@ -91,7 +91,7 @@ def test_a_gradient_that_is_only_noise_spoils_no_match():
     )
     texts = {each.subject: each.text for each in result.comparisons}
     assert result.outcome == "match" and "is zero on both sides" in texts["net[0].bias.grad"]
-    assert "a gradient that is only rounding error" in texts["net[0].bias"]
+    assert "a gradient that is pure rounding error" in texts["net[0].bias"]
 
 
 def test_each_parameter_of_an_optimizer_with_state_is_compared_under_its_own_name():

@@ -51,7 +51,7 @@ def test_of_several_parts_the_one_at_fault_is_named(compile_):
     right, wrong = jit(lambda x: x * 2), compile_(wrong_when_compiled, backend="eager")
     result = jitlab.check(lambda x: wrong(right(x)), (X,))
     assert result.backend == "aot_eager+eager" and result.culprit.stage == "dynamo"
-    assert "`wrong_when_compiled` alone" in result.culprit.text and graphs(right) == 1
+    assert "only `wrong_when_compiled`" in result.culprit.text and graphs(right) == 1
 
 
 def test_kernels_are_found_and_blamed_through_a_caller(monkeypatch):

@@ -159,6 +159,6 @@ def test_a_step_is_judged_from_the_gradients_that_it_was_given(nudge):
 
     result = jitlab.check(step, backward=False)
     texts = {each.subject: each.text for each in result.comparisons}
-    assert "its gradient's rounding" in texts["optimizer.state[0]['exp_avg_sq']"]
+    assert "rounding in its gradient" in texts["optimizer.state[0]['exp_avg_sq']"]
     assert ("weight" in [each.subject for each in result.differences]) == bool(nudge)
     assert result.ok == (not nudge)

@@ -246,7 +246,7 @@ def test_bench_times_the_last_call_as_the_cell_made_it(shell, monkeypatch):
     )
     clip, net = sorted(report.benches, key=lambda bench: bench.target)
     assert (clip.backward, clip.location.line, net.backward) == (False, 8, True)
-    assert "2 of the cell's 2 calls compiled" in clip.notes[-1] and len(report.graphs) == 3
+    assert "spent in calls that compiled" in clip.notes[-1] and len(report.graphs) == 3
     assert shell["x"].tolist() == [0.5] * 50 and shell["net"].bias.grad.tolist() == [1, 1]
 
 

@@ -100,5 +100,5 @@ def test_small_views_that_are_kept(backend):
 
     [finding] = findings(last_columns, (square() / 16, lambda view: view), backend)
     assert finding.code == "memory-view" and ".clone()" in finding.fix
-    assert finding.message.startswith("`x`, made 3 times, keeps 786 kB alive for the sake of 3.07")
+    assert finding.message.startswith("`x`, made 3 times, keeps 786 kB alive, though only 3.07")
     assert findings(last_columns, (square() / 16, torch.clone), backend) == []

@@ -167,7 +167,7 @@ def test_a_small_saved_view_counts_its_whole_storage_and_the_advice_frees_it():
         "memory-view",
         "return h[:, 0] @ w2",
     )
-    assert "`h[:, 0]` for backward keeps 262 kB alive for the sake of 1.02 kB" in finding.message
+    assert "`h[:, 0]` for backward keeps 262 kB alive, though only 1.02 kB" in finding.message
 
     report, really_saved = compiled(advised, arguments)
     assert (report.findings, storage_nbytes(really_saved, arguments)) == ([], 1024)

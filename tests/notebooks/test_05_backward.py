@@ -19,6 +19,11 @@ def test_checkpoint_repeats_it_instead(lesson):
     assert lesson["checkpoint-cut"].lines[-1] == "Kept for backward: 0 KiB"
 
 
+def test_a_checkpoint_of_one_layer_has_its_product_alive_at_the_peak(lesson):
+    [profile] = lesson["memory"].report.profiles
+    assert "x @ w" in [each.label for each in profile.memory.at_peak]
+
+
 def test_a_custom_backward_is_traced(lesson):
     assert lesson["function"].alarms == []
     assert lesson["function-cut"].lines == ["forward mul round div", "backward div clamp mul"]

@@ -31,7 +31,7 @@ def test_without_the_bookkeeping_the_length_costs_a_second_graph(lesson):
 def test_it_ends_as_one_graph_that_also_serves_a_new_length(lesson):
     assert tally(lesson["final"]) == tally(lesson["bench"]) == (1, 0, 0)
     assert lesson["final"].alarms == []
-    phases = {k.phase for k in lesson["final"].report.kernels if k.language == "c++"}
+    phases = {k.phase for k in lesson["final"].report.kernels if k.language == "c"}
     assert phases == {"forward", "backward"}
     assert lesson["bench"].report.benches[0].backward
     assert "breaks 2 -> 0" in lesson["diff"].lines
@@ -73,8 +73,11 @@ def test_the_exercise(lesson):
     assert lesson.hand_in(lesson.solution).startswith("Solved")
 
 
-def test_fix_finds_two_settings_and_tune_checks_every_row(lesson):
+def test_fix_finds_two_settings(lesson):
     repair = lesson["fix"].report.repair
     assert len(repair.of("kept")) == 2 and repair.after.problems == []
     assert "reorderable_logging_functions" in repair.cell and "allow_unspec_int" in repair.cell
-    assert "%%jit loss_of" in lesson["tune"].text and "mismatch" not in lesson["tune"].text
+
+
+def test_the_code_as_found_fails_against_the_baseline(lesson):
+    assert "failed on" in lesson["gate"].text and "[graph-break]" in lesson["gate"].text

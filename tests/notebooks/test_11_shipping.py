@@ -8,6 +8,7 @@ def test_the_first_obstacle_is_shown_with_the_way_to_the_rest(lesson):
     assert "torch says: Could not guard on data-dependent" in first.text
     assert first.alarms == [("compile-error", 9)]
     assert "looks for more obstacles" in first.text
+    assert "def forward" not in first.text and "symbolic_shapes" not in first.text
 
 
 def test_fix_makes_the_changes_that_the_next_cell_has(lesson):
@@ -26,7 +27,7 @@ def test_the_build_is_clean_and_has_kernels(lesson):
 
 
 def test_the_package_is_checked_and_timed_at_other_sizes(lesson):
-    assert "matches `encoder`" in lesson["checked"].text
+    assert "matches `original`" in lesson["checked"].text
     for sizes in ("batch=1, length=12", "batch=64, length=2", "batch=2, length=128"):
         assert any(line.startswith(f"{sizes} match") for line in lesson["checked"].lines)
     assert "batch=1, length=12" in lesson["timed"].text

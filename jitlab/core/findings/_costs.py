@@ -19,7 +19,7 @@ def cost_of_break(family: Sequence[Break], report: Report) -> Cost | None:
     parts = []
     if (measured := _measured_share(cost.eager_share, family[0].target, report)) is not None:
         cost.eager_share, cost.measured = measured, True
-        parts.append(f"{_percent(measured)} of the profiled call's time, spent outside graphs")
+        parts.append(f"{_percent(measured)} of the profiled call's time is spent outside graphs")
     elif cost.eager_share is not None and cost.eager_share > 1 - _NEGLIGIBLE:
         parts.append("all of the call's tensor work runs eagerly")
     elif cost.eager_share is not None and cost.eager_share >= _NEGLIGIBLE:

@@ -162,7 +162,7 @@ RECORDS: dict[ErrorKind, Record] = {
     "result-strides": Record(
         "unknown",
         "{expression} needs a contiguous layout, which this result of `{name}` does not have. "
-        "The compiler may lay a result out otherwise than eager does.",
+        "The compiler may give a result other strides than eager does.",
         [
             Remedy("Use `reshape` in the place of `view`.", rewrite="values.reshape"),
             Remedy("Call `.contiguous()` first."),
@@ -198,7 +198,8 @@ RECORDS: dict[ErrorKind, Record] = {
     ),
     "limit": Record(
         "compiler",
-        "`{name}` needs another compile, and may neither have one nor fall back to eager.",
+        "`{name}` needs another compile, but is allowed neither to compile nor to fall back to "
+        "eager.",
         [
             Remedy(
                 "Remove the cause of the recompiles, or raise "
@@ -224,8 +225,8 @@ RECORDS: dict[ErrorKind, Record] = {
     ),
     "dynamic-range": Record(
         "code",
-        "{expression} holds only for some values of {detail}, but that is marked with "
-        "`mark_dynamic`{at_related} for all.",
+        "{expression} holds only for some values of {detail}, but `mark_dynamic`{at_related} "
+        "asks for all of them.",
         [
             Remedy(
                 "Give `mark_dynamic` a `min` and a `max` within which this line always goes "
@@ -390,8 +391,8 @@ RECORDS: dict[ErrorKind, Record] = {
     "overlapping-write": Record(
         "compiler",
         "`{name}` writes in place to a tensor whose elements share memory, as those of an "
-        "`expand` do. Compiled code writes the whole tensor back, and cannot do that for such "
-        "a one.",
+        "`expand` do. Compiled code writes the whole tensor back, and cannot do that when "
+        "elements overlap.",
         [
             Remedy(
                 "`clone()` the expanded tensor before writing to it, or make the operation out of "
@@ -402,8 +403,8 @@ RECORDS: dict[ErrorKind, Record] = {
     ),
     "unsaved-overwrite": Record(
         "code",
-        "{expression} changes in place a tensor{at_related} that backward needs. Compiling "
-        "traces backward at once, even if it is never run.",
+        "{expression} overwrites a tensor{at_related} that backward needs. Compiling traces "
+        "backward at once, even if it is never run.",
         [
             Remedy(
                 "Make that operation out of place: `y = y + 1` for `y += 1`, or a layer with no "

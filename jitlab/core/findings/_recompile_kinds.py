@@ -127,8 +127,8 @@ RECORDS = [
         "own-cache",
         (),
         _says(
-            "Drop the cache `{operand}`, and compute its value in every call: each key fixes "
-            "what it is made of, and gets up to two graphs.",
+            "Drop the cache `{operand}`, and compute its value in every call: each key is "
+            "compiled in, and gets up to two graphs.",
             "Look the value up outside the compiled function, and pass it in.",
         ),
         lambda seen: seen.failure.state and seen.failure.state.base in MAPPINGS,
@@ -221,7 +221,10 @@ RECORDS = [
                 "`{operand}` once at its largest size."
             ),
             _PAD,
-            Remedy("`torch._dynamo.mark_dynamic` on it raises at whatever fixes the size."),
+            Remedy(
+                "To find the line that fixes the size, use `torch._dynamo.mark_dynamic`, which "
+                "raises there."
+            ),
         ],
         lambda seen: seen.repeated,
     ),
@@ -286,7 +289,10 @@ RECORDS = [
     Record(
         "first-use",
         ("value",),
-        _says("None and a value each get a graph. If the first call sets it, set it beforehand."),
+        _says(
+            "It gets one graph for None and one for a value. If the first call sets it, set it "
+            "beforehand."
+        ),
         lambda seen: seen.failure.expected == "None" and not seen.repeated,
     ),
     Record(
@@ -320,7 +326,7 @@ RECORDS = [
         "value",
         ("value",),
         _says(
-            "If it keeps changing and is only computed with, pass it as a tensor.",
+            "If it keeps changing and is used only in arithmetic, pass it as a tensor.",
             "Use it outside the compiled function.",
         ),
     ),

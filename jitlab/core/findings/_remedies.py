@@ -25,7 +25,7 @@ def prose(remedies: Iterable[Remedy]) -> str:
 
 def tried(change: str) -> Remedy:
     """`change` is an experiment's, and goes on from "with"."""
-    return Remedy(f"It was tried, and works, with {change}.", tested=True)
+    return Remedy(f"The call works with {change}; this was tried.", tested=True)
 
 
 def setting(values: dict[str, str], purpose: str = "", alters: str = "") -> Remedy:

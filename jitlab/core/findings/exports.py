@@ -113,8 +113,9 @@ def _assumed(graph: Graph, export: Export, report: Report) -> Iterator[Finding]:
         line = quoted(report.source_line(culprit).rstrip(":"))
         is_check = line.startswith("`assert")
         message = (
-            f"{line} depends on a size, and the program has only the example's side of it. It "
-            f"holds where {listed(conditions)}, which a package does not check."
+            f"{line} depends on a size, and only the branch that the example took was exported. "
+            f"The program is right only where {listed(conditions)}, which a package does not "
+            "check."
         )
         fix = "Check that before each call" + (
             "." if is_check else ", or keep both sides with `torch.cond`."

@@ -17,7 +17,7 @@ def rule(report: Report) -> Iterator[Finding]:
             yield Finding("capture-incomplete", "warning", message, fix=fix)
         if log.damaged_lines:
             message = (
-                f"Lines of {name} that are no part of a record were skipped: {log.damaged_lines:,}."
+                f"Lines of {name} that belong to no record were skipped: {log.damaged_lines:,}."
             )
             fix = "Give each process a file of its own, as `TORCH_TRACE=folder` does."
             yield Finding("capture-incomplete", "warning", message, fix=fix)

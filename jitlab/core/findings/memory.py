@@ -99,8 +99,8 @@ def _saved_views(graph: Graph) -> Iterator[Finding]:
         if _is_wasteful(viewed, kept):
             more = f" and {len(views) - 1} more on this line" if views[1:] else ""
             message = (
-                f"Saving `{first.label}`{more} for backward keeps {nbytes(kept)} alive for the "
-                f"sake of {nbytes(viewed)}: it is a view of `{first.view_of}`."
+                f"Saving `{first.label}`{more} for backward keeps {nbytes(kept)} alive, though "
+                f"only {nbytes(viewed)} of that is used: it is a view of `{first.view_of}`."
             )
             evidence = Evidence("backward", graph.id, first.name)
             yield Finding(
@@ -127,8 +127,8 @@ def _held_views(memory: Memory) -> Iterator[Finding]:
             if _is_wasteful(viewed, kept):
                 times = f", made {len(group)} times," if group[1:] else ""
                 message = (
-                    f"`{first.label}`{times} keeps {nbytes(kept)} alive for the sake of "
-                    f"{nbytes(viewed)}: only a view of it is {first.why}."
+                    f"`{first.label}`{times} keeps {nbytes(kept)} alive, though only "
+                    f"{nbytes(viewed)} of that is used: a view of it is {first.why}."
                 )
                 yield Finding(
                     "memory-view", "warning", message, first.location, _VIEW_FIX, Evidence("timing")

@@ -103,7 +103,7 @@ def _mismatch(check: Check) -> Finding:
         first.text,
     ]
     if others:
-        parts.append(f"So {'does 1 more value' if len(others) == 1 else f'do {len(others)} more'}.")
+        parts.append(f"{len(others)} more {'values differ' if others[1:] else 'value differs'}.")
     finding = Finding("mismatch", "error", "", check.location, evidence=Evidence("timing"))
     if culprit := check.culprit:
         parts.append(culprit.text)

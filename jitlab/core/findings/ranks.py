@@ -29,7 +29,7 @@ def rule(report: Report) -> Iterator[Finding]:
     clauses = [
         f"{name_ranks(g)} {_did(steps[i], steps[:i])}" for i, g in enumerate(groups[:_GROUPS])
     ]
-    rest = "; and others differ again" if groups[_GROUPS:] else ""
+    rest = "; and the remaining ranks differ from all of these" if groups[_GROUPS:] else ""
     message = f"The ranks diverge at compile {index + 1}: {'; '.join(clauses)}{rest}."
     shown = next(filter(None, steps))
     evidence = Evidence("guards" if shown.guard else "pipeline", shown.graph, shown.guard or None)

@@ -203,9 +203,9 @@ class _Explainer:
             seen = f": the last time, {failures[-1].text}"
         reason = f"{subject} keeps changing{seen}"
         if cache := _cache_of(failures[0]):
-            reason = f"it adds to the dictionary `{cache}`, whose keys each graph is compiled for"
+            reason = f"it adds to the dictionary `{cache}`, and each set of keys gets a graph"
         elif state := failures[0].state:
-            reason += f". It changes `{state.name}` itself"
+            reason += f". The function itself changes `{state.name}`"
         message = (
             f"`{last.function}` has been compiled again {len(series)} times, because "
             f"{reason}.{self._budget(last)}"

@@ -51,7 +51,7 @@ def _note_order(compiled: CompileLog, journals: list[Journal], inlined: list[Cal
         if compiled.breaks or is_resume(compiled.frame.stack[-1].function):
             seen.unseen = "Compiled autograd ran it, in a graph that breaks."
         elif any(uses[each.callback.code] > 1 for each in run):
-            seen.unseen = "Compiled autograd ran it, and does not tell apart one function's hooks."
+            seen.unseen = "Compiled autograd ran it, and several hooks share one function."
         else:
             seen.steps = [SeenStep(each, "", "backward-graph", compiled) for each in run]
             seen.known = [each for each in own if each.callback.start.file]

@@ -33,7 +33,7 @@ CheckCall = Callable[[Trial], tuple[Check, Examination]]
 
 _SAMPLED_EVERY = 8
 """Rounding is sampled anew at the powers of this, since errors shrink as training goes on."""
-_EAGERS_NUMBERS = "The compiled side's course is that of the compile that draws eager's numbers."
+_EAGERS_NUMBERS = "The steps were taken by a compile that draws eager's random numbers."
 
 
 def check_steps(
@@ -65,7 +65,7 @@ def check_steps(
         for step in range(1, steps + 1) if course.loss.values else ():
             progress("Running eager by itself", 0.85 + 0.15 * (step - 1) / steps)
             go_to(step, repeats=False)
-            with trial.blaming(f"at step {step} of its own course"):
+            with trial.blaming(f"at step {step} of a run in eager alone"):
                 trial.run(eager.noted(subject.reference))
         return course.conclusion(Losses(eager.values, course.loss.values))
 

@@ -225,9 +225,8 @@ class _TargetWatch:
         result.location = locations.locate(last.caller)
         if self._compiles_s:
             result.notes.append(
-                f"{len(self._compiles_s)} of the cell's {self._calls:,} calls compiled, taking "
-                f"{sum(self._compiles_s):.2g} s. A timing of your own that spans one measures the "
-                "compiler. This one does not."
+                f"The times leave out the {sum(self._compiles_s):.1f} s that the cell spent "
+                "in calls that compiled."
             )
         self._target.attach(result)
 

@@ -35,7 +35,7 @@ def read_patch(patch: str) -> dict[str, list[Hunk]]:
     _, *parts = _HEADER.split(patch.replace("\r\n", "\n") + "\n")
     found = {name: list(_hunks(body)) for name, body in zip(parts[::2], parts[1::2], strict=True)}
     if not (found and all(found.values())):
-        raise UsageError("The patch is no unified diff: it needs `---`, `+++` and `@@` lines.")
+        raise UsageError("The patch is not a unified diff: it needs `---`, `+++` and `@@` lines.")
     return found
 
 
@@ -44,7 +44,7 @@ def _hunks(body: str) -> Iterator[Hunk]:
     for line, text in zip(parts[::2], parts[1::2], strict=True):
         rows = [row or " " for row in text.rstrip("\n").split("\n") if not row.startswith("\\")]
         if wrong := [row for row in rows if row[0] not in " +-"]:
-            raise UsageError(f"The patch's line {wrong[0]!r} starts with no `+`, `-` or space.")
+            raise UsageError(f"The patch's line {wrong[0]!r} must start with `+`, `-` or a space.")
         old, new = ([row[1:] for row in rows if row[0] != other] for other in "+-")
         yield Hunk(int(line or 1), old, new)
 

@@ -89,8 +89,8 @@ class Adopted(Compiled):
         compiled.guards.tree = cached.guard_tree()
         compiled.settings.backend = dynamo.backend_name(self.backend)
         lacks = (
-            f"all but the guards and bytecode of what `{self.name}` compiled before jitlab "
-            "listened (call it again after `torch.compiler.reset()` for the rest)"
+            f"the graphs that `{self.name}` compiled before jitlab listened, apart from their "
+            "guards and bytecode (to get them, call it again after `torch.compiler.reset()`)"
         )
         sources = {f: Source(lines, library=is_library(f)) for f, lines in frame.lines.items()}
         report = compiled.report = Report(gaps=[lacks], sources=sources)

@@ -73,7 +73,7 @@ class Variant:
     stance: Stance = contextlib.nullcontext
     """The context to call `fn` in."""
     targets: list[Target] = field(default_factory=list)
-    """Those whose graphs it runs."""
+    """The targets whose graphs this variant runs."""
     eager: bool = False
     private: bool = False
     """It is a compile of the whole callable, which the user's program never runs."""

@@ -293,7 +293,7 @@ class Trial:
     def own_backward_note(self) -> str:
         return (
             f"`{self.subject.name}` runs its own backward, which is measured with the rest of it. "
-            "There is no other for `--backward` to add."
+            "So `--backward` adds nothing."
         )
 
     def nothing_to_differentiate(self) -> UsageError:

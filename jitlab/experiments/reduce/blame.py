@@ -74,17 +74,17 @@ def try_on_call(
     )
     if isinstance(verdict, Check) and verdict.ok:
         result.cures_call = True
-        result.blame.append("So is your call, so the two very likely have the same fault.")
+        result.blame.append("Your call is then right too, so it very likely has the same fault.")
     elif isinstance(verdict, Check) and verdict.differences:
         result.cures_call = True
         result.blame.append(
-            f"Your call is then at most {quick_comparison.SLIGHT} times as far from float64 as "
-            "eager is, so the two very likely have the same fault."
+            f"Your own call's error is then within {quick_comparison.SLIGHT} times eager's "
+            "rounding error, so the two very likely have the same fault."
         )
     elif isinstance(verdict, Symptom) and (verdict.kind != "hang" or symptom.kind == "hang"):
         result.cures_call = False
         result.blame.append(
-            f"Your call still fails then, so it has another fault, or one more: {verdict.text}"
+            f"Your call still fails then, so it has a different or a second fault: {verdict.text}"
         )
 
 

@@ -89,7 +89,9 @@ class RecordedGraph:
                 names[node.name] = _name_of(node)
                 if node.name not in last.values and not _is_a_body(self.module, node):
                     kind = type(example_of(node)).__name__
-                    raise Unwritable(f"The input `{names[node.name]}` ({kind}) is no plain tensor.")
+                    raise Unwritable(
+                        f"The input `{names[node.name]}` ({kind}) is not a plain tensor."
+                    )
             elif node.target == "item" and node.args[0] in self._floats:
                 aliases[node] = variable(node.args[0].name)
             elif node.op != "output" and not extensions.only_sets_a_mode(node.target):

@@ -299,7 +299,10 @@ def _lines(case: Case) -> list[KeptLine]:
 
 def _why_not(first: FirstCase, result: Reduction) -> list[str]:
     if result.stopped_by:
-        return ["By then, no script had both failed in the same way and shed your unread values."]
+        return [
+            "By then there was no script that failed in the same way and held only the values "
+            "that it needs."
+        ]
     if first.is_in_tracing:
         result.stage = "dynamo"
         lead = (

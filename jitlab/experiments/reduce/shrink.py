@@ -102,7 +102,7 @@ class Shrinker:
         """Whether `case` fails in the same way. If it does, it is the best."""
         left = len(self.best.function.operations(self.best.definitions))
         self._progress(
-            f"Shrinking {self._doing}, with {left} left of the operations", self._trials.fraction
+            f"Shrinking {self._doing}, with {left} of the operations left", self._trials.fraction
         )
         outcome = self._last = self._trials.run(case)
         if is_same := self._symptom.is_like(outcome.symptom):

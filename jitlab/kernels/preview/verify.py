@@ -49,7 +49,7 @@ def against_eager(graph: GraphSpec, compiled: Callable[..., Any]) -> list[Compar
         comparison = compare(*key, *pair)
         if comparison.agreement == "different" and comparable(*pair):
             if compare(*key, pair[0], reseeded.get(key)).agreement != "equal":
-                excuse(comparison, "it depends on random numbers, which a kernel draws otherwise")
+                excuse(comparison, "it depends on random numbers, which a kernel draws differently")
             elif key in (exact := reference(None)[0]):
                 doubt = Doubt(*pair)
                 doubt.add_exact(exact[key], pair[1])

@@ -217,7 +217,7 @@ class _EditTrial:
         text = f"That is on made-up inputs, with {inputs.name}."
         if any(inputs is each for each, _ in self._ordinary):
             return text
-        return f"{text} If yours are never like that, add `--on CALL --no-made-up`."
+        return f"{text} If your inputs are never like that, add `--on CALL --no-made-up`."
 
     def _coverage(self, tried: list[InputSet]) -> list[str]:
         """What the edit was tried on, and what it was not."""
@@ -233,7 +233,7 @@ class _EditTrial:
                 f"Its graph has dynamic sizes, so it was also tried at {'; '.join(resized)}."
             )
         elif self._request.sizes.sources:
-            notes.append("Its graph has dynamic sizes, and no others could be made up for it.")
+            notes.append("Its graph has dynamic sizes, but it could not be tried at any others.")
         return notes
 
     def _fault(

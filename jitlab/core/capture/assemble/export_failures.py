@@ -51,7 +51,7 @@ def export_failures(compiled: CompileLog) -> list[Failure]:
     told = {failure.cause.detail for failure in failures}
     stops = [f.cause.detail for f in drafted if f not in known and f.cause.detail not in told]
     if failures and stops:
-        failures[0].summary += f" There may be more obstacles, as no draft got through: {stops[0]}"
+        failures[0].summary += f" There may be more obstacles, as its draft failed: {stops[0]}"
     if failures and not (export.drafts or export.is_build):
         other_mode = " `strict=False` is among them." if export.strict else ""
         failures[-1].fix = f"{failures[-1].fix} {_LOOK_FURTHER}{other_mode}".lstrip()

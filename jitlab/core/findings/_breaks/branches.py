@@ -9,7 +9,7 @@ from jitlab.core.report import Remedy
 _JUMPS = (34, 35, 170)
 NEED_A_VALUE = (*_JUMPS, 33, 124, NEEDS_A_SYMBOL)
 _DRAWS = ("torch.rand", "torch.randn", "torch.randint", "torch.bernoulli")
-_CLAMP = " So clamp a divisor that may be zero on the side that is not taken."
+_CLAMP = " Clamp any divisor that may be zero on the unused side."
 BOTH_SIDES = "Both sides then run, and backward passes through both."
 
 

@@ -21,7 +21,7 @@ def _listed(name: str, function: str, purpose: str) -> Remedy:
     key, module = f"{DYNAMO}.{name}_logging_functions", function.rpartition(".")[0]
     return Remedy(
         f"Add `{function}` to `{key}`, {purpose}.",
-        alters="Nothing shows it any more." if name == "ignore" else "",
+        alters="The message is then never shown." if name == "ignore" else "",
         settings={key: f"{key} | {{{function}}}"},
         preamble=module and f"import {module.partition('.')[0]}",
     )

@@ -70,9 +70,7 @@ def _sets_no_grad(seen: Seen) -> bool:
 
 def _drop_flag(seen: Seen) -> Iterator[Remedy]:
     if seen.code and seen.tensors and not seen.tensors[0].requires_grad:
-        yield seen.code.without_statement(
-            "Drop the line: the tensor does not require grad as it is."
-        )
+        yield seen.code.without_statement("Drop the line: the tensor does not require grad anyway.")
     else:
         yield Remedy("Set it once, before the call. To stop a gradient here, use `.detach()`.")
 

@@ -187,7 +187,7 @@ def _keep_the_tensor(seen: Seen) -> Iterator[Remedy]:
     elif {"steers", "range"} & seen.syntax:
         yield Remedy(
             "A later line branches or loops on it. Pass it in as a Python number, or keep it a "
-            "tensor and put `torch.where` or a mask in the place of that branch or loop."
+            "tensor and replace that branch or loop with `torch.where` or a mask."
         )
     else:
         yield Remedy("Keep it a tensor, and convert it outside the compiled function.")
@@ -318,7 +318,7 @@ BEFORE_BRANCHES = [
     ),
     Record(
         "numpy-constant",
-        "uses NumPy on plain numbers, and Dynamo makes tensors of those, whose values it lacks",
+        "uses NumPy on plain numbers, which Dynamo turns into tensors whose values it cannot read",
         (*NEED_A_VALUE, *_AS_NUMBER, 36, 37, 59, 112, 208),
         _is_numpy_on_constants,
         _plain_python,

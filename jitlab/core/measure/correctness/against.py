@@ -26,7 +26,7 @@ def compiler_may_be_at_fault(comparer: RunComparer, own: Observation, result: Ch
         return True
     assert result.call is not None
     result.notes.append(
-        f"`{result.target}` differs from `{result.call.against}` with no compiler involved too."
+        f"`{result.target}` differs from `{result.call.against}` even with no compiler involved."
     )
     return False
 

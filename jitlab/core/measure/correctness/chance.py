@@ -23,9 +23,9 @@ from jitlab.core.torch_api.options import backend_name
 from jitlab.core.trials.subject import Options, Variant
 
 _NOTE = (
-    "The call has random ops, and Inductor draws other numbers than eager from the same seed. That "
-    "is no bug. What depends on them equals a fresh compile's, and a compile with "
-    "`fallback_random=True` was compared with eager."
+    "The call has random ops, and Inductor draws other numbers than eager from the same seed. "
+    "That is no bug. So your graph was compared with a fresh compile, and eager with a compile "
+    "that draws the same numbers (`fallback_random=True`)."
 )
 _FEW_DRAWS, _MOST_DRAWS = 4, 10
 """Two sides that are alike stay apart for this many draws less than once in a million checks."""

@@ -206,7 +206,7 @@ class RunComparer:
                 settle(key, doubt)
                 continue
             found[key].agreement = "rounding"
-            found[key].text = f"`{key[1]}` differs only as far as its gradient's rounding makes it."
+            found[key].text = f"`{key[1]}` differs only because of rounding in its gradient."
             if doubt.error:
                 self.explained[key] = doubt.error.explained()
         if most is None:

@@ -112,26 +112,28 @@ def allow_for_rounding(
         explain(comparison, eager, compiled, doubt.unexplained())
         return
     figures = (
-        f"compiled is up to {comparison.max_error:.2g} from eager, and other rounding moves eager "
-        f"by {doubt.error.worst:.2g}"
+        f"the difference is at most {comparison.max_error:.2g}, and rounding alone moves eager by "
+        f"{doubt.error.worst:.2g}"
         if doubt.eager_error is None
-        else f"compiled is up to {doubt.compiled_error:.2g} from float64, "
-        f"and eager {doubt.eager_error:.2g}"
+        else (
+            f"against float64, the error is {doubt.compiled_error:.2g} compiled and "
+            f"{doubt.eager_error:.2g} in eager"
+        )
     )
     comparison.agreement = "rounding"
     if standing == "within":
         comparison.text = f"{subject} differs by rounding only: {figures}."
     elif standing == "zero":
-        comparison.text = f"{subject} is zero on both sides, but for rounding: {figures}."
+        comparison.text = f"{subject} is zero on both sides, apart from rounding: {figures}."
     elif standing == "stepped-by-noise":
         comparison.text = (
-            f"{subject} is stepped by a gradient that is only rounding error, in eager too: "
-            f"{figures}."
+            f"{subject} is updated from a gradient that is pure rounding error, as it is in "
+            f"eager: {figures}."
         )
     else:
         if not distance(doubt.kept(compiled), doubt.kept(eager)).isfinite().all():
             figures = "eager has NaN or infinities in it, and rounding decides where"
-        excuse(comparison, f"it is lost in rounding error: {figures}")
+        excuse(comparison, f"it is lost in rounding error ({figures})")
 
 
 def excuse(comparison: Comparison, why: str) -> None:

@@ -224,7 +224,7 @@ class Examination:
         only_passing = is_none and len(values - eager.returned.keys()) == 1
         if only_passing and self.comparer.backward and eager.returned_differentiable:
             return [
-                "What its compiled code computes matches, but the call returns nothing, so the "
+                "The compiled code's values match, but the call returns nothing, so the "
                 "gradients could not be compared. Return the result, or give `--no-backward`."
             ]
         if results <= excused.keys():
@@ -258,8 +258,8 @@ class Examination:
 def cut_gradient(name: str) -> Comparison:
     """The difference for a cut output whose gradient is asked for."""
     text = (
-        f"The gradient of `{name}` is asked for, but in eager other outputs are computed from "
-        "it, and compiled, none of their gradient reaches it: its `.grad` is None or too small."
+        f"The gradient of `{name}` is asked for, but its `.grad` is None or too small. Other "
+        "outputs are computed from it, and in compiled code their gradient does not reach it."
     )
     return Comparison(f"{name}.grad", "gradient", "different", text)
 

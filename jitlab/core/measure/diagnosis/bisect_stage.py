@@ -56,8 +56,9 @@ _DECOMPOSITION = Culprit(
 )
 _ALIASING = Culprit(
     "kernels",
-    "The values are right, and so are Dynamo's and AOTAutograd's graphs. The backend changed which "
-    "tensors share memory, so writing to one of them later has another effect than in eager.",
+    "The values are right, and so are Dynamo's and AOTAutograd's graphs. The backend changed "
+    "which tensors share memory, so a later write to one of them does not do what it does in "
+    "eager.",
     f"`clone()` the result outside the compiled function before you write to it. {_REPORT}.",
 )
 _AUTOCAST = Culprit(
@@ -108,10 +109,13 @@ def culprit_of(examination: Examination) -> Culprit | None:
         seen_alone = comparer.observe(alone)
         if still := wrong & differing(comparer.verdicts(seen_alone, wrong)):
             culprit = _bisect(comparer, alone, options, seen_alone, still, part)
-            text = f"The fault shows with `{part.name}` alone compiled. {culprit.text}"
+            text = f"The fault shows when only `{part.name}` is compiled. {culprit.text}"
             return replace(culprit, text=text)
     culprit = _bisect(comparer, variant, options, seen, wrong)
-    return replace(culprit, text=f"No one compiled part shows the fault alone. {culprit.text}")
+    return replace(
+        culprit,
+        text=f"The fault needs more than one compiled part. {culprit.text}",
+    )
 
 
 def _has_zeros_for_none(comparer: RunComparer, seen: Observation, wrong: set[Key]) -> bool:
@@ -226,7 +230,7 @@ def _skipped(hook: LateHook) -> Culprit:
     how = (
         f"It skips {what}: without that hook, eager gives the graph's values."
         if hook.is_tested
-        else f"The likely reason is {what}, which is the newest."
+        else f"The likely reason is {what}, which was added last."
     )
     fix = (
         "Register the hook before the first call, or call `torch.compiler.reset()` after it. "
@@ -255,7 +259,7 @@ def _at_line(culprit: Culprit, wrong: WrongLine) -> Culprit:
         return culprit
     cause = Cause("first-wrong-line", syntax.statement_at(line))
     text = (
-        f"{culprit.text} The first value that eager does not have is from "
+        f"{culprit.text} The first value that differs from eager's is from "
         f"{quoted(cause.expression, 'the line')} ({line})."
     )
     fix = (

@@ -144,7 +144,7 @@ def _size_one(subject: ShippedSubject) -> Culprit:
         "2, so the likely cause is code that acts otherwise on 1, such as `squeeze()` or a test "
         "for it.",
         f"Make the code the same for 1, as `squeeze(dim)` does. Or declare `min=2`, and {step} "
-        f"within `jitlab.record()`, since a {made} does not tell that from no minimum.",
+        f"within `jitlab.record()`, since a {made} does not store a minimum of 2.",
     )
 
 
@@ -160,8 +160,8 @@ def _broken_condition(
     line = quoted(report.source_line(shared[0].culprit).rstrip(":"))
     return Culprit(
         "dynamo",
-        f"{line} was traced where `{shared[0].text}`, and only that side of it was exported. At "
-        "the sizes that differ, that does not hold.",
+        f"{line} was traced where `{shared[0].text}`, and only that side of it was exported. That "
+        "condition is false at the sizes that differ.",
         "Keep both sides with `torch.cond`, or declare a range within which it holds.",
         locations=list(filter(None, [shared[0].location])),
     )

@@ -74,6 +74,6 @@ def _misfits(
         wanted = evaluate(stride, symbols)
         if wanted and tensor.shape[axis] > 1 and wanted != tensor.stride(axis):
             yield (
-                f"has the stride {tensor.stride(axis)} in dimension {axis}, where it was built for "
-                f"{wanted}, as the example was laid out"
+                f"has the stride {tensor.stride(axis)} in dimension {axis}, where it was built "
+                f"for {wanted}, the stride of the example"
             )

@@ -171,4 +171,4 @@ def _make_room(newest: _Calls) -> None:
             return
         name = calls.kept[0][1].name
         calls.kept, calls.left = [], dict(_MOST)
-        calls.lost = f"The calls of `{name}` have made room for later ones. Call it again."
+        calls.lost = f"The recorded calls of `{name}` were dropped to save memory. Call it again."
