@@ -12,8 +12,10 @@ import time
 
 import torch
 
-from benchmarks.kernels.models import MODELS, Inference
-from benchmarks.kernels.onnx_peer import onnx_step
+from benchmarks.kernels import published as architectures
+from benchmarks.kernels.models import MODELS, Training
+from benchmarks.kernels.onnx_peers import onnx_steps
+from benchmarks.kernels.peak import flops, peak_flops
 from benchmarks.kernels.roofline import shares
 from benchmarks.kernels.shapes import HELD_OUT, TUNED
 from benchmarks.kernels.timing import race, step
@@ -44,7 +46,7 @@ def header(*titles):
 def assert_close(got, want):
     """To within a few roundings of each tensor's largest element."""
     for ours, theirs in zip(*([x] if torch.is_tensor(x) else x for x in (got, want)), strict=True):
-        error = 0.03 if theirs.dtype == torch.bfloat16 else 1e-4
+        error = {torch.bfloat16: 0.03, torch.float16: 0.005}.get(theirs.dtype, 1e-4)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=error * theirs.abs().max().item())
 
 
@@ -104,22 +106,27 @@ def edits(names, device, _seconds):
         row(name, f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.1f}x")
 
 
-def built(name):
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    return MODELS[name]()
+def built(table, names):
+    """Each model of `table` that is named, or else each whose library is installed."""
+    for name in [name for name in table if name in names] if names else table:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        try:
+            yield name, table[name]()
+        except ModuleNotFoundError as missing:
+            row(name, f"needs {missing.name}")
 
 
 def summary(ratios):
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x.")
+    if ratios:
+        print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x.")
 
 
 def models(names, device, seconds):
     """Run time of whole models."""
     header("Model", "Eager, ms", "Inductor, ms", "jitlab, ms", "vs Inductor")
     ratios = []
-    for name in names or MODELS:
-        model = built(name)
+    for name, model in built(MODELS, names):
         steps = {key: model.step(make, device) for key, make in COMPILERS.items()}
         assert_close(steps["jitlab"](), steps["eager"]())
         times = race(steps, 10 * seconds)
@@ -129,36 +136,60 @@ def models(names, device, seconds):
 
 
 def frozen(names, device, seconds):
-    """Run time of whole models whose weights are frozen. ONNX Runtime runs on the CPU."""
-    header("Model", "Inductor, ms", "ONNX Runtime, ms", "jitlab, ms", "vs Inductor", "vs ONNX")
-    ratios = {"inductor": [], "onnx": []}
-    for name in names or MODELS:
-        if not isinstance(model := built(name), Inference):
-            continue
-        expected = model.step(COMPILERS["eager"], "cpu")()
-        steps = {"onnx": onnx_step(model)}
-        # Dynamo reads Inductor's global setting, and without it hides the weights from freezing.
-        with torch._inductor.config.patch(freezing=True):
-            steps["inductor"] = model.step(COMPILERS["inductor"], device)
-            steps["inductor"]()
-        freezing = functools.partial(COMPILERS["jitlab"], options={"freezing": True})
-        steps["jitlab"] = model.step(freezing, device)
-        for run in steps.values():
-            assert_close([x.cpu() for x in run()], expected)
-        times = race(steps, 10 * seconds, settle_s=0.03)  # ONNX Runtime has threads of its own.
-        for peer, each in ratios.items():
-            each.append(times[peer] / times["jitlab"])
-        milliseconds = (f"{1e3 * times[key]:.1f}" for key in (*ratios, "jitlab"))
-        row(name, *milliseconds, *(f"{each[-1]:.2f}x" for each in ratios.values()))
+    """The same against every peer, with the weights frozen for inference."""
+    peers_table(MODELS, names, device, seconds)
+
+
+def published(names, device, seconds):
+    """The same for published architectures at their real sizes."""
+    peers_table(architectures.TUNED, names, device, seconds)
+
+
+def published_held_out(names, device, seconds):
+    """The same for architectures that were kept out of tuning."""
+    peers_table(architectures.HELD_OUT, names, device, seconds)
+
+
+def peers_table(table, names, device, seconds):
+    peers = ["eager", "inductor", "onnxruntime", "openvino"]
+    titles = ["Eager, ms", "Inductor", "ONNX Runtime", "OpenVINO", "jitlab", "vs the first three"]
+    header("Model", *titles, "vs all four", "Of the peak")
+    ratios = {3: [], 4: []}
+    for name, model in built(table, names):
+        steps = contestants(model, device)
+        for key, run in steps.items():
+            if key != "eager":
+                assert_close([x.to(device) for x in run()], steps["eager"]())
+        times = race(steps, 10 * seconds, settle_s=0.03)  # Some peers have threads of their own.
+        for count, each in ratios.items():
+            each.append(min(times[key] for key in peers[:count] if key in times) / times["jitlab"])
+        spent = (f"{1e3 * times[key]:.1f}" if key in times else "" for key in (*peers, "jitlab"))
+        share = device == "cpu" and flops(steps["eager"]) / times["jitlab"] / peak_flops()
+        leads = (f"{each[-1]:.2f}x" for each in ratios.values())
+        row(name, *spent, *leads, f"{share:.0%}" if share else "")
     for each in ratios.values():
         summary(each)
+    if device == "cpu":
+        print(f"The peak is {peak_flops() / 1e9:.0f} GFLOP/s.")
+
+
+def contestants(model, device):
+    freezing = not isinstance(model, Training)
+    compiler = functools.partial(torch.compile, dynamic=model.dynamic)
+    steps = {"eager": model.step(COMPILERS["eager"], device)}
+    # Dynamo reads Inductor's global setting, and without it hides the weights from freezing.
+    with torch._inductor.config.patch(freezing=freezing):
+        steps["inductor"] = model.step(compiler, device)
+        steps["inductor"]()
+    ours = functools.partial(compiler, backend="jitlab", options={"freezing": freezing})
+    steps["jitlab"] = model.step(ours, device)
+    return steps | (onnx_steps(model) if device == "cpu" else {})
 
 
 def memory(names, device, _seconds):
     """The most memory that a call of a whole model takes from torch's allocator at once."""
     header("Model", "Inductor, MB", "jitlab, MB", "Of Inductor's")
-    for name in names or MODELS:
-        model = built(name)
+    for name, model in built(MODELS, names):
         theirs, ours = (peak_nbytes(model.step(COMPILERS[key], device)) for key in BACKENDS)
         row(name, f"{theirs / 1e6:.2f}", f"{ours / 1e6:.2f}", f"{ours / theirs:.2f}x")
 
@@ -185,7 +216,7 @@ print(time.perf_counter() - start)
 def cold(names, device, _seconds):
     """The first call of whole models, each in a new process with empty caches."""
     header("Model", "Inductor, s", "jitlab, s", "Tracing alone, s", "Sooner")
-    for name in names or MODELS:
+    for name, _ in built(MODELS, names):
         times = []
         for backend in (*BACKENDS, "aot_eager"):
             with tempfile.TemporaryDirectory() as folder:
@@ -203,6 +234,7 @@ def cold(names, device, _seconds):
 
 def main():
     each = workloads, shapes, held_out, edits, models, frozen, memory, cold
+    each += published, published_held_out
     suites = {suite.__name__: suite for suite in each}
     parser = argparse.ArgumentParser(description=__doc__)
     described = " ".join(f"{name}: {suite.__doc__}" for name, suite in suites.items())

@@ -8,18 +8,23 @@ from torch import nn
 class Inference:
     """A model, and the function of tensors that is measured."""
 
+    dynamic = False
+
     def __init__(self, model, inputs, output):
         self.model, self.inputs, self.output = model.eval(), inputs, output
+        self.batches = [inputs]
 
     def step(self, compiler, device):
         self.model.to(device)
-        inputs = [x.to(device) for x in self.inputs]
+        batches = [[x.to(device) for x in batch] for batch in self.batches]
         compiled = compiler(lambda *inputs: self.output(self.model, *inputs))
-        return torch.no_grad()(lambda: (compiled(*inputs),))
+        return torch.no_grad()(lambda: tuple(compiled(*batch) for batch in batches))
 
 
 class Training:
     """Forward, loss and backward. A step returns the loss and the gradients."""
+
+    dynamic, batches = False, ()
 
     def __init__(self, model, inputs, loss):
         self.model, self.inputs, self.loss = model, inputs, loss
