@@ -119,7 +119,9 @@ def built(table, names):
 
 def summary(ratios):
     if ratios:
-        print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x.")
+        print(
+            f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x."
+        )
 
 
 def models(names, device, seconds):

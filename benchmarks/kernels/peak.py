@@ -15,25 +15,25 @@ from jitlab.kernels.emit.c.build import processor
 
 _SUMS, _TURNS = 12, 20_000_000
 _SOURCE = """
-typedef float vector __attribute__((vector_size(BYTES)));
-void spin(void) {
-    vector sums[SUMS] = {0}, a = {0}, b = {0};
-    for (long turn = 0; turn < TURNS; turn++)
-        _Pragma("GCC unroll 16") for (int i = 0; i < SUMS; i++)
-            __asm__ volatile("vfmadd231ps %1, %2, %0" : "+v"(sums[i]) : "v"(a), "v"(b));
-}
+void spin(void) {{
+    __asm__ volatile("vzeroall");
+    for (long turn = 0; turn < {turns}; turn++) __asm__ volatile("{instructions}");
+    __asm__ volatile("vzeroall");
+}}
 """
 
 
 @functools.cache
 def peak_flops():
     """Operations a second, when each of torch's threads does nothing but multiply and add."""
-    target, threads = processor(), torch.get_num_threads()
-    sizes = [f"-DBYTES={target.vector_bytes}", f"-DSUMS={_SUMS}", f"-DTURNS={_TURNS}"]
+    vector_bytes, threads = processor().vector_bytes, torch.get_num_threads()
+    name = {16: "%xmm", 32: "%ymm", 64: "%zmm"}[vector_bytes]
+    each = (f"vfmadd231ps {name}14, {name}15, {name}{number}" for number in range(_SUMS))
+    source = _SOURCE.format(turns=_TURNS, instructions="; ".join(each))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "spin.so")
-        command = ["cc", "-O2", "-shared", *target.flags, *sizes, "-xc", "-", "-o", built]
-        subprocess.run(command, input=_SOURCE, text=True, check=True)
+        command = ["cc", "-O2", "-shared", "-xc", "-", "-o", built]
+        subprocess.run(command, input=source, text=True, check=True)
         spin = ctypes.CDLL(str(built)).spin
     times = []
     with ThreadPoolExecutor(threads) as pool:
@@ -41,7 +41,7 @@ def peak_flops():
             start = time.perf_counter()
             list(pool.map(lambda _: spin(), range(threads)))
             times.append(time.perf_counter() - start)
-    return threads * _TURNS * _SUMS * target.vector_bytes / 2 / min(times)
+    return threads * _TURNS * _SUMS * vector_bytes / 2 / min(times)
 
 
 def flops(step):

@@ -14,7 +14,7 @@ from jitlab.core.capture.backend_api import listening, publish
 from jitlab.core.errors import UsageError, unknown
 from jitlab.core.replay import graph_spec
 from jitlab.core.report.base import Phase
-from jitlab.kernels import internals, listings
+from jitlab.kernels import contests, internals, listings
 from jitlab.kernels.compiler import generate, load
 from jitlab.kernels.emit.c import build as c_build
 from jitlab.kernels.emit.signature import GeneratedKernel
@@ -61,7 +61,8 @@ def compile_graph(
     """A compiler for AOTAutograd."""
     weights = internals.weight_names(module) if freezing else frozenset()
     with internals.real_tensors():
-        compilation = generate(module, triton, guarded and phase == "forward", weights)
+        is_guarded = guarded and phase == "forward"
+        compilation = generate(module, triton, is_guarded, weights, contests.library_speed)
         program = load(compilation)
     namespace = program.namespace
     # Without their nests, which would keep the graph and its fake tensors alive.

@@ -17,7 +17,17 @@ from jitlab.kernels.emit.python_driver import Driver, write_driver
 from jitlab.kernels.emit.signature import GeneratedKernel, KernelSignature
 from jitlab.kernels.emit.triton import build as triton_build
 from jitlab.kernels.emit.triton import emit as triton_emit
-from jitlab.kernels.ir.program import CodegenOptions, LoopProgram, Nest, Run, Schedule, Step, Tiling
+from jitlab.kernels.ir.program import (
+    Attention,
+    CodegenOptions,
+    Contest,
+    LoopProgram,
+    Nest,
+    Run,
+    Schedule,
+    Step,
+    Tiling,
+)
 from jitlab.kernels.ir.verify import verify
 from jitlab.kernels.loaded_program import LoadedProgram
 from jitlab.kernels.passes.freeze import freeze
@@ -26,6 +36,7 @@ from jitlab.kernels.passes.inline import inline
 from jitlab.kernels.passes.join_runs import join_runs
 from jitlab.kernels.passes.lay_out import lay_out
 from jitlab.kernels.passes.lower import lower
+from jitlab.kernels.passes.pack_weights import pack_weights
 from jitlab.kernels.passes.plan_buffers import plan_buffers
 from jitlab.kernels.passes.schedule import order_loops, schedule
 from jitlab.kernels.passes.skip_roundings import skip_roundings
@@ -41,6 +52,7 @@ PASSES: list[tuple[str, Callable[[LoopProgram], LoopProgram]]] = [
     ("rounded", skip_roundings),
     ("frozen", freeze),
     ("tiled", tile_products),
+    ("packed", pack_weights),
     ("scheduled", schedule),
     ("planned", plan_buffers),
     ("joined", join_runs),
@@ -67,13 +79,14 @@ def generate(
     triton: bool = False,
     guarded: bool = True,
     weights: frozenset[str] = frozenset(),
+    library_speed: Callable[[Contest], float] = lambda _: 0,
 ) -> GeneratedCode:
     """The code for a graph: Triton for CUDA tensors, and C for CPU ones unless `triton` is set.
 
-    `weights` names the inputs that are frozen.
+    `weights` names the inputs that are frozen. Work at which the library is faster is left to it.
     """
     vector_bytes, threads = c_build.processor().vector_bytes, torch.get_num_threads()
-    options = CodegenOptions(triton, vector_bytes, threads, c_build.product_side())
+    options = CodegenOptions(triton, vector_bytes, threads, library_speed)
     program, stages = LoopProgram(module, options, weights), {}
     for name, run in PASSES:
         if (changed := run(program)) is not program:
@@ -112,9 +125,14 @@ def _emit(
     kernels: dict[Any, GeneratedKernel] = {}
     calls = {}
     schedules: dict[Nest, Schedule | Tiling] = {**(program.schedules or {}), **program.tilings}
+    ordered: Nest
     for nest in program.nests:
-        ordered = schedules[nest].nest if nest in schedules else order_loops(nest)
-        new = c_emit.emit(schedules[nest]) if nest in schedules else triton_emit.emit(ordered)
+        if isinstance(nest, Attention):
+            ordered, new = nest, c_emit.emit_attention(nest, program.options)
+        elif nest in schedules:
+            ordered, new = schedules[nest].nest, c_emit.emit(schedules[nest])
+        else:
+            new = triton_emit.emit(ordered := order_loops(nest))
         key = new.source, new.launcher
         if key not in kernels:
             name = f"{new.language}_fused_{_summary(nest)}_{len(kernels)}"

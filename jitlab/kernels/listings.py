@@ -1,7 +1,6 @@
 """A compilation as the inspector shows it: a listing after each pass, and the kernels."""
 
 import itertools
-import math
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -61,7 +60,7 @@ def kernels(compilation: GeneratedCode, phase: Phase) -> list[Kernel]:
         cost = bytes_moved(each.nests[0]), operations(each.nests[0])
         add(Kernel(each.name, phase, each.language, each.source), each.nests, cost)
         if tiling := program.tilings.get(each.nests[0]):
-            found[-1].note += f" {_tiles(tiling)} {_product_rule(program.options.product_side)}"
+            found[-1].note += f" {_tiles(tiling)}"
     for call, name in driver.name_of.items():
         if call.note:
             line = driver.lines[driver.line_of[call] - 1].lstrip()
@@ -129,16 +128,12 @@ def _tiles(tiling: Tiling) -> str:
     rows, vectors = tiling.registers
     broadcast = ", ".join(dict.fromkeys(each.broadcast.detail.name for each in tiling.products))
     packed = ", ".join(dict.fromkeys(each.packed.detail.name for each in tiling.products))
+    packing = f"{packed} from its panels" if tiling.prepacked else f"packs {packed}"
     return (
-        f"It reads {broadcast} in place, and packs {packed}. Tiles are {tiling.height} x"
+        f"It reads {broadcast} in place, and {packing}. Tiles are {tiling.height} x"
         f" {tiling.width}, summed {tiling.step} deep at a time, with {rows} x"
         f" {vectors * tiling.lanes} in registers."
     )
-
-
-def _product_rule(side: float) -> str:
-    limit = "of any size" if math.isinf(side) else f"of up to {side:.0f} rows or columns"
-    return f"On this processor, jitlab generates float32 matrix products {limit}."
 
 
 def _nodes(program: LoopProgram, line_of: dict[Step, int]) -> list[Node]:

@@ -1,9 +1,8 @@
-import math
-
 import pytest
 import torch
 
-from jitlab.kernels.emit.c import build, emit
+from jitlab.kernels import contests
+from jitlab.kernels.emit.c import emit
 
 from .support import watching_the_backend
 
@@ -12,7 +11,7 @@ from .support import watching_the_backend
 def fresh(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("JITLAB_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernel-cache"))
     # Which products are generated depends on the processor. What is tested should not.
-    monkeypatch.setattr(build, "product_side", lambda: math.inf)
+    monkeypatch.setattr(contests, "library_speed", lambda _: 0)
     # Tests are too small to wake a second thread, which real work does.
     monkeypatch.setattr(emit, "_WORK_PER_THREAD", 0)
     torch.manual_seed(0)

@@ -91,7 +91,7 @@ _EXCUSES = [
     "indexes a dimension with only one element",
     "may roll more than once round",
     "steps do not tile the dimension",
-    "only for float32",
+    "adds only in float32",
 ]
 _SIZES = [1, 2, 3, 4, 6, 8, 9, 16, 17, 33, 40, 70]
 _DTYPES = [torch.float32] * 5 + [*FLOATS, torch.int64, torch.int32, torch.int16]

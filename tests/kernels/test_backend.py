@@ -235,7 +235,7 @@ def test_every_pass_is_a_stage_that_is_linked_to_the_source():
             assert {name for node in steps for name in node.inputs} <= {n.name for n in stage.nodes}
     product, fused = (kernel for kernel in graph.kernels if kernel.phase == "forward")
     assert (product.language, product.flops) == ("library", 2 * 4 * 8 * 20)
-    assert "only for float32" in product.note
+    assert "adds only in float32" in product.note
     assert fused.language == "c"
     assert {location.line - first for location in fused.locations} == {1, 2}
     assert fused.name in graph.programs["forward"].splitlines()[fused.program_lines[0] - 1]

@@ -110,7 +110,8 @@ def test_the_new_passes_are_stages_and_check_agrees(x):
     assert jitlab.check(model, (x,)).ok
     stages = jitlab.report(model).graphs[0].stages
     assert "Runs once for these weights" in stages["frozen forward"].code
-    assert "in place, and packs" in stages["tiled forward"].code
+    assert "from its panels" in stages["tiled forward"].code
+    assert "It puts frozen weights into the panels" in stages["packed forward"].code
     assert all(node.location for node in stages["laid out forward"].nodes)
 
 

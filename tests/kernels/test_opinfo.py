@@ -46,7 +46,7 @@ EXCUSES = [
     "may write to a row more than once",
     "none for such groups",
     "none that is transposed",
-    "only for float32",
+    "adds only in float32",
     "pools integers, or windows that hang over",
     "short rows that are not channels last",
     "windows of over",

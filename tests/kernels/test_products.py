@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from jitlab.kernels import compiler
-from jitlab.kernels.emit.c import build
+from jitlab.kernels import compiler, contests
+from jitlab.kernels.contests import library_speed
+from jitlab.kernels.ir.program import Contest
 
 from .oracle import Oracle
 from .support import agrees, assert_generated, aten_graph, random_tensor, trained
@@ -34,9 +35,9 @@ AFTER = [
 ]
 
 
-def tensors(pick, *shapes):
+def tensors(pick, *shapes, dtype=torch.float32):
     train = pick.random() < 0.5
-    return [random_tensor(pick, shape, torch.float32).requires_grad_(train) for shape in shapes]
+    return [random_tensor(pick, shape, dtype).requires_grad_(train) for shape in shapes]
 
 
 def product(pick):
@@ -55,6 +56,15 @@ def product(pick):
     )
     inputs = tensors(pick, (*batch, rows, depth), weight, weight, (*batch, rows, columns))
     return lambda x, w, v, other: after(form(x, w, v, other), other), inputs
+
+
+def half_product(pick):
+    batch, dtype = pick.choice([(), (), (3,)]), pick.choice([torch.bfloat16] * 2 + [torch.float16])
+    rows, depth, columns = (pick.choice(SIZES) for _ in range(3))
+    depth = 2200 if pick.random() < 0.1 else depth
+    form = pick.choice([torch.matmul, lambda x, w: x @ w.mT.contiguous().mT])
+    shapes = (*batch, rows, depth), (*pick.choice([(), batch]), depth, columns)
+    return form, tensors(pick, *shapes, dtype=dtype)
 
 
 def convolution(pick):
@@ -103,10 +113,11 @@ def tiled_pooling(pick):
 
 def attention(pick):
     batch, groups, shared = (pick.choice([1, 2, 3]) for _ in range(3))
-    queries, keys, width = (pick.choice(SIZES[:-2]) for _ in range(3))
-    masking = pick.choice(["none", "causal", "bool", "float"])
+    queries, keys, width = (pick.choice(each) for each in (SIZES, SIZES, SIZES[:-2]))
+    masking = pick.choice(["none", "causal", "bool", "float", "band"])
     mask = torch.randn(pick.choice([(queries, keys), (batch, 1, queries, keys)]))
-    mask = {"bool": mask > -0.5, "float": mask}.get(masking)
+    band = torch.ones_like(mask, dtype=torch.bool).tril(5).triu(-40)
+    mask = {"bool": mask > -0.5, "float": mask, "band": band}.get(masking)
     options = {"is_causal": masking == "causal", "scale": pick.choice([None, 0.1])}
 
     def function(q, k, v, mask):
@@ -118,6 +129,9 @@ def attention(pick):
     return function, [*tensors(pick, *shapes), mask]
 
 
+KINDS = [product, half_product, convolution, pooling, tiled_pooling, attention]
+
+
 def check(make, seed, compilations):
     torch.manual_seed(seed)
     function, inputs = make(random.Random(seed))
@@ -126,14 +140,14 @@ def check(make, seed, compilations):
     assert_generated(compilations, EXCUSES, has_kernel=seed % 4 != 3)
 
 
-@pytest.mark.parametrize("make", [product, convolution, pooling, tiled_pooling, attention])
+@pytest.mark.parametrize("make", KINDS)
 @pytest.mark.parametrize("seed", range(4))
 def test_random_shapes_agree_with_eager(make, seed, compilations):
     check(make, seed, compilations)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [product, convolution, pooling, tiled_pooling, attention])
+@pytest.mark.parametrize("make", KINDS)
 @pytest.mark.parametrize("seed", range(4, 80))
 def test_many_more_random_shapes_agree_with_eager(make, seed, compilations, threads, request):
     if (make, seed) == (product, 25):
@@ -186,13 +200,33 @@ def test_products_that_share_an_input_are_one_kernel_with_what_follows():
     assert (kernel.source.count("pack_across"), kernel.source.count("multiply")) == (1, 2)
 
 
-def test_the_library_keeps_the_products_at_which_it_wins_and_says_why(monkeypatch):
-    monkeypatch.setattr(build, "product_side", lambda: 64)
-    shapes = (64, 16), (65, 16), (16, 200)
-    code = compiler.generate(aten_graph(lambda a, b, w: (a @ w, b @ w), *map(torch.randn, shapes)))
-    (call,), (kernel,) = code.driver.name_of, code.kernels
-    assert (call.result.shape, kernel.nests[0].writes[0].shape[0]) == ((65, 200), 64)
-    assert "only if it has at most 64 rows or columns" in call.note
+def test_the_library_keeps_the_large_products_at_which_it_wins_and_says_why():
+    def speed(contest):
+        return {"product": 1.5, "thin product": 1.1}[contest.kind]
+
+    def products(large, thin, small, w):
+        return large @ w, thin @ w, small @ w[:16]
+
+    shapes = (65, 400), (64, 400), (65, 16), (400, 200)
+    code = compiler.generate(aten_graph(products, *map(torch.randn, shapes)), library_speed=speed)
+    (call,) = code.driver.name_of
+    assert (call.args[0].shape, len(code.kernels)) == ((65, 400), 2)
+    assert "timed at 1.5x" in call.note
+
+
+def test_a_contest_is_timed_once_and_leaves_no_trace(monkeypatch, tmp_path):
+    monkeypatch.setenv("JITLAB_CACHE_DIR", str(tmp_path))
+    contest = Contest("thin product", torch.float32)
+    seed, count = torch.get_rng_state(), torch.get_num_threads()
+    speed = library_speed(contest)
+    assert speed > 0
+    assert torch.equal(seed, torch.get_rng_state())
+    assert count == torch.get_num_threads()
+    monkeypatch.setattr(contests, "_race", lambda _: -1.0)
+    assert library_speed(contest) == speed
+    (entry,) = tmp_path.rglob("*.timing")
+    entry.write_bytes(b"9" + entry.read_bytes())
+    assert library_speed(contest) == -1
 
 
 def test_what_is_not_finite_spreads_as_in_eager():
@@ -223,3 +257,53 @@ def test_the_layout_spreads_from_a_depthwise_convolution_and_stops_at_the_result
     images = [b for k in code.kernels for b in k.nests[0].writes if b.shape == (1, 48, 7, 7)]
     assert [image.strides[1] for image in images] == [1, 1]
     assert not code.driver.name_of
+
+
+def frozen_network(pick):
+    """Convolutions of each form that freezing gives, on odd sizes, and then a linear layer."""
+    groups, each = pick.choice([(1, 48), (1, 70), (2, 48), (3, 17)])
+    taps, stride = pick.choice([(3, 1)] * 4 + [(3, 2), (2, 2), (1, 1), (1, 2), (5, 1), (4, 4)])
+    wide, padding = groups * each, pick.randrange(min(taps, 3))
+    layers = [
+        torch.nn.Conv2d(pick.choice([3, 20]), wide, 1),
+        torch.nn.Conv2d(wide, wide, taps, stride, padding, groups=groups),
+        torch.nn.BatchNorm2d(wide),
+        torch.nn.Tanh(),
+        torch.nn.Conv2d(wide, wide, 7, padding=3, groups=wide),
+        torch.nn.Conv2d(wide, pick.choice([5, 33, 100]), 1),
+    ]
+    image = (pick.choice([1, 2]), layers[0].in_channels, *(pick.randint(5, 19) for _ in "hw"))
+    return torch.nn.Sequential(*layers).eval(), torch.randn(image)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 40))]
+)
+@torch.no_grad()
+def test_frozen_convolutions_agree_with_float64(seed):
+    model, x = frozen_network(random.Random(seed))
+    options = {"freezing": True}
+    got = torch.compile(model, backend="jitlab", options=options, dynamic=seed % 8 == 7)(x)
+    assert got.stride() == model(x).stride()
+    torch.testing.assert_close(got, model.double()(x.double()).float(), rtol=0, atol=1e-6)
+
+
+@torch.no_grad()
+def test_winograd_spreads_a_nan_no_further_than_its_windows(compilations):
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(48, 48, 3, padding=1) for _ in range(2)))
+    x = torch.randn(1, 48, 9, 12)
+    x[0, 5, 4, 7] = torch.nan
+    got = torch.compile(model, backend="jitlab", options={"freezing": True})(x)
+    torch.testing.assert_close(got, model(x), equal_nan=True)
+    assert any("Winograd" in nest.apart for nest in compilations[0].stages["fused"].nests)
+
+
+@pytest.mark.parametrize("wild", ["k", "v"])
+def test_a_masked_key_that_is_not_finite_is_not_skipped(wild):
+    inputs = {name: torch.randn(1, 1, 200, 16) for name in "qkv"}
+    inputs[wild][0, 0, 190, 3] = torch.nan
+    mask = torch.zeros(200, 200).masked_fill(torch.arange(200) > 20, -torch.inf)
+    got = torch.compile(F.scaled_dot_product_attention, backend="jitlab")(*inputs.values(), mask)
+    want = F.scaled_dot_product_attention(*inputs.values(), mask)
+    assert want.isnan().any()
+    torch.testing.assert_close(got, want, equal_nan=True)

@@ -1,10 +1,7 @@
-import math
 import re
 from collections import Counter
 
 import pytest
-
-from jitlab.kernels.emit.c.build import product_side
 
 MATRIX = 512 * 256 * 4
 
@@ -43,7 +40,8 @@ def test_inductor_has_the_same_plan(lesson):
 
 def test_fusion_stops_at_a_product_and_at_a_column_sum(lesson):
     sandwich, balance = lesson["stops"].report.graphs
-    languages = ["c", "c"] if math.isinf(product_side()) else ["c", "library", "c"]
+    timed = any("was timed" in kernel.note for kernel in sandwich.kernels)
+    languages = ["c", "library", "c"] if timed else ["c", "c"]
     assert [kernel.language for kernel in sandwich.kernels] == languages
     assert [kernel.language for kernel in balance.kernels] == ["c", "c"]
     assert "only after the last row" in lesson["reasons"].text

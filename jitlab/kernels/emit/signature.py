@@ -7,7 +7,7 @@ from typing import Literal
 
 from jitlab.kernels.ir.expr import REDUCTIONS
 from jitlab.kernels.ir.index import volume
-from jitlab.kernels.ir.program import Nest
+from jitlab.kernels.ir.program import Attention, Nest
 from jitlab.kernels.ir.sizes import example, symbols
 from jitlab.kernels.ir.values import Buffer, Scalar
 
@@ -89,6 +89,8 @@ def bytes_moved(nest: Nest) -> int:
 
 def operations(nest: Nest) -> int:
     """The number of arithmetic ops, comparisons and functions that a nest evaluates."""
+    if isinstance(nest, Attention):
+        return 2 * nest.iterations * (5 if nest.is_backward else 2)
     free = ("const", "scalar", "load", "index", "nonnegative", "checked", "cast", "narrow")
     return sum(
         example(volume(expr.axes | expr.detail if expr.op in REDUCTIONS else expr.axes))

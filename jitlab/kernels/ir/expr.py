@@ -75,6 +75,7 @@ class Expr:
     exactly      its argument, which must be rounded at each step as in eager mode
     sum, ...     its argument, reduced over the set of axes `detail`
     dot          a `sum` of the product of two loads, which is computed as a matrix product
+    attention    a result of an `Attention` nest, from the scale and a load of each operand
     """
 
     __slots__ = ("__weakref__", "args", "axes", "detail", "dtype", "index", "op", "operands")

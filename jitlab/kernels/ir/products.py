@@ -13,6 +13,13 @@ _LONG_ENOUGH = 48
 """A matrix with so many columns is preferred to a wider operand that has to be gathered."""
 
 
+def register_blocks(vector_bytes: int) -> dict[tuple[int, int], float]:
+    """The blocks of rows and vectors that fit in the registers, and the time of a step in each."""
+    if vector_bytes == 64:
+        return {(8, 3): 1.0, (8, 2): 1.05, (8, 1): 1.3}
+    return {(4, 3): 1.0, (6, 2): 1.0, (8, 1): 1.2}
+
+
 class Side(NamedTuple):
     """One operand of each of a nest's products."""
 

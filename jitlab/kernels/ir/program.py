@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import fx
@@ -12,7 +12,7 @@ from torch import fx
 from jitlab.kernels.ir.expr import Expr, rewrite, walk
 from jitlab.kernels.ir.index import Atom, Axis, Index, NeedsSplit, flatten, volume
 from jitlab.kernels.ir.sizes import Size, divide, example
-from jitlab.kernels.ir.values import Buffer, Value, values_in
+from jitlab.kernels.ir.values import Buffer, Value, View, values_in
 
 
 class Store(NamedTuple):
@@ -53,8 +53,8 @@ class Nest:
     """Why fusion stopped here."""
     rereads: bool = False
     """Whether it reads its operands many times, as a product does, so nothing is inlined in it."""
-    splits_rows: bool = False
-    """Whether it would cut its readers' innermost loops into short pieces, so it stays apart."""
+    apart: str = ""
+    """Why it is neither inlined in another nest nor fused with one, as a clause."""
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -87,6 +87,11 @@ class Nest:
     @cached_property
     def dots(self) -> list[Expr]:
         return [expr for expr in self.exprs if expr.op == "dot"]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its loops are written as they stand, unlike those of products and attention."""
+        return not self.dots and not isinstance(self, Attention)
 
     @cached_property
     def accesses(self) -> list[tuple[Buffer, Index]]:
@@ -141,6 +146,23 @@ class Nest:
         blocks, _ = divide(need.axis.extent, need.extent)
         pair = Axis(number, blocks), Axis(number + 1, need.extent)
         return {need.axis: flatten(pair)}
+
+
+@dataclass(eq=False)
+class Attention(Nest):
+    """Attention or its backward, which a routine of its own computes for each head.
+
+    Its axes are the heads' three, the query, the key and the width. Its stores only say what it
+    reads and writes.
+    """
+
+    operands: dict[str, View] = field(default_factory=dict)
+    """The routine's tensors by name. Each has the heads' three dimensions, and then a matrix."""
+    causal: bool = False
+
+    @property
+    def is_backward(self) -> bool:
+        return "grad" in self.operands
 
 
 @dataclass(eq=False)
@@ -270,6 +292,10 @@ class Tiling:
     """How much of the depth is packed at a time."""
     epilogue: Schedule
     """The rest of the nest, with loads of the tiles for its products."""
+    row_unit: int
+    """Every tile but the last has a multiple of so many rows."""
+    prepacked: bool = False
+    """Whether the packed operands are frozen, and are put into panels once and for all."""
 
     @property
     def turned(self) -> bool:
@@ -287,13 +313,25 @@ class BufferPlan:
     """The values to release after each step."""
 
 
+class Contest(NamedTuple):
+    """A kind of work that a generated kernel and the library's can both do."""
+
+    kind: Literal["product", "thin product", "convolution", "attention"]
+    dtype: torch.dtype
+
+
 class CodegenOptions(NamedTuple):
     triton: bool
     """Whether CPU tensors get Triton kernels, as CUDA tensors do, instead of C."""
     vector_bytes: int
     threads: int
-    product_side: float = 0
-    """A matrix product is generated if its result has no more rows, or columns, than this."""
+    library_speed: Callable[[Contest], float]
+    """How many times as fast as a generated kernel the library's is on this processor."""
+
+    @property
+    def has_products(self) -> bool:
+        """Whether the vectors are AVX2's or AVX-512's, for which the products are tuned."""
+        return self.vector_bytes >= 32
 
     def in_c(self, nest: Nest | Buffer) -> bool:
         return nest.device.type == "cpu" and not self.triton

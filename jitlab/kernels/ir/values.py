@@ -72,6 +72,10 @@ class View(NamedTuple):
     def at(self, coordinates: Sequence[Index]) -> Expr:
         return load(self.buffer, self.address(coordinates))
 
+    def permuted(self, dims: Sequence[int]) -> "View":
+        shape, strides = (tuple(each[dim] for dim in dims) for each in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
 
 def counters(shape: Sequence[Size]) -> list[Index]:
     """The coordinates of a loop over `shape`. A dimension of size 1 needs no axis."""

@@ -10,7 +10,7 @@ import torch
 
 from jitlab.kernels.ir.expr import COMPARISONS, COMPUTED_AS, REDUCTIONS, Expr
 from jitlab.kernels.ir.index import Index, volume
-from jitlab.kernels.ir.program import EagerCall, LoopProgram, Nest, Run
+from jitlab.kernels.ir.program import Attention, EagerCall, LoopProgram, Nest, Run
 from jitlab.kernels.ir.sizes import example
 from jitlab.kernels.ir.values import Buffer, Value, memory_of, values_in
 
@@ -75,7 +75,7 @@ def _loop_faults(nest: Nest) -> Iterator[str]:
             yield f"a {expr.op} uses a counter that is not among the loops {nest.axes}"
         if expr.op in REDUCTIONS and expr.detail != set(nest.inner):
             yield f"a {expr.op} does not run over just the inner loops {nest.inner}"
-    for store in nest.stores:
+    for store in () if isinstance(nest, Attention) else nest.stores:
         axes = set(store.index.axes)
         if store.across:
             axes.update(nest.outer)
@@ -120,7 +120,8 @@ def _operand_dtypes(expr: Expr) -> list[torch.dtype]:
 def _schedule_faults(program: LoopProgram) -> Iterator[str]:
     if program.schedules is None:
         return
-    if {*program.schedules, *program.tilings} != set(filter(program.options.in_c, program.nests)):
+    in_c = {n for n in program.nests if program.options.in_c(n) and not isinstance(n, Attention)}
+    if {*program.schedules, *program.tilings} != in_c:
         yield "the schedules are not those of the nests that become C"
     for tiling in program.tilings.values():
         yield from _loop_faults(tiling.epilogue.nest)

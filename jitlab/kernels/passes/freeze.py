@@ -13,16 +13,10 @@ def freeze(program: LoopProgram) -> LoopProgram:
     if not program.weights:
         return program
     writers: dict[Value, list[Step]] = defaultdict(list)
-    # The caller may change a result, so each call must make its own.
-    changing = set(values_in(program.outputs))
     for step in program.steps:
         for value in step.writes:
             writers[value].append(step)
-        if isinstance(step, EagerCall) and internals.mutates(step.node.target):
-            changing.update(step.reads)
-    changing = {memory for value in changing for memory in memory_of(value)}
-    weights = {value for value in program.inputs if value.name in program.weights}
-    weights -= changing | writers.keys()
+    changing, weights = _changing(program), frozen_values(program)
 
     once = [
         step for step in program.steps if _is_foldable(step) and changing.isdisjoint(step.writes)
@@ -36,6 +30,22 @@ def freeze(program: LoopProgram) -> LoopProgram:
         once = kept
     rest = [step for step in program.steps if step not in chosen]
     return replace(program, steps=once + rest, folded=len(once)) if once else program
+
+
+def frozen_values(program: LoopProgram) -> set[Value]:
+    """The weights that the program leaves as they are, and all that it has folded from them."""
+    weights = {value for value in program.inputs if value.name in program.weights}
+    written = {value for step in program.steps for value in step.writes}
+    return (weights - _changing(program) - written) | set(program.kept)
+
+
+def _changing(program: LoopProgram) -> set[Value]:
+    # The caller may change a result, so each call must make its own.
+    changing = set(values_in(program.outputs))
+    for step in program.steps:
+        if isinstance(step, EagerCall) and internals.mutates(step.node.target):
+            changing.update(step.reads)
+    return {memory for value in changing for memory in memory_of(value)}
 
 
 def _is_foldable(step: Step) -> bool:

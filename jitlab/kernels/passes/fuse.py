@@ -78,8 +78,8 @@ def _grow(group: _Group, groups: list[_Group], refusals: dict[Value, str], acros
         try:
             if between := _between(other, group, groups) or _between(group, other, groups):
                 raise Refusal(f"{between.step.nodes[-1].name} has to run in between")
-            if partner.splits_rows or nest.splits_rows:
-                raise Refusal("joining them would cut its rows into short pieces")
+            if reason := partner.apart or nest.apart:
+                raise Refusal(reason)
             group.step = merge(partner, nest, across)
         except Refusal as refusal:
             for value in set(partner.writes) & set(nest.reads):

@@ -57,7 +57,7 @@ def inline(program: LoopProgram) -> LoopProgram:
             result = step.stores[0].buffer
             # Its readers would have the product stored as well.
             follows_product = not (step.piece or products.isdisjoint(step.reads))
-            if not (step.inner or step.splits_rows or (follows_product and result in stored)):
+            if not (step.inner or step.apart or (follows_product and result in stored)):
                 definitions[result].append(step)
         steps.append(step)
     return prune(replace(program, steps=steps))

@@ -114,7 +114,7 @@ class _Lowering:
         if is_view:
             views = [self._view(node, args[0], each) for each in fakes]
             return views if isinstance(fake, list | tuple) else views[0]
-        names = [node.name] if len(fakes) == 1 else [f"{node.name}_r{n}" for n in range(2)]
+        names = [f"{node.name}_r{n}" if fakes[1:] else node.name for n in range(len(fakes))]
         results = [self._buffer(*pair) for pair in zip(names, fakes, strict=True)]
         if node in self.program.channels_last:
             order = [0, *range(2, len(results[0].shape)), 1]

@@ -19,7 +19,7 @@ _TILE = 64
 
 def schedule(program: LoopProgram) -> LoopProgram:
     options = program.options
-    nests = (nest for nest in program.nests if options.in_c(nest) and not nest.dots)
+    nests = (nest for nest in program.nests if options.in_c(nest) and nest.is_plain)
     schedules = {nest: _schedule(nest, options.vector_bytes, options.threads) for nest in nests}
     return replace(program, schedules=schedules)
 

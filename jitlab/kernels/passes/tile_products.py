@@ -9,17 +9,13 @@ import torch
 
 from jitlab.kernels.ir.expr import load, rewrite
 from jitlab.kernels.ir.index import Atom, Axis, Index, volume
-from jitlab.kernels.ir.products import Side, arrangements, depth_of, is_matrix
+from jitlab.kernels.ir.products import Side, arrangements, depth_of, is_matrix, register_blocks
 from jitlab.kernels.ir.program import CodegenOptions, LoopProgram, Nest, TiledProduct, Tiling
-from jitlab.kernels.ir.sizes import Size, example
-from jitlab.kernels.ir.values import Buffer
+from jitlab.kernels.ir.sizes import Size, example, symbols
+from jitlab.kernels.ir.values import Buffer, Value
+from jitlab.kernels.passes.freeze import frozen_values
 from jitlab.kernels.passes.schedule import cut_into_sweeps, lanes_for, vectorised
 
-_REGISTERS = {
-    16: {(4, 3): 1.0, (6, 2): 1.0, (8, 1): 1.2},
-    32: {(8, 3): 1.0, (8, 2): 1.05, (8, 1): 1.3},
-}
-"""By the number of vector registers, blocks of rows and vectors, and the time of a step in each."""
 # A tile and its panels, in elements. With the rows that stream past, they fill half a megabyte.
 _TILE, _PANELS = 40_960, 32_768
 _WIDEST = 96
@@ -30,18 +26,33 @@ _CONTENDED = 3000
 
 
 def tile_products(program: LoopProgram) -> LoopProgram:
-    tilings = {nest: _tiling(nest, program.options) for nest in program.nests if nest.dots}
+    frozen, products = frozen_values(program), (nest for nest in program.nests if nest.dots)
+    once = set(program.steps[: program.folded])
+    tilings = {
+        nest: _tiling(nest, program.options, set() if nest in once else frozen) for nest in products
+    }
     return replace(program, tilings=tilings) if tilings else program
 
 
-def _tiling(nest: Nest, options: CodegenOptions) -> Tiling:
-    blocks = _REGISTERS[32 if options.vector_bytes == 64 else 16]
+def _tiling(nest: Nest, options: CodegenOptions, frozen: set[Value]) -> Tiling:
     choices = [
-        (_arranged(nest, *sides, block, options), slowness)
+        (_arranged(nest, *sides, block, options, _can_prepack(nest, *sides, frozen)), slowness)
         for sides in arrangements(nest)
-        for block, slowness in blocks.items()
+        for block, slowness in register_blocks(options.vector_bytes).items()
     ]
     return min(choices, key=lambda choice: _cycles(*choice))[0]
+
+
+def _can_prepack(nest: Nest, broadcast: Side, packed: Side, frozen: set[Value]) -> bool:
+    """Whether a side is frozen matrices of a known size. Panels of half precision would be wide."""
+    depth = depth_of(nest, broadcast)
+    return all(
+        read.detail in frozen
+        and read.detail.dtype == torch.float32
+        and is_matrix(read, packed.axes, depth)
+        and not symbols([volume(read.axes), read.index.offset, *read.index.strides.values()])
+        for read in packed.loads
+    )
 
 
 def _cycles(tiling: Tiling, slowness: float) -> float:
@@ -50,16 +61,24 @@ def _cycles(tiling: Tiling, slowness: float) -> float:
     high, vectors = tiling.registers
     padded = _multiple(rows, high) * _multiple(columns, vectors * tiling.lanes) / (rows * columns)
     cycles = padded * slowness * depth / (2 * tiling.lanes) + 0.4 * tiling.turned
-    for read in {product.packed for product in tiling.products}:
+    for read in {product.packed for product in tiling.products if not tiling.prepacked}:
         along = read.index.stride(tiling.columns[-1]) == 1
         cycles += (0.2 if along else 0.5) * depth / min(rows, tiling.height) / len(tiling.products)
-    if tiling.products[0].broadcast.index.stride(tiling.depth[-1]) != 1:
+    broadcast = tiling.products[0].broadcast
+    if broadcast.index.stride(tiling.depth[-1]) != 1:
         cycles += 0.5 * depth / min(columns, tiling.width)
+    elif broadcast.detail.dtype != torch.float32:
+        cycles += 0.2 * depth / min(columns, tiling.width)
     return cycles
 
 
 def _arranged(
-    nest: Nest, broadcast: Side, packed: Side, registers: tuple[int, int], options: CodegenOptions
+    nest: Nest,
+    broadcast: Side,
+    packed: Side,
+    registers: tuple[int, int],
+    options: CodegenOptions,
+    prepacked: bool,
 ) -> Tiling:
     lanes = lanes_for(volume(packed.axes), options.vector_bytes // 4)
     depth = depth_of(nest, broadcast)
@@ -98,7 +117,8 @@ def _arranged(
         step = taps * _even_part(depth[0].extent, max(most // taps, 1), 1)
     products = list(map(TiledProduct, tiles, broadcast.loads, packed.loads))
     runs = broadcast.axes, packed.axes, depth
-    return Tiling(nest, products, *runs, lanes, registers, height, width, step, plan)
+    shape = height, width, step
+    return Tiling(nest, products, *runs, lanes, registers, *shape, plan, high, prepacked)
 
 
 def _channels_first(depth: tuple[Axis, ...], packed: Side, nest: Nest) -> tuple[Axis, ...]:

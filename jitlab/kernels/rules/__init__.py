@@ -1,6 +1,14 @@
 """How each ATen op becomes loops. An op with no rule and no decomposition runs in ATen."""
 
-from jitlab.kernels.rules import attention, movement, pointwise, products, reductions, windows
+from jitlab.kernels.rules import (
+    attention,
+    convolutions,
+    movement,
+    pointwise,
+    products,
+    reductions,
+    windows,
+)
 from jitlab.kernels.rules.builder import RULES, Builder
 
 __all__ = [
@@ -8,6 +16,7 @@ __all__ = [
     "RULES",
     "Builder",
     "attention",
+    "convolutions",
     "movement",
     "pointwise",
     "products",

@@ -1,5 +1,6 @@
 """What a lowering rule works with: one ATen node, and ways to define its results as loops."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -25,6 +26,7 @@ class Builder:
         """A buffer for each result of the node, laid out as eager mode would or channels last."""
         self.program = program
         self.nests: list[Nest] = []
+        self._numbers = itertools.count()
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -39,15 +41,17 @@ class Builder:
         self._fill(buffer.whole, element)
         return buffer.whole
 
-    def copy(self, x: View, order: Sequence[int]) -> View:
+    def copy(self, x: View, order: Sequence[int], dtype: torch.dtype | None = None) -> View:
         """`x` in memory of its own, whose dimensions lie in `order`, outermost first."""
-        buffer = self.temporary(x.shape, x.buffer.dtype)
+        buffer = self.temporary(x.shape, dtype or x.buffer.dtype)
         buffer.strides = strides_in_order(x.shape, order)
         self._fill(buffer.whole, x.at)
         return buffer.whole
 
-    def intermediate(self, shape: Sequence[Size], element: Element) -> View:
-        buffer = self.temporary(shape, self.dtype)
+    def intermediate(
+        self, shape: Sequence[Size], element: Element, dtype: torch.dtype | None = None
+    ) -> View:
+        buffer = self.temporary(shape, dtype or self.dtype)
         self._fill(buffer.whole, element)
         return buffer.whole
 
@@ -84,7 +88,7 @@ class Builder:
         return buffer.whole
 
     def temporary(self, shape: Sequence[Size], dtype: torch.dtype) -> Buffer:
-        name = f"{self.results[0].name}_t{len(self.nests)}"
+        name = f"{self.results[0].name}_t{next(self._numbers)}"
         return Buffer(name, dtype, self.results[0].device, tuple(shape), contiguous_strides(shape))
 
     def _fill(self, window: View, element: Element, piece: CatPiece | None = None) -> None:

@@ -6,35 +6,44 @@ from typing import Any
 
 import torch
 
-from jitlab.kernels.ir.expr import Expr
+from jitlab.kernels.ir.expr import COMPUTED_AS, Expr
 from jitlab.kernels.ir.products import arrangements
-from jitlab.kernels.ir.sizes import Size, example
+from jitlab.kernels.ir.program import Contest
+from jitlab.kernels.ir.sizes import Size, example, product
 from jitlab.kernels.ir.symbols import Unsupported
 from jitlab.kernels.ir.values import View, counters
 from jitlab.kernels.rules.builder import Builder, Coordinates, lowers, read
 
 Operand = Callable[[Coordinates, Coordinates], Expr]
 """The load for a place in the result, and a place along the depth."""
+_WORTH_TIMING = 1 << 22
+"""With fewer multiplications than this, a call to the library costs more than it could gain."""
+_WORTH_LOSING_FUSION = 1.15
+_THIN = 64
+"""With so few rows, packing the weights is most of the library's work in float32."""
 
 
-def require_c_and_float32(build: Builder, *operands: View) -> None:
+def require_products(build: Builder, *operands: View) -> None:
     """Leave to the library what only it has a tuned kernel for."""
     options = build.program.options
     if not options.in_c(build.results[0]):
         raise Unsupported("its library kernel is tuned, and jitlab has one only in C")
-    if not options.product_side:
+    if not options.has_products:
         raise Unsupported("its library kernel is tuned, and jitlab's only for AVX2 and AVX-512")
-    if any(x.buffer.dtype != torch.float32 for x in (build.results[0].whole, *operands)):
-        raise Unsupported("its library kernel is tuned, and jitlab has one only for float32")
+    if any(COMPUTED_AS[x.buffer.dtype] != torch.float32 for x in operands):
+        raise Unsupported("its library kernel is tuned, and jitlab's adds only in float32")
 
 
-def require_a_short_side(build: Builder, rows: Size, columns: Size) -> None:
-    most = build.program.options.product_side
-    if min(example(rows), example(columns)) > most:
-        raise Unsupported(
-            f"its library kernel is tuned, and on this processor jitlab generates a product only"
-            f" if it has at most {most:.0f} rows or columns"
-        )
+def require_a_win(build: Builder, contest: Contest, *sizes: Size) -> None:
+    """Leave to the library what it does faster here. `sizes` multiply to the amount of work."""
+    if example(product(sizes)) < _WORTH_TIMING:
+        return
+    if (speed := build.program.options.library_speed(contest)) > _WORTH_LOSING_FUSION:
+        raise Unsupported(f"its library kernel was timed at {speed:.1f}x the speed of jitlab's")
+
+
+def is_frozen(build: Builder, x: View) -> bool:
+    return x.buffer.name in build.program.weights
 
 
 def contract(
@@ -60,15 +69,18 @@ def as_matrices(build: Builder, x: View, depth: int) -> View:
     """
     rank = len(x.shape)
     steps = [step for size, step in zip(x.shape[-2:], x.strides[-2:], strict=True) if size != 1]
-    is_frozen = rank == 2 and x.buffer.name in build.program.weights
-    if len(steps) < 2 or (0 not in steps and 1 in ([x.strides[depth]] if is_frozen else steps)):
+    along = [x.strides[depth]] if rank == 2 and is_frozen(build, x) else steps
+    if len(steps) < 2 or (0 not in steps and 1 in along):
         return x
     return build.copy(x, sorted(range(rank), key=lambda dim: dim == depth % rank))
 
 
 def _product(build: Builder, a: View, b: View) -> View:
-    require_c_and_float32(build, a, b)
-    require_a_short_side(build, *build.shape[-2:])
+    require_products(build, a, b)
+    dtype, side = a.buffer.dtype, min(map(example, build.shape[-2:]))
+    if side > (_THIN if dtype == torch.float32 else 1):
+        contest = Contest("product" if side > _THIN else "thin product", dtype)
+        require_a_win(build, contest, *build.shape, a.shape[-1])
     a, b = as_matrices(build, a, -1), as_matrices(build, b, -2)
     return contract(
         build,
@@ -82,7 +94,8 @@ def _product(build: Builder, a: View, b: View) -> View:
 @lowers("mm", "bmm")
 def _mm(build: Builder, a: View, b: View, *_: Any) -> View:
     total = _product(build, a, b)
-    return total if total.strides == build.results[0].strides else build.result(total.at)
+    is_result = (total.strides, total.buffer.dtype) == (build.results[0].strides, build.dtype)
+    return total if is_result else build.result(total.at)
 
 
 @lowers("addmm", "baddbmm")
@@ -93,8 +106,8 @@ def _addmm(build: Builder, bias: View, a: View, b: View, *factors: Any) -> View:
     total = _product(build, a, b)
 
     def element(at: Coordinates) -> Expr:
-        scaled = total.at(at) * read(alpha, at, build.dtype)
+        scaled = total.at(at) * read(alpha, at, torch.float32)
         # As in eager, a factor of 0 leaves out even a NaN.
-        return scaled if beta == 0 else scaled + bias.at(at) * read(beta, at, build.dtype)
+        return scaled if beta == 0 else scaled + bias.at(at) * read(beta, at, torch.float32)
 
     return build.result(element)

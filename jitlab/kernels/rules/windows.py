@@ -1,4 +1,4 @@
-"""Ops that slide a window over images: convolutions and pooling."""
+"""Windows that slide over images, and the pooling ops."""
 
 import functools
 import itertools
@@ -15,13 +15,12 @@ from jitlab.kernels.ir.sizes import Size, contiguous_strides, example, product
 from jitlab.kernels.ir.symbols import Unsupported
 from jitlab.kernels.ir.values import View
 from jitlab.kernels.rules.builder import Builder, Coordinates, Element, lowers, read
-from jitlab.kernels.rules.products import contract, require_c_and_float32
 
 _MOST_TAPS = 49
 """The largest window that is written out, tap by tap."""
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """A window's way over the last dimensions of `x`."""
 
     x: View
@@ -48,79 +47,43 @@ class _Window(NamedTuple):
         address = self.x.address([*at[: -len(taps)], *self.places(at, taps)])
         return load(self.x.buffer, address, self.inside(at, taps))
 
+    def padded(self, build: Builder) -> "Window":
+        """The same window over a copy of the image that has its padding, channels last."""
+        batch, channels, *pixels = self.x.shape
+        sizes = [size + 2 * padding for size, padding in zip(pixels, self.padding, strict=True)]
+        ones, corner = [1] * len(pixels), [Index()] * len(pixels)
+        whole = self._replace(stride=ones)
+        copy = build.intermediate(
+            (batch, *sizes, channels), lambda at: whole.element([at[0], at[-1], *at[1:-1]], corner)
+        )
+        image = copy.permuted([0, -1, *range(1, len(pixels) + 1)])
+        return self._replace(x=image, padding=[0] * len(pixels))
 
-def _window(x: View, rank: int, *settings: Sequence[Size]) -> _Window:
-    return _Window(x, *(list(each) * (rank // len(each)) for each in settings))
+
+def window_over(x: View, rank: int, *settings: Sequence[Size]) -> Window:
+    return Window(x, *(list(each) * (rank // len(each)) for each in settings))
 
 
-def _each_tap(sizes: Sequence[Size]) -> list[list[Index]]:
+def each_tap(sizes: Sequence[Size]) -> list[list[Index]]:
     if not isinstance(count := product(sizes), int) or count > _MOST_TAPS:
         raise Unsupported(f"its library kernel is tuned for windows of over {_MOST_TAPS} taps")
     ranges = (range(example(size)) for size in sizes)
     return [[Index(offset=place) for place in tap] for tap in itertools.product(*ranges)]
 
 
-def _stencil(build: Builder, element: Element, number: int = 0) -> View:
+def stencil(build: Builder, element: Element, number: int = 0) -> View:
     result = build.result(element, number)
     build.nests[-1] = replace(build.nests[-1], rereads=True)
     return result
 
 
-@lowers("convolution")
-def _convolution(build: Builder, x: View, weight: View, bias: View | None, *settings: Any) -> View:
-    stride, padding, dilation, transposed, _output_padding, groups = settings
-    require_c_and_float32(build, x, weight)
-    rank = len(weight.shape) - 2
-    if transposed or len(x.shape) != rank + 2:
-        raise Unsupported("its library kernel is tuned, and jitlab has none that is transposed")
-    window = _window(x, rank, stride, padding, dilation)
-    if groups == x.shape[1] == weight.shape[0] != 1:
-        element = _depthwise(build, window, weight)
-    elif groups == 1:
-        element = _dense(build, window, weight)
-    else:
-        raise Unsupported("its library kernel is tuned, and jitlab has none for such groups")
-    return _stencil(build, lambda at: element(at) + bias.at([at[1]]) if bias else element(at))
-
-
-def _depthwise(build: Builder, window: _Window, weight: View) -> Element:
-    taps, rank = _each_tap(weight.shape[2:]), len(weight.shape)
-    if window.x.strides[1] == 1:
-        weight = build.copy(weight, [*range(1, rank), 0])
-    elif example(build.shape[-1]) < 32:
-        raise Unsupported("its library kernel is tuned for short rows that are not channels last")
-
-    def element(at: Coordinates) -> Expr:
-        terms = (window.element(at, tap) * weight.at([at[1], Index(), *tap]) for tap in taps)
-        return functools.reduce(operator.add, terms)
-
-    return element
-
-
-def _dense(build: Builder, window: _Window, weight: View) -> Element:
-    """A product of the weights, as they lie, with the windows, which are gathered tile by tile."""
-    x, taps = window.x, weight.shape[2:]
-    if product(taps) != 1 and x.strides[1] == 1 and x.shape[1] != 1:
-        raise Unsupported("its library kernel is tuned for windows that are channels last")
-    dims = zip(weight.shape, weight.strides, contiguous_strides(weight.shape), strict=True)
-    if any(size != 1 and stride != dense for size, stride, dense in dims):
-        weight = build.copy(weight, range(len(weight.shape)))
-    return contract(
-        build,
-        build.shape,
-        weight.shape[1:],
-        lambda at, k: weight.at([at[1], *k]),
-        lambda at, k: window.element([at[0], k[0], *at[2:]], k[1:]),
-    ).at
-
-
 def _pooling(
     x: View, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> tuple[_Window, list[list[Index]]]:
+) -> tuple[Window, list[list[Index]]]:
     if ceil_mode or not x.buffer.dtype.is_floating_point:
         raise Unsupported("it pools integers, or windows that hang over the padding")
     settings = ([n] if isinstance(n, int) else n for n in (stride or size, padding, dilation))
-    return _window(x, 2, *settings), _each_tap(list(size) * (2 // len(size)))
+    return window_over(x, 2, *settings), each_tap(list(size) * (2 // len(size)))
 
 
 @lowers("avg_pool2d")
@@ -137,7 +100,7 @@ def _average_pool(
         counts = (cast(window.inside(at, tap), total.dtype) for tap in taps)
         return total / functools.reduce(operator.add, counts)
 
-    return _stencil(build, element)
+    return stencil(build, element)
 
 
 @lowers("avg_pool2d_backward")
@@ -158,7 +121,8 @@ def _average_unpool(
         return whole / read(divisor or len(taps), at, whole.dtype)
 
     shares = build.intermediate([*batch, rows, high, columns, wide], share)
-    build.nests[-1] = replace(build.nests[-1], splits_rows=True)
+    reason = "joining them would cut its rows into short pieces"
+    build.nests[-1] = replace(build.nests[-1], apart=reason)
     return build.result(View(shares.buffer, x.shape, contiguous_strides(x.shape)).at)
 
 
@@ -191,4 +155,4 @@ def _max_pool(
             found = where(apply("ne", seen(at, tap), seen(at, tap)), flat(tap), found)
         return found
 
-    return _stencil(build, largest), _stencil(build, place, 1)
+    return stencil(build, largest), stencil(build, place, 1)

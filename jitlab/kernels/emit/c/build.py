@@ -1,9 +1,7 @@
 """From C to Python callables: one compiler call per graph, and a disk cache of the results."""
 
 import ctypes
-import functools
 import hashlib
-import math
 import os
 import platform
 import shlex
@@ -55,18 +53,6 @@ def processor() -> Processor:
     return PROCESSORS.get(torch.backends.cpu.get_cpu_capability(), PROCESSORS["DEFAULT"])
 
 
-@functools.cache
-def product_side() -> float:
-    """The longest short side of a matrix product at which jitlab's kernel beats the library's.
-
-    MKL is at its best on Intel's processors, except where packing the weights is most of its work.
-    """
-    if processor().vector_bytes < 32:
-        return 0
-    is_amd = sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    return math.inf if is_amd else 64
-
-
 def translation_unit(kernels: list[GeneratedKernel], vector_bytes: int) -> str:
     # The compiler's messages then count lines from the top of the kernel.
     parts = [f'#line 1 "{kernel.name}"\n{kernel.source}' for kernel in kernels]
@@ -87,7 +73,7 @@ def build(kernels: list[GeneratedKernel], directory: Path) -> dict[str, Callable
     command = [found, *FLAGS, *target.flags, *options, "-shared", *_LINK]
     key = repr((unit, command, Path(found).stat().st_mtime_ns, platform.machine(), sys.platform))
     path = directory / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
-    if cache.is_whole(path):
+    if cache.read(path):
         cache.note_use(path)
     else:
         _compile(command, unit, path)

@@ -14,13 +14,14 @@ def directory() -> Path:
     return Path(os.environ.get("JITLAB_CACHE_DIR") or base) / "kernels"
 
 
-def is_whole(entry: Path) -> bool:
-    """Whether an entry is as it was written. Loading one that is cut short kills the process."""
+def read(entry: Path) -> bytes | None:
+    """An entry's content, if it is as it was written. A short library would kill the process."""
     try:
-        content = entry.read_bytes()
+        stored = entry.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
-        return False
-    return hashlib.sha256(content[:-_CHECKSUM]).digest() == content[-_CHECKSUM:]
+        return None
+    content, checksum = stored[:-_CHECKSUM], stored[-_CHECKSUM:]
+    return content if hashlib.sha256(content).digest() == checksum else None
 
 
 def note_use(entry: Path) -> None:

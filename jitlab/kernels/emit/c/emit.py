@@ -1,5 +1,6 @@
 """A scheduled nest as a C function, which every thread of the team runs."""
 
+from jitlab.kernels.emit.c.attention import write_attention
 from jitlab.kernels.emit.c.loops import Scratch
 from jitlab.kernels.emit.c.products import ProductWriter
 from jitlab.kernels.emit.c.sweeps import SweepWriter
@@ -7,7 +8,7 @@ from jitlab.kernels.emit.c.values import TYPES, CFunction
 from jitlab.kernels.emit.signature import UNNAMED, CLauncher, GeneratedKernel, KernelSignature
 from jitlab.kernels.ir.expr import cost
 from jitlab.kernels.ir.index import volume
-from jitlab.kernels.ir.program import Nest, Schedule, Tiling
+from jitlab.kernels.ir.program import Attention, CodegenOptions, Nest, Schedule, Tiling
 from jitlab.kernels.ir.sizes import symbols
 from jitlab.kernels.ir.values import Buffer
 
@@ -26,7 +27,21 @@ def emit(plan: Schedule | Tiling) -> GeneratedKernel:
     else:
         SweepWriter(plan, body, scratch).write()
         grain = _WORK_PER_THREAD * plan.batch // (cost(nest.exprs) + 2 * len(nest.accesses))
+    return _kernel(nest, parameters, scratch.declarations + body.blocks[0], scratch.sizes, grain)
 
+
+def emit_attention(nest: Attention, options: CodegenOptions) -> GeneratedKernel:
+    parameters = KernelSignature.of(nest)
+    lanes = options.vector_bytes // 4
+    body = CFunction(dict(parameters.values), None, lanes)
+    scratch = write_attention(nest, body, options)
+    return _kernel(nest, parameters, body.blocks[0], [scratch], _WORK_PER_THREAD // 4)
+
+
+def _kernel(
+    nest: Nest, parameters: KernelSignature, body: list[str], scratch: list[str], grain: int
+) -> GeneratedKernel:
+    """The function around `body`. `scratch` has the bytes of each array that a thread needs."""
     declared = ["const Team *team"]
     for value, name in parameters.values.items():
         constness = "" if value in nest.writes else "const "
@@ -37,13 +52,13 @@ def emit(plan: Schedule | Tiling) -> GeneratedKernel:
         f"static void {UNNAMED}(",
         ",\n".join(f"    {parameter}" for parameter in declared) + ")",
         "{",
-        *(f"    {line}" for line in scratch.declarations + body.blocks[0]),
+        *(f"    {line}" for line in body),
         "}\n",
     ]
     return GeneratedKernel("\n".join(lines), _launcher(nest, parameters, scratch, grain))
 
 
-def _launcher(nest: Nest, parameters: KernelSignature, scratch: Scratch, grain: int) -> CLauncher:
+def _launcher(nest: Nest, parameters: KernelSignature, scratch: list[str], grain: int) -> CLauncher:
     """The kernel's entry point. It wakes a thread for each `grain` iterations."""
     values = list(parameters.values)
     kinds = ["pointer" if isinstance(value, Buffer) else TYPES[value.dtype] for value in values]
@@ -65,7 +80,7 @@ def _launcher(nest: Nest, parameters: KernelSignature, scratch: Scratch, grain: 
         *(f"    i64 {name} = {arg};" for name, arg in sizes),
         *(f"    prefer_huge_pages({arg}, {nbytes});" for arg, nbytes in filled.items()),
         f"    threads = clamp({volume(nest.axes)} / {max(grain, 1)}, 1, threads);",
-        f"    return launch({UNNAMED}_thread, args, threads, {' + '.join(scratch.sizes) or 0});",
+        f"    return launch({UNNAMED}_thread, args, threads, {' + '.join(scratch) or 0});",
         "}\n",
     ]
     numbers = "".join({"i64": "q", "f64": "d", "pointer": ""}[kind] for kind in kinds)

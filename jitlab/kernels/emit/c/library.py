@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from importlib import resources
-from string import Template
+from string import Template, ascii_lowercase
 from typing import NamedTuple
 
 from jitlab.kernels import internals
@@ -70,7 +70,7 @@ def _read(name: str) -> str:
 def _templates() -> dict[str, list[_Variant]]:
     templates = defaultdict(list)
     section = re.compile(r"^//: (\S+) (.*?)(?: if (.*))?\n((?:(?!//:).+\n)+)", re.MULTILINE)
-    headers = "\n".join(map(_read, ["vectors.h", "maths.h", "products.h"]))
+    headers = "\n".join(map(_read, ["vectors.h", "maths.h", "products.h", "attention.h"]))
     for names, types, condition, text in section.findall(headers):
         for name in names.split(","):
             templates[name].append(_Variant(types.split(), condition, text))
@@ -94,7 +94,7 @@ def _definition(name: str, scalar: str, count: str, vector_bytes: int) -> str:
         portable = next(v.text for v in variants if not v.condition)
         text = f"#{''.join(branches).removeprefix('#el')}#else\n{portable}#endif\n"
     text = text.replace("$COMBINE", _COMBINE.get(name.removeprefix("team_"), ""))
-    rows, _, vectors = name.removeprefix("multiply").partition("x")
+    rows, _, vectors = name.lstrip(ascii_lowercase + "_").partition("x")
     text = Template(text).substitute(
         NAME=name,
         ROWS=rows,

@@ -2,15 +2,20 @@
    treats NaN, infinities, zeros and subnormals as C does. The polynomials are minimax fits.
    HORNER(x, a, b, c) is (a*x + b)*x + c. library.py finds every other function in torch or libm. */
 
+//: exp_rest f32
+/* exp(x - n ln 2), where n is the whole number that brings that nearest to 1. */
+INLINE $V exp_rest_$V($V x, $V n) {
+    $V r = fma_$V(n, splat_$V(1.90465421e-9f), fma_$V(n, splat_$V(-0.693147182f), x));
+    return HORNER(r, 0.00828962f, 0.041898157f, 0.16667649f, 0.49999148f, 0.9999997f, 1.0f);
+}
+
 //: exp f32
 INLINE $V exp_$V($V x) {
     /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits. */
     $I vanishes = x < -104.0f;
     x = ($V)(($I)lesser_$V(splat_$V(89.0f), x) & ~vanishes);
     $V shifted = fma_$V(x, splat_$V(1.44269502f), splat_$V(0x1.8p23f + 254));
-    $V n = shifted - (0x1.8p23f + 254);
-    $V r = fma_$V(n, splat_$V(1.90465421e-9f), fma_$V(n, splat_$V(-0.693147182f), x));
-    $V y = HORNER(r, 0.00828962f, 0.041898157f, 0.16667649f, 0.49999148f, 0.9999997f, 1.0f);
+    $V y = exp_rest_$V(x, shifted - (0x1.8p23f + 254));
     /* 2^n as two factors, so that results overflow and turn subnormal where they should. */
     $I half = ($I)shifted >> 1;
     return y * ($V)(half << 23) * ($V)((($I)shifted - half) << 23 & ~vanishes);

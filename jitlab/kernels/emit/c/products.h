@@ -1,29 +1,62 @@
 /* Templates for matrix products. One operand is read where it lies, an element at a time. The other
-   is first copied into panels: strips a few vectors wide, each of which runs down the whole depth. */
+   is first copied into panels: strips a few vectors wide, each of which runs down the whole depth.
+   Half precision is widened as it is copied, so all that is multiplied is float32. */
 
-//: pack_along f32
+//: widen f32 bf16 f16
+/* to[row][column] = from[row][column] */
+OUTLINE void widen_$V(f32 *to, i64 pitch, const $T *from, i64 stride, i64 rows, i64 columns) {
+    for (i64 row = 0; row < rows; row++, to += pitch, from += stride) {
+        i64 column = 0;
+        for (; column <= columns - $N; column += $N) {
+            __builtin_prefetch(from + 4 * stride + column);
+            store_f32x$N(to + column, unpack_$V(load_$V(from + column)));
+        }
+        if (column == columns) continue;
+        $V rest = load_masked_$V(from + column, ramp_i32x$N(0, 1) < (i32)(columns - column));
+        store_first_f32x$N(to + column, unpack_$V(rest), columns - column);
+    }
+}
+
+//: turn f32
+/* to[row][column] = from[column][row] */
+INLINE void turn_$V(f32 *to, i64 pitch, const f32 *from, i64 stride, i64 rows, i64 columns) {
+    transpose_$V(to, pitch, from, stride, rows, columns);
+}
+//: turn bf16 f16
+OUTLINE void turn_$V(f32 *to, i64 pitch, const $T *from, i64 stride, i64 rows, i64 columns) {
+    f32 wide[8][256];
+    for (i64 left = 0; left < columns; left += 8)
+        for (i64 top = 0; top < rows; top += 256) {
+            const i64 high = min(256, rows - top), across = min(8, columns - left);
+            widen_$V(*wide, 256, from + left * stride + top, stride, across, high);
+            transpose_f32x$N(to + top * pitch + left, pitch, *wide, 256, high, across);
+        }
+}
+
+//: pack_along f32 bf16 f16
 /* Panels of a matrix whose columns are neighbours in memory: from[k * stride + column]. */
-OUTLINE void pack_along_$V($V *panels, i64 vectors, const f32 *from, i64 stride, i64 depth, i64 columns) {
+OUTLINE void pack_along_$V(f32x$N *panels, i64 vectors, const $T *from, i64 stride, i64 depth, i64 columns) {
     const i64 width = vectors * $N, whole = columns / width;
     for (i64 k = 0; k < depth; k++, from += stride) {
         for (i64 column = 0; column < columns; column += 16) __builtin_prefetch(from + 8 * stride + column);
         for (i64 panel = 0; panel < whole; panel++)
             for (i64 v = 0; v < vectors; v++)
-                panels[(panel * depth + k) * vectors + v] = load_$V(from + panel * width + v * $N);
+                panels[(panel * depth + k) * vectors + v] = unpack_$V(load_$V(from + panel * width + v * $N));
         if (whole * width < columns)
             for (i64 v = 0, column = whole * width; v < vectors; v++, column += $N)
-                panels[(whole * depth + k) * vectors + v] = load_masked_$V(from + column, ramp_$I(column, 1) < (i32)columns);
+                panels[(whole * depth + k) * vectors + v] =
+                    unpack_$V(load_masked_$V(from + column, ramp_i32x$N(column, 1) < (i32)columns));
     }
 }
 
-//: pack_across f32
+//: pack_across f32 bf16 f16
 /* Panels of a matrix whose columns run along memory: from[column * stride + k]. */
-OUTLINE void pack_across_$V($V *panels, i64 vectors, const f32 *from, i64 stride, i64 depth, i64 columns) {
+OUTLINE void pack_across_$V(f32x$N *panels, i64 vectors, const $T *from, i64 stride, i64 depth, i64 columns) {
     const i64 width = vectors * $N;
     for (i64 column = 0; column < columns; column += width, panels += depth * vectors) {
         /* What was left in unused lanes could be subnormal, which is slow. */
-        if (column + width > columns) fill_$V(panels, depth * vectors, ($V){0});
-        transpose_$V((f32 *)panels, width, from + column * stride, stride, depth, min(width, columns - column));
+        if (column + width > columns) fill_f32x$N(panels, depth * vectors, (f32x$N){0});
+        turn_$V((f32 *)panels, width, from + column * stride, stride, depth, min(width, columns - column));
     }
 }
 
@@ -55,27 +88,33 @@ INLINE $V multiply_add_$V($V a, $V b, $V c) { return a * b + c; }
 //: multiply8x1,multiply6x2,multiply4x3,multiply8x2,multiply8x3 f32
 /* tile[row][column] = the sum over k of a[row * stride + k] * panels[k][column], on top of what the
    tile holds if `adds`. The sums of $ROWS rows and $VECTORS vectors of columns stay in registers.
-   The tile has room for whole blocks of that size. */
-OUTLINE void ${NAME}_$V(f32 *tile, i64 pitch, const f32 *a, i64 stride, const $V *panels,
+   The tile's rows have room for whole panels. */
+OUTLINE void ${NAME}_$V(f32 *tile, i64 pitch, const f32 *a, i64 stride, Panels panels,
                         i64 rows, i64 columns, i64 depth, int adds) {
+    /* Each block of rows asks for its share of the panels that come next. */
+    const i64 blocks = (rows + $ROWS - 1) / $ROWS;
+    const i64 pace = panels.ahead ? ($VECTORS * $BYTES + blocks - 1) / blocks : 0;
     for (i64 row = 0; row < rows; row += $ROWS) {
         const f32 *line[$ROWS];
         UNROLLED(r, $ROWS) line[r] = a + min(row + r, rows - 1) * stride;
-        const $V *panel = panels;
         for (i64 column = 0; column < columns; column += $VECTORS * $N) {
+            const f32 *panel = (const f32 *)panels.first + column * panels.depth;
+            const char *next = (const char *)(panel + panels.ahead) + row / $ROWS * depth * pace;
             $V sums[$ROWS][$VECTORS];
             UNROLLED(r, $ROWS) UNROLLED(v, $VECTORS) sums[r][v] = ($V){0};
             for (i64 k = 0; k < depth;) {
                 /* Weights come from far away, so the first panel asks for the next rows. */
                 const i64 stop = column ? depth : min(k + 16, depth);
                 if (!column) UNROLLED(r, $ROWS) __builtin_prefetch(line[r] + $ROWS * stride + k);
-                _Pragma("GCC unroll 2") for (; k < stop; k++, panel += $VECTORS)
+                _Pragma("GCC unroll 2") for (; k < stop; k++, panel += $VECTORS * $N, next += pace) {
+                    __builtin_prefetch(next, 0, 2);
                     UNROLLED(r, $ROWS) {
                         const $V x = splat_$V(line[r][k]);
-                        UNROLLED(v, $VECTORS) sums[r][v] = multiply_add_$V(x, panel[v], sums[r][v]);
+                        UNROLLED(v, $VECTORS) sums[r][v] = multiply_add_$V(x, load_$V(panel + v * $N), sums[r][v]);
                     }
+                }
             }
-            UNROLLED(r, $ROWS) UNROLLED(v, $VECTORS) {
+            UNROLLED(r, $ROWS) if (row + r < rows) UNROLLED(v, $VECTORS) {
                 f32 *to = tile + (row + r) * pitch + column + v * $N;
                 store_$V(to, adds ? load_$V(to) + sums[r][v] : sums[r][v]);
             }

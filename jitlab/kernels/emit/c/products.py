@@ -1,20 +1,22 @@
 """The body of a C kernel for matrix products: pack, multiply, and use each tile."""
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from jitlab.kernels.emit.c.loops import Loops, Scratch, ceiling, task_coordinates, times
-from jitlab.kernels.emit.c.values import CFunction
+from jitlab.kernels.emit.c.values import TYPES, CFunction
 from jitlab.kernels.ir.expr import Expr, walk
 from jitlab.kernels.ir.index import Atom, Axis, Index, flatten, volume
 from jitlab.kernels.ir.products import is_matrix
 from jitlab.kernels.ir.program import TiledProduct, Tiling
 from jitlab.kernels.ir.sizes import contiguous_strides
 
-_TURNED_ROWS = 48
-"""How many rows of a transposed operand are turned at a time: a multiple of every block's."""
+_COPIED_ROWS = 48
+"""How many rows are transposed or widened at a time. It is a multiple of every block's rows."""
 
 
 class ProductWriter:
@@ -28,16 +30,14 @@ class ProductWriter:
     def write(self) -> None:
         tiling, body = self.tiling, self.body
         area, depth = tiling.height * tiling.width, volume(tiling.depth)
-        panels = self._floats("panels", tiling.step * tiling.width)
         tiles = {product: self._floats("tile", area) for product in tiling.products}
         with self._tasks():
             with body.block(f"for (i64 k = 0; k < {depth}; k += {tiling.step})"):
                 body.line(f"const i64 depth = min({tiling.step}, {depth} - k);")
-                packed = None
-                for product, tile in tiles.items():
-                    if product.packed is not packed:
-                        self._pack(packed := product.packed, f"({self.kind} *){panels}")
-                    self._multiply(product, tile, f"({self.kind} *){panels}")
+                for packed, products in itertools.groupby(tiles, lambda each: each.packed):
+                    panels = self._in_place(packed) if tiling.prepacked else self._pack(packed)
+                    for product in products:
+                        self._multiply(product, tiles[product], panels)
             for number, (product, tile) in enumerate(tiles.items()):
                 corner = f"top*{tiling.width} + start"
                 if tiling.turned:
@@ -55,27 +55,47 @@ class ProductWriter:
         batch = tiling.epilogue.nest.outer[:-2]
         rows, columns = volume(tiling.rows), volume(tiling.columns)
         counts = [str(axis.extent) for axis in batch]
+        height = str(tiling.height)
+        if not isinstance(rows, int):
+            body.line(f"const i64 height = even_part({rows}, {height}, {tiling.row_unit});")
+            height = "height"
         counts += [ceiling(rows, tiling.height), ceiling(columns, tiling.width)]
         *places, row, column = task_coordinates(counts)
         body.line(f"Range tasks = share(team, {times(*counts)}, 1);")
         with body.block("for (i64 task = tasks.start; task < tasks.end; task++)", *batch):
             for axis, place in zip(batch, places, strict=True):
                 body.line(f"i64 {axis} = {place};")
-            height, width = tiling.height, tiling.width
+            width = tiling.width
             body.line(f"i64 top = {row} * {height}, bottom = min(top + {height}, {rows});")
             body.line(f"i64 start = {column} * {width}, end = min(start + {width}, {columns});")
             yield
 
-    def _pack(self, read: Expr, panels: str) -> None:
+    @functools.cached_property
+    def _panels(self) -> str:
+        return f"({self.kind} *){self._floats('panels', self.tiling.step * self.tiling.width)}"
+
+    def _pack(self, read: Expr) -> str:
+        """Copy this step's part of an operand into panels, and return those."""
         columns, depth = self.tiling.columns, self.tiling.depth
-        if not is_matrix(read, columns, depth):
-            self._gather(read, panels)
-            return
-        along = read.index.stride(columns[-1]) == 1
-        stride = read.index.stride(depth[-1] if along else columns[-1])
-        source = f"{self._corner(read, columns, 'start')}, {stride}"
-        target = f"{panels}, {self.tiling.registers[1]}"
-        self._call("pack_along" if along else "pack_across", target, source, "depth, end - start")
+        if is_matrix(read, columns, depth):
+            along = read.index.stride(columns[-1]) == 1
+            stride = read.index.stride(depth[-1] if along else columns[-1])
+            source = f"{self._corner(read, columns, 'start')}, {stride}"
+            target = f"{self._panels}, {self.tiling.registers[1]}"
+            helper = "pack_along" if along else "pack_across"
+            self._call(helper, target, source, "depth, end - start", like=read)
+        else:
+            self._gather(read, self._panels)
+        return f"(Panels){{{self._panels}, depth}}"
+
+    def _in_place(self, read: Expr) -> str:
+        """This step's part of frozen weights, which already lie in panels."""
+        tiling, depth = self.tiling, volume(self.tiling.depth)
+        panel = tiling.registers[1] * tiling.lanes
+        first = self._corner(read, tiling.columns, "start", f"k*{panel}")
+        next_tile = f"{times(tiling.width, depth)} - k*{panel}"
+        ahead = f"k + depth < {depth} ? depth*{panel} : {next_tile}"
+        return f"(Panels){{{first}, {depth}, {ahead}}}"
 
     def _gather(self, read: Expr, panels: str) -> None:
         """Pack what is no matrix, such as a convolution's windows. Each lane finds its place."""
@@ -112,15 +132,16 @@ class ProductWriter:
         multiply, pitch = "multiply{}x{}".format(*tiling.registers), tiling.width
         rest = "end - start, depth, k > 0"
         down, across = (read.index.stride(axes[-1]) for axes in (tiling.rows, tiling.depth))
-        if across == 1:
+        if across == 1 and read.detail.dtype == torch.float32:
             source = f"{self._corner(read, tiling.rows, 'top')}, {down}"
             self._call(multiply, f"{tile}, {pitch}", source, panels, "bottom - top", rest)
             return
-        lines = f"{self._floats('lines', _TURNED_ROWS * (tiling.step + 16))}, {tiling.step + 16}"
-        with self.body.block(f"for (i64 row = top; row < bottom; row += {_TURNED_ROWS})"):
-            self.body.line(f"const i64 rows = min({_TURNED_ROWS}, bottom - row);")
-            source = f"{self._corner(read, tiling.rows, 'row')}, {across}"
-            self._call("transpose", lines, source, "rows, depth")
+        lines = f"{self._floats('lines', _COPIED_ROWS * (tiling.step + 16))}, {tiling.step + 16}"
+        copy, stride = ("widen", down) if across == 1 else ("turn", across)
+        with self.body.block(f"for (i64 row = top; row < bottom; row += {_COPIED_ROWS})"):
+            self.body.line(f"const i64 rows = min({_COPIED_ROWS}, bottom - row);")
+            source = f"{self._corner(read, tiling.rows, 'row')}, {stride}"
+            self._call(copy, lines, source, "rows, depth", like=read)
             target = f"{tile} + (row - top)*{pitch}, {pitch}"
             self._call(multiply, target, lines, panels, "rows", rest)
 
@@ -138,15 +159,17 @@ class ProductWriter:
         with body.block(f"for (i64 {axis} = {lines[0]}; {axis} < {lines[1]}; {axis}++)", axis):
             self.loops.vectors(*vectors, store)
 
-    def _corner(self, read: Expr, run: Sequence[Axis], start: str) -> str:
+    def _corner(self, read: Expr, run: Sequence[Axis], start: str, k: str = "k") -> str:
         """The address of a matrix's element at `start` along `run`, and at the depth `k`."""
         depth = self.tiling.depth
         index = read.index.substitute(dict.fromkeys((*run[:-1], *depth[:-1]), Index()))
-        address = index.text({run[-1]: start, depth[-1]: "k"})
+        address = index.text({run[-1]: start, depth[-1]: k})
         return f"&{self.body.parameters[read.detail]}[{address}]"
 
     def _floats(self, purpose: str, count: int) -> str:
         return self.scratch.memory(purpose, "f32", str(count * torch.float32.itemsize))
 
-    def _call(self, helper: str, *arguments: str) -> None:
-        self.body.line(f"{helper}_{self.kind}({', '.join(arguments)});")
+    def _call(self, helper: str, *arguments: str, like: Expr | None = None) -> None:
+        """Call a helper for float32, or for the dtype that the load `like` reads."""
+        kind = f"{TYPES[like.detail.dtype]}x{self.tiling.lanes}" if like else self.kind
+        self.body.line(f"{helper}_{kind}({', '.join(arguments)});")

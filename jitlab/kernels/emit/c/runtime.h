@@ -54,6 +54,7 @@ typedef struct {
     char *scratch; /* its own; the next thread's is `scratch_bytes` further on */
     i64 scratch_bytes;
     int *status;
+    i64 *claimed;
 } Team;
 
 typedef struct { i64 start, end; } Range;
@@ -64,6 +65,22 @@ INLINE Range share(const Team *team, i64 count, i64 multiple) {
     return (Range){min(units * team->thread / team->threads * multiple, count),
                    min(units * (team->thread + 1) / team->threads * multiple, count)};
 }
+
+/* The next task that no thread has taken. It suits tasks of unequal lengths. */
+INLINE i64 claim(const Team *team) { return __atomic_fetch_add(team->claimed, 1, __ATOMIC_RELAXED); }
+
+/* A multiple of `unit` that cuts `extent` into the fewest, nearly equal parts of at most `most`. */
+INLINE i64 even_part(i64 extent, i64 most, i64 unit) {
+    const i64 units = (extent + most - 1) / most * unit;
+    return units ? (extent + units - 1) / units * unit : most;
+}
+
+/* The packed operand of a product, whose panels are `depth` deep. If they are not in a cache yet,
+   the part that is needed next lies `ahead` by so many elements. */
+typedef struct { const void *first; i64 depth, ahead; } Panels;
+
+typedef struct { f32 *first; i64 stride; } Matrix;
+INLINE f32 *row_of(Matrix matrix, i64 row) { return matrix.first + row * matrix.stride; }
 
 /* A bad index is reported once the kernel returns. Until then, element 0 stands in. */
 INLINE i64 checked(const Team *team, i64 index, i64 size) {
@@ -96,9 +113,10 @@ static void join_team(void *shared) {
 
 OUTLINE int launch(Kernel *kernel, const Argument *args, int threads, i64 scratch_bytes) {
     int status = OK;
+    i64 claimed = 0;
     void *memory = scratch_bytes ? __builtin_malloc(threads * scratch_bytes + 127) : 0;
     if (scratch_bytes && !memory) return OUT_OF_MEMORY;
-    Job job = {kernel, args, {0, 1, (char *)padded((i64)memory), scratch_bytes, &status}};
+    Job job = {kernel, args, {0, 1, (char *)padded((i64)memory), scratch_bytes, &status, &claimed}};
     if (threads == 1) kernel(&job.team, args);
     else GOMP_parallel(join_team, &job, threads, 0);
     __builtin_free(memory);

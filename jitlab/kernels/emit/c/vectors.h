@@ -129,6 +129,8 @@ OUTLINE $V checked_$V(const Team *team, $V x, i64 size, int count) {
 /* Types that are narrower in memory: unpack after a load, pack before a store. `narrow` gives the
    value that both together would. */
 
+//: unpack f32
+INLINE $V unpack_$V($V x) { return x; }
 //: unpack bf16
 INLINE f32x$N unpack_$V($V x) { return (f32x$N)(extend_$V(x) << 16); }
 //: unpack f16x8 f16x16 if __F16C__ && ($N == 8 || __AVX512F__)
