@@ -93,6 +93,24 @@ def test_two_lambdas_on_one_line_are_two_hooks():
     ]
 
 
+@pytest.mark.parametrize("always_call", [False, True])
+def test_a_hook_that_is_compiled_on_its_own_has_that_lane_and_graph(always_call):
+    net = Net()
+    net.register_forward_pre_hook(lambda module, args: args[0].sin())
+    net.register_forward_hook(lambda module, args, y: y * 2, always_call=always_call)
+    jit(net, "eager")
+    for _ in ("compiling", "from the cache"):
+        target_for(net).prepared_at = -1  # As at the start of a cell.
+        net(ones())
+        report = jitlab.report(net)
+        before, model, after = (graph.id for graph in report.graphs)
+        assert [(step.placement, step.graph) for step in report.passes[0].steps] == [
+            ("own-graph", before),
+            *[("forward-graph", model)] * 3,
+            ("own-graph", after),
+        ]
+
+
 def test_a_traced_hook_that_has_run_is_never_said_not_to_have():
     def step(x):
         h = x.sin()

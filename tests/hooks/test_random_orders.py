@@ -1,20 +1,43 @@
-"""The reported order of hooks against a log that the hooks write, over seeded random models."""
+"""The reported order and lanes of hooks against logs that the hooks write, in random models."""
 
 import random
 import textwrap
+import traceback
 
 import pytest
 import torch
 
 import jitlab
 
-LOG = []
+LOG, LANES = [], []
+
+
+def note_lane(name):
+    """Note where a hook's tensor work is running, by the Python frames around it."""
+    stack = traceback.extract_stack()[::-1]
+    graphs = [at for at, frame in enumerate(stack) if frame.filename.startswith("<eval_with_key>")]
+    hooks = [at for at, frame in enumerate(stack) if frame.name == name]
+    if hooks:
+        LANES.append((name, "own-graph" if graphs and graphs[0] < hooks[0] else "eager"))
+    else:
+        LANES.append((name, "graph" if graphs else "nowhere"))
+
+
+@torch.library.custom_op("jitlab_tests::worked", mutates_args=())
+def worked(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    note_lane(name)
+    return tensor.clone()
+
+
+worked.register_fake(lambda tensor, name: torch.empty_like(tensor))
+worked.register_autograd(lambda ctx, gradient: (gradient, None))
 
 
 @torch.library.custom_op("jitlab_tests::logged", mutates_args=())
 def logged(gradient: torch.Tensor, name: str) -> torch.Tensor:
     """Lets a hook that is traced into a backward graph write to the log when that graph runs."""
     LOG.append((name, ""))
+    note_lane(name)
     return gradient.clone()
 
 
@@ -45,7 +68,11 @@ class Writer:
         if method not in self.shared or self.random.random() < 0.6:
             body = "log.append(({name!r}, getattr(module, 'path', type(module).__name__)))"
             if method == "register_forward_hook" and self.random.random() < 0.4:
-                body += "\n    return rest[1] * 2 if isinstance(rest[1], torch.Tensor) else None"
+                body += "\n    if isinstance(rest[1], torch.Tensor):"
+                body += "\n        return worked(rest[1], {name!r})"
+            elif method == "register_forward_pre_hook" and len(self.hooks) % 2:
+                body += "\n    if hasattr(module, 'path'):"
+                body += "\n        return worked(rest[0][0], {name!r})"
             self.shared[method] = self.hook(body, "module, *rest")
         return self.shared[method]
 
@@ -99,7 +126,10 @@ class Writer:
             return f"nn.modules.module.{everywhere}({self.module_hook(method)})"
         tensor = self.random.choice(["x", *(f"{leaf}.weight" for leaf in self.leaves)])
         method = self.random.choice(["register_hook", "register_post_accumulate_grad_hook"])
-        return f"{tensor}.{method}({self.hook()})"
+        body = "log.append(({name!r}, ''))"
+        if method == "register_hook":
+            body += "\n    return worked(_, {name!r})"
+        return f"{tensor}.{method}({self.hook(body)})"
 
     def cells(self):
         """The cell that makes the model, and a step to run once `net` or `step` is compiled."""
@@ -131,6 +161,17 @@ def reported(report):
     return [(hooks[step.hook].name, step.module) for step in steps]
 
 
+def lanes(report):
+    """The lane of each run of the hooks that do tensor work."""
+    names = {hook.id: hook.name for hook in report.hooks if hook.name in dict(LANES)}
+    steps = (step for each in report.passes for step in each.steps if step.hook in names)
+    return sorted(
+        (names[step.hook], step.placement.replace("forward-", "").replace("backward-", ""))
+        for step in steps
+        if step.module != "GraphModule"
+    )
+
+
 def of_the_model(runs):
     """Dynamo replays a graph's appends by overwriting the list, which loses those that the global
     hooks made for `aot_eager`'s own module meanwhile."""
@@ -140,20 +181,22 @@ def of_the_model(runs):
 def check_seed(lab, seed, backend):
     setup, target, step = Writer(seed).cells()
     print(setup)
-    lab.names.update(log=LOG, logged=logged)
+    lab.names.update(log=LOG, logged=logged, worked=worked)
     lab.run(setup, may_fail=False)
     lab.run(f"{target} = jitlab.jit({target}, backend={backend!r})", may_fail=False)
     # The second cell runs from the cache.
     for _ in range(2):
-        LOG.clear()
+        LOG.clear(), LANES.clear()
         lab.run(step, may_fail=False)
-        assert of_the_model(reported(jitlab.report(lab[target]))) == of_the_model(LOG)
+        report = jitlab.report(lab[target])
+        assert of_the_model(reported(report)) == of_the_model(LOG)
+        assert lanes(report) == sorted(LANES)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.usefixtures("hook_operator")
 @pytest.mark.parametrize("seed", [*range(7), 12])
-def test_the_order_is_that_of_the_hooks_own_log(lab, seed):
+def test_the_order_and_the_lanes_are_those_of_the_hooks_own_logs(lab, seed):
     check_seed(lab, seed, ["aot_eager", "eager"][seed % 2])
 
 

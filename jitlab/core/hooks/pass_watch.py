@@ -57,7 +57,8 @@ class PassWatch:
         self.marks = Marks(journal, self.reach)
         self.is_over = False
         self._running: list[_Running] = []
-        self._hook_ids: dict[int, int] = {}
+        self._hooks: dict[int, tuple[int, SeenStep | None]] = {}
+        """By the frame of a module's call, the id and the step of the hook that it has got to."""
         self._events = 0
 
     def reach(self, step: SeenStep | None, frame: FrameType | None = None) -> None:
@@ -111,7 +112,10 @@ class PassWatch:
         code, caller = frame.f_code, frame.f_back
         is_hook = False
         if caller is not None and id(caller.f_code) in hook_calls.CALLERS_OF_HOOKS:
-            is_hook = self._note_forward_hook(caller, frame)
+            step = self._note_forward_hook(caller)
+            # Dynamo's guards and its compiler are called from the same line, ahead of the hook.
+            if is_hook := step is not None and hook_calls.is_calling_hook(caller):
+                self._running.append(_Running(id(frame), step))
         compiled = traced_calls.compile_of(code)
         if code.co_name == "forward" and code.co_argcount and not is_hook:
             self._enter_forward(frame, frames.first_argument(frame))
@@ -134,25 +138,27 @@ class PassWatch:
             if frame.f_back is not None and frame.f_back.f_code is hook_calls.MODULE_CALL:
                 self.marks.relay_module_hooks(frame, lambda module: self._name(module, frame))
         elif id(code) in hook_calls.CALLERS_OF_HOOKS:
-            self._hook_ids.pop(id(frame), None)
+            self._hooks.pop(id(frame), None)
         elif id(code) in hook_calls.REGISTRATIONS and value is not None:
             kind = hook_calls.REGISTRATIONS[id(code)]
             self.note_registration(frames.first_argument(frame), kind, frame)
 
-    def _note_forward_hook(self, caller: FrameType, frame: FrameType | None = None) -> bool:
-        """Note the hook that a module's call has moved on to, if it has since the last event."""
+    def _note_forward_hook(self, caller: FrameType) -> SeenStep | None:
+        """The step of the hook that a module's call has got to. It is added when first seen."""
         module, hook_id = hook_calls.current_hook(caller)
-        if hook_id is None or self._hook_ids.get(id(caller)) == hook_id:
-            return False
-        self._hook_ids[id(caller)] = hook_id
+        last_id, step = self._hooks.get(id(caller), (None, None))
+        if hook_id is None or hook_id == last_id:
+            return step
+        step = None
         if found := find_forward_hook(module, hook_id):
             kind, is_global, table = found
             name = self._name(module, caller)
             if seen := self.registry.find(kind, GLOBAL if is_global else name, table, hook_id):
-                self.add(SeenStep(seen, name), frame)
+                self.add(step := SeenStep(seen, name))
         else:
             self.seen.unseen = "A hook was removed by an earlier one of the same module."
-        return True
+        self._hooks[id(caller)] = hook_id, step
+        return step
 
     def _name(self, module: torch.nn.Module, frame: FrameType) -> str:
         if isinstance(module, torch.fx.GraphModule) and module not in self.registry.modules:

@@ -1,5 +1,6 @@
 """The frames from which torch registers and calls hooks, and the autograd nodes that hold them."""
 
+import dis
 import functools
 import threading
 import weakref
@@ -36,6 +37,17 @@ def current_hook(caller: FrameType) -> tuple[torch.nn.Module, int | None]:
     """The module of a call, and the id of the forward hook that the call has got to."""
     variables = caller.f_locals
     return variables["self"], variables.get("hook_id")
+
+
+def is_calling_hook(caller: FrameType) -> bool:
+    """Whether a module's call stands at the line that calls its `current_hook`."""
+    return caller.f_lineno in _lines_that_call_hooks(caller.f_code)
+
+
+@functools.cache
+def _lines_that_call_hooks(code: CodeType) -> set[int | None]:
+    loads = (each for each in dis.get_instructions(code) if each.opname.startswith("LOAD_FAST"))
+    return {each.positions.lineno for each in loads if each.positions and each.argval == "hook"}
 
 
 def has_used_hooks(frame: FrameType) -> bool:
