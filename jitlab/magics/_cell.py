@@ -20,6 +20,7 @@ from IPython.display import display
 from jitlab.core import api
 from jitlab.core.capture.journal import Journal, report_of
 from jitlab.core.capture.listener import listener
+from jitlab.core.capture.live.exports import keep_with_exported
 from jitlab.core.errors import UsageError
 from jitlab.core.feed import Feed
 from jitlab.core.observers import OBSERVERS
@@ -235,6 +236,7 @@ def _recording_exports(join: Callable[[Journal], None]) -> Iterator[None]:
     finally:
         if journal.compiles:
             join(journal)
+            keep_with_exported(journal)
 
 
 def _awaits(code: CodeType) -> bool:

@@ -5,6 +5,7 @@ import torch
 
 import jitlab
 from jitlab.core.capture.provenance import disk_cache
+from jitlab.core.torch_api import inductor
 
 CELL = """\
 %%jit --quiet
@@ -121,6 +122,30 @@ def test_a_library_call_that_works_in_place_has_its_line(monkeypatch, tmp_path):
         calls = [lines for _, language, lines in lines_of(report, first) if language == "library"]
         assert calls == [[2], [4]]
         monkeypatch.setattr(disk_cache, "_path", lambda text: tmp_path / "missing")
+
+
+def test_the_kernels_of_a_cond_have_the_lines_of_its_branches(monkeypatch):
+    def branched(x, w):
+        def product(x):
+            y = x @ w
+            return y.sin()
+
+        def wave(x):
+            return x.cos()
+
+        return torch.cond(x[0, 0] > 0, product, wave, (x,))
+
+    for _ in range(2):
+        torch._dynamo.reset()
+        compiled = jitlab.jit(branched, options={"fx_graph_cache": False})
+        compiled(torch.ones(4, 4), torch.ones(4, 4))
+        report = jitlab.report(compiled)
+        lines = [lines for *_, lines in lines_of(report, branched.__code__.co_firstlineno)]
+        assert lines == [[2], [3], [6], [8]]
+        assert [kernel.nodes for kernel in report.kernels[:3]] == [["cond"]] * 3
+        assert report.kernels[0].flops == 2 * 4**3
+        # The next compile has only the program's text to go by, as a log has.
+        monkeypatch.setattr(inductor, "read_schedule", lambda lowering: None)
 
 
 @pytest.mark.cuda

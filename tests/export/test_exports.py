@@ -15,6 +15,7 @@ from torch.export import Dim, export
 import jitlab
 from jitlab.cli import main
 from jitlab.core.capture import record_block
+from jitlab.core.feed import feed_of
 from jitlab.core.measure.diagnosis.export_draft import DRAFTING_OBSERVERS
 from jitlab.core.torch_api.trace_records import TRACE_LOGGER
 from tests.export.forwards import BATCH, module
@@ -388,6 +389,17 @@ def test_a_cell_shows_its_export_and_leaves_the_module_alone(shell):
     ]  # fmt: skip
     assert [f.code for f in report.findings] == ["exported", "exported"]
     assert "exported" in shell.run("%jit_inspect program", may_fail=False).shown
+
+
+def test_an_exports_inspector_lives_until_its_module_and_its_program_are_gone(shell):
+    report = shell.jit("net = nn.ReLU()\nprogram = torch.export.export(net, (torch.ones(2),))")
+    shell.jit("def later(x):\n    return x")
+    for name in ("program", "net"):
+        gc.collect()
+        assert feed_of(report) is not None
+        shell.run(f"del {name}", may_fail=False)
+    gc.collect(), gc.collect()  # The module's death frees the journal, which is in a cycle.
+    assert feed_of(report) is None
 
 
 def test_jitlab_run_records_an_export_that_fails(tmp_path):

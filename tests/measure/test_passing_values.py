@@ -88,7 +88,7 @@ def test_what_a_graph_returns_at_a_break_is_compared(is_warm, dropout):
 
     assert outcome(last_bit_off).outcome == "match"
     result = outcome(scaling(1.01))
-    assert subjects(result) == ["output 1 of graph 1 in logged"]
+    assert subjects(result) == ["output 1 of graph run 1 in logged"]
     assert result.culprit.stage == "kernels"
 
 

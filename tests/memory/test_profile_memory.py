@@ -1,6 +1,7 @@
 """A profile's memory, against the allocator's own count and against sizes worked out by hand."""
 
 import gc
+import re
 import weakref
 
 import pytest
@@ -52,7 +53,8 @@ def allocators_peak(run, device):
         (34, "eager", "cpu"),
         (35, "inductor", "cpu"),
         *(pytest.param(seed, "inductor", "cpu", marks=pytest.mark.slow) for seed in range(36, 42)),
-        pytest.param(42, "jitlab", "cpu", marks=pytest.mark.slow),
+        (42, "jitlab", "cpu"),
+        *(pytest.param(seed, "jitlab", "cpu", marks=pytest.mark.slow) for seed in range(43, 49)),
         *(pytest.param(seed, "inductor", "cuda", marks=pytest.mark.cuda) for seed in (35, 36)),
     ],
 )
@@ -69,7 +71,52 @@ def test_the_peak_is_the_allocators_and_all_of_it_is_named(seed, backend, device
         assert alive == [point.nbytes for point in trace.points]
         large = [held for held in trace.held if held.nbytes > 1024]
         assert {held.location.function for held in large} == {"model"}
-        assert not [held for held in large if held.label.startswith(("buf", "aten::", "a buffer"))]
+        assert_in_the_users_words(large)
+
+
+def assert_in_the_users_words(listed):
+    for held in listed:
+        assert not held.label.startswith(("buf", "aten::", "a buffer")), held
+        assert held.library_line is None, held
+        if local := re.fullmatch(r"in `.+`, in `(.+)`", held.why):
+            assert local[1] == held.location.function, held
+
+
+def attention(x, w, w2):
+    probs = (x @ w).softmax(-1)
+    mixed = probs @ x
+    torch._dynamo.graph_break()
+    out = mixed @ w2
+    return out.sin().sum()
+
+
+@pytest.mark.parametrize(
+    "backend", ["eager", "aot_eager", "jitlab", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_names_and_lines_are_the_users_under_every_backend_and_past_a_break(backend):
+    arguments = tuple(torch.randn(32, 32, requires_grad=True) for _ in range(3))
+    target, profile = profiled(attention, arguments, backend, backward=True)
+    large = [held for held in profile.memory.compiled.held if held.nbytes > 1024]
+    assert_in_the_users_words(large)
+    report = jitlab.report(target)
+    lines = {held.label: report.source_line(held.location).split()[0] for held in large}
+    expected = {"probs": "probs", "mixed": "mixed", "w.grad": "probs", "w2.grad": "out"}
+    assert {label: lines.get(label) for label in expected} == expected
+
+
+def test_an_optimizers_temporaries_are_named_by_their_operators():
+    def step(weight):
+        target(weight).sum().backward()
+        optimizer.step()
+
+    weight, target = square(grad=True), jitlab.jit(lambda x: x * 2, backend="eager")
+    optimizer = torch.optim.AdamW([weight], foreach=False)
+    step(weight)
+    held = jitlab.profile(step, (weight,), budget_s=0.005).memory.compiled.held
+    assert {(h.label, h.why) for h in held if h.nbytes == BIG and "step()" in h.label} == {
+        (f"{operator} in optimizer.step()", "working space of `optimizer.step()`")
+        for operator in ("sqrt", "div")
+    }
 
 
 def test_bench_finds_the_same_peaks(tmp_path):

@@ -62,9 +62,11 @@ def test_a_label_evaluates_to_the_tensor_that_was_saved(seed, tmp_path):
     order = [n for n in report.graphs[0].stages["backward"].nodes if n.name in saved]
     checked = 0
     for each, tensor in zip((saved[node.name] for node in order), really_saved, strict=True):
-        assert each.shape == tensor.shape and each.needed_by and each.needed_for
+        assert (each.saved_shape or each.shape) == tensor.shape
+        assert each.needed_by and each.needed_for
         if " in " not in each.label and "…" not in each.label:
             named = eval(each.label, {"torch": torch, "F": torch.nn.functional}, variables)
+            assert each.shape == named.shape
             # Autograd may have saved it transposed or reshaped.
             torch.testing.assert_close(named.flatten().sort()[0], tensor.flatten().sort()[0])
             checked += 1
@@ -102,7 +104,10 @@ def test_saved_tensors_have_the_users_names_lines_and_readers(backend, dynamic):
     backward = {node.name: node for node in graph.stages["backward"].nodes}
     assert [backward[name].target for name in saved["q"].needed_by] == ["aten.mm.default"]
     assert saved["q"].needed_for == ["q @ k.t()"]
-    assert all(backward[each.name].label == label for label, each in saved.items())
+    for label, each in saved.items():
+        assert backward[each.name].label == (f"view of {label}" if each.saved_shape else label)
+    if not dynamic:
+        assert (saved["q"].shape, saved["q"].saved_shape) == ((48, 32), (32, 48))
     for stage in ("dynamo", "joint", "forward"):
         assert {"q", "k", "v", "probs"} <= {node.label for node in graph.stages[stage].nodes}
     assert report.findings == []

@@ -1,5 +1,6 @@
 """What is known about one run of the compiler on one frame, before any of it is parsed."""
 
+import itertools
 import linecache
 import weakref
 from collections.abc import Iterable, Sequence
@@ -257,6 +258,8 @@ class CompileLog:
     follows: "CompileLog | None" = None
     """The compile of a calling frame, whose graph break left this one to be compiled apart."""
     journals: "weakref.WeakSet[Journal]" = field(default_factory=weakref.WeakSet)
+    serial: int = field(default_factory=itertools.count().__next__)
+    """It is greater for a compile that began later."""
 
     frame: FrameLog = field(default_factory=FrameLog)
     settings: CompileSettings = field(default_factory=CompileSettings)

@@ -89,4 +89,7 @@ class Journal:
 def report_of(journals: Sequence[Journal], heading: Report | None = None) -> Report:
     """One report of several journals. `heading` gives its title and whatever else is in none."""
     sections = (section for journal in journals for section in journal.sections())
-    return merge([heading or Report(), *sections])
+    report = merge([heading or Report(), *sections])
+    serials = {each.id: each.serial for journal in journals for each in list(journal.compiles)}
+    report.graphs.sort(key=lambda graph: serials.get(graph.id, 0))
+    return report

@@ -52,6 +52,7 @@ class Saved(Data):
     name: str
     """Its node in the "forward" stage."""
     shape: Shape
+    """That of the value which `label` names."""
     dtype: str
     nbytes: int
     """The memory that it keeps alive. Views of one storage divide that among them, so a sum counts
@@ -72,6 +73,8 @@ class Saved(Data):
     """The nodes of the "backward" stage that compute a gradient from it."""
     needed_for: list[str] = []
     """The labels of the forward operations that those nodes differentiate."""
+    saved_shape: Shape | None = None
+    """The shape in which it is saved, if the compiler has transposed or reshaped it."""
 
 
 class Symbol(Data):

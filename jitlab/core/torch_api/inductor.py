@@ -12,7 +12,7 @@ _NOT_ARITHMETIC = {"load", "store", "constant", "index_expr", "store_reduction",
 
 
 def read_schedule(lowering: Any) -> list[ScheduleStep]:
-    """The steps of a `GraphLowering` that has just generated its program."""
+    """The steps of a `GraphLowering` that has just generated its program, and of its subgraphs."""
     scheduled, sizevars = lowering.scheduler.nodes, lowering.sizevars
     values = versions.symbol_values(sizevars.shape_env)
 
@@ -28,16 +28,31 @@ def read_schedule(lowering: Any) -> list[ScheduleStep]:
         for part in group.get_nodes()
         if part.is_extern() and (node := _called_node(part.node)) is not None
     }
-    return [_step(group, library_nodes, example) for group in scheduled]
+    steps = [_step(group, lowering.graph, library_nodes, example) for group in scheduled]
+    for inner in _subgraphs(scheduled):
+        steps += (step._replace(values=()) for step in read_schedule(inner))
+    return steps
 
 
-def _step(group: Any, library_nodes: set[str], example: Callable[[Any], int]) -> ScheduleStep:
+def _subgraphs(scheduled: list[Any]) -> list[Any]:
+    """The lowerings of the bodies of `cond`, of loops and of nested regions. Each comes once."""
+    from torch._inductor.ir import Subgraph
+
+    calls = (part.node for group in scheduled for part in group.get_nodes() if part.is_extern())
+    bodies = (each for call in calls for each in vars(call).values() if type(each) is Subgraph)
+    lowerings = {id(body.graph): body.graph for body in bodies}
+    return [each for each in lowerings.values() if getattr(each, "scheduler", None)]
+
+
+def _step(
+    group: Any, graph: Any, library_nodes: set[str], example: Callable[[Any], int]
+) -> ScheduleStep:
     parts = [part for part in group.get_nodes() if part.node is not None]
     origins = {
         origin.name: origin
         for part in parts
         for origin in part.node.get_origins()
-        if origin.op == "call_function"
+        if origin.op == "call_function" and origin.graph is graph
     }
     library = group.is_extern()
     overwritten = tuple(name for buffer in group.get_outputs() for name in buffer.get_mutations())

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from jitlab.core.capture.compile_log import LoggedProgram
-from jitlab.core.capture.parse.graphs import PrintedGraph
+from jitlab.core.capture.parse.graphs import PrintedGraph, sites
 from jitlab.core.capture.parse.inductor_output import read_program
 from jitlab.core.capture.parse.programs import KernelCall, PrintedProgram
 from jitlab.core.capture.parse.tensors import evaluate
-from jitlab.core.capture.provenance.kernel_nodes import infer_work, scheduled_work
+from jitlab.core.capture.provenance.kernel_nodes import work_of_calls
 from jitlab.core.capture.provenance.relate import relate_kernel
-from jitlab.core.report import Kernel
+from jitlab.core.report import Kernel, Stage
 from jitlab.core.report.kernels import library_flops
 
 
@@ -20,40 +20,47 @@ def inductor_kernels(
 ) -> list[Kernel]:
     """The kernels of a program. It computes `graph`, whose stage is named `stage`."""
     program = read_program(logged.text)
-    nodes = {node.name: node for node in graph.stage.nodes}
-    if logged.steps is None:
-        work = infer_work(program, graph, examples)
-    else:
-        work = scheduled_work(program.calls, logged.steps)
+    nodes, holders = dict(sites(graph.stage)), _holders(graph.stage)
+    work = work_of_calls(program, graph, logged.steps, examples)
 
     apart = {name for steps in work for step in steps if step.library for name in step.nodes}
     kernels: dict[str, Kernel] = {}
+    computed_by: dict[str, list[str]] = {}
     for (call, new), steps in zip(_kernel_calls(program), work, strict=True):
         kernel = kernels.setdefault(new.name, new)
         # The comment above a Triton kernel lists its nodes, even if it only writes in place.
         listed = program.definitions[call.name].nodes if call.generated and kernel is new else []
-        computed = [
-            *(name for name in listed if name not in apart),
-            *(name for step in steps for name in step.nodes),
-        ]
-        own = [nodes[name] for name in computed if name in nodes]
+        computed = [site for step in steps for site in step.nodes]
+        path = next((site[: site.rfind(".") + 1] for site in computed), "")
+        computed[:0] = (path + name for name in listed if path + name not in apart)
+        computed = [site for site in computed if site in nodes]
         if kernel is new:
             kernel.stage = stage
             kernel.nbytes = _total(step.nbytes for step in steps)
             kernel.flops = _total(step.flops for step in steps)
-            if not call.generated and own:
-                operands = [nodes[name].shape for name in own[0].inputs]
+            if not call.generated and computed:
+                called = nodes[computed[0]]
+                operands = [nodes[path + name].shape for name in called.inputs]
                 size = functools.partial(evaluate, examples=examples)
-                kernel.flops = library_flops(own[0].target, own[0].shape, operands, size)
+                kernel.flops = library_flops(called.target, called.shape, operands, size)
         kernel.program_lines.append(call.line)
-        kernel.calls.append([node.name for node in own])
-        kernel.nodes = list(dict.fromkeys([*kernel.nodes, *(node.name for node in own)]))
+        kernel.calls.append([holders.get(site.partition(".")[0], site) for site in computed])
+        kernel.nodes = list(dict.fromkeys([*kernel.nodes, *kernel.calls[-1]]))
+        computed_by.setdefault(kernel.name, []).extend(computed)
     order = {name: index for index, name in enumerate(nodes)}
     for kernel in kernels.values():
         kernel.calls = kernel.calls if len(kernel.calls) > 1 else []
         kernel.nodes.sort(key=order.__getitem__)
-        relate_kernel(kernel, [nodes[name] for name in kernel.nodes])
+        own = sorted(computed_by[kernel.name], key=order.__getitem__)
+        relate_kernel(kernel, [nodes[site] for site in own])
     return list(kernels.values())
+
+
+def _holders(stage: Stage) -> dict[str, str]:
+    """The node that runs each subgraph. A subgraph's kernels have it for their node."""
+    users = {name: node.name for node in reversed(stage.nodes) for name in node.inputs}
+    bodies = (node for node in stage.nodes if node.target in stage.subgraphs)
+    return {node.target: users.get(node.name, node.name) for node in bodies}
 
 
 def bare_kernels(code: str) -> list[Kernel]:

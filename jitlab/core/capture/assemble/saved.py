@@ -30,17 +30,18 @@ def relate_backward(
         relate(node, twin)
         node.label = twin.label
         if node.name in forward.types:
-            node.label = values.label(twin)
+            is_reshaped = values.named(twin).shape != twin.shape
+            node.label = ("view of " if is_reshaped else "") + values.label(twin)
             kept.append(twin)
 
     saved = []
     storages: dict[str, list[Saved]] = collections.defaultdict(list)
     for node in kept:
         tensor, base = forward.types[node.name], viewed(node, values.nodes)[-1]
-        readers = _readers(node, users)
+        readers, named = _readers(node, users), forward.types.get(values.named(node).name, tensor)
         each = Saved(
             name=node.name,
-            shape=tensor.shape,
+            shape=named.shape,
             dtype=tensor.dtype,
             nbytes=tensor.nbytes(examples),
             location=values.named(node).location,
@@ -49,6 +50,7 @@ def relate_backward(
             made_by=values.named(node).name,
             needed_by=[reader.name for reader in readers],
             needed_for=list(filter(None, dict.fromkeys(map(values.operation, readers)))),
+            saved_shape=None if tensor.shape == named.shape else tensor.shape,
         )
         saved.append(each)
         if not each.is_input and base.name in forward.types:

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils.weak import WeakIdKeyDictionary
 
 from jitlab.core.capture.compile_log import CompileLog, ExportLog, LoggedProgram, Scene
 from jitlab.core.capture.export_records import add_program, start_build
+from jitlab.core.capture.journal import Journal
 from jitlab.core.capture.live.frame_names import module_name
 from jitlab.core.capture.live.scene import (
     frames_in_traceback,
@@ -38,6 +40,15 @@ from jitlab.core.torch_api.traced_frames import TracedFrame
 
 _logs: weakref.WeakKeyDictionary[ExportedProgram, CompileLog] = weakref.WeakKeyDictionary()
 """The latest log of each program that was seen to be exported or built."""
+_kept = WeakIdKeyDictionary()
+"""For a program or a module, the journal of the cell that last exported it."""
+
+
+def keep_with_exported(journal: Journal) -> None:
+    """Have `journal` live for as long as a module that it saw exported, or a program, does."""
+    programs = [program for program, log in list(_logs.items()) if journal in log.journals]
+    modules = [log.frame.owner and log.frame.owner() for log in journal.compiles]
+    _kept.update((each, journal) for each in (*programs, *modules) if each is not None)
 
 
 def _export_of(compiled: CompileLog) -> ExportLog:
@@ -71,7 +82,7 @@ def read_call(compiled: CompileLog) -> None:
     call, export, frame = exporting.running_export(), _export_of(compiled), compiled.frame
     export.strict, export.was_watched = call.strict, True
     compiled.settings.backend = "strict export" if call.strict else "export"
-    frame.name = next(iter(_known_names(call.module)))
+    frame.name, frame.owner = next(iter(_known_names(call.module))), weakref.ref(call.module)
     methods = (inspect.unwrap(type(module).forward) for module in call.module.modules())
     codes = [method.__code__ for method in methods if inspect.isfunction(method)]
     callers = _callers()

@@ -51,6 +51,15 @@ class PrintedGraph:
     types: dict[str, TensorType] = field(default_factory=dict)
     expressions: dict[str, str] = field(default_factory=dict)
 
+    def part(self, path: str) -> "PrintedGraph":
+        """The subgraph at a dotted path, with the types of its nodes. No path gives the whole."""
+        if not path:
+            return self
+        name, _, rest = path.partition(".")
+        inner = {site.partition(".")[::2]: each for site, each in self.types.items()}
+        types = {site: each for (first, site), each in inner.items() if first == name and site}
+        return PrintedGraph(self.stage.subgraphs[name], types=types).part(rest)
+
 
 def sites(stage: Stage, path: str = "") -> Iterator[tuple[str, Node]]:
     """Every node of `stage` and of its subgraphs, with its site, such as "bwd_body_0.mul"."""

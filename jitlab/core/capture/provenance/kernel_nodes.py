@@ -2,15 +2,48 @@
 
 import bisect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from jitlab.core.capture.parse.graphs import PrintedGraph, is_view
+from jitlab.core.capture.parse.graphs import PrintedGraph, is_view, sites
 from jitlab.core.capture.parse.programs import KernelCall, PrintedProgram
 from jitlab.core.report import Node
 from jitlab.core.torch_api.facts import ScheduleStep
 
+_QUALIFIED = re.compile(r"(\w+)_(?:buf\d+|arg\d+_1)")
 
-def scheduled_work(
+
+def work_of_calls(
+    program: PrintedProgram,
+    graph: PrintedGraph,
+    steps: Sequence[ScheduleStep] | None,
+    examples: Mapping[str, int],
+) -> list[list[ScheduleStep]]:
+    """Each call's work, with its nodes by site. A subgraph's buffers are named after its path."""
+    paths = {site.rpartition(".")[0] for site, _ in sites(graph.stage)}
+    by_prefix = {path.replace(".", "_"): path for path in paths if path}
+
+    def path_of(names: Iterable[str]) -> str:
+        prefixes = (found[1] for name in names if (found := _QUALIFIED.fullmatch(name)))
+        return next((by_prefix[each] for each in prefixes if each in by_prefix), "")
+
+    call_paths, work = [path_of(call.names) for call in program.calls], {}
+    for path in set(call_paths):
+        calls = [call for call, at in zip(program.calls, call_paths, strict=True) if at == path]
+        own = [step for step in steps or () if path_of(step.buffers) == path]
+        if own:
+            found = _scheduled_work(calls, own)
+        else:
+            found = _inferred_work(replace(program, calls=calls), graph.part(path), examples)
+        work[path] = iter(found)
+    prefix = {path: path and f"{path}." for path in work}
+    return [
+        [step._replace(nodes=[prefix[at] + name for name in step.nodes]) for step in next(work[at])]
+        for at in call_paths
+    ]
+
+
+def _scheduled_work(
     calls: Sequence[KernelCall], steps: Sequence[ScheduleStep]
 ) -> list[list[ScheduleStep]]:
     """A step belongs to the first call that names one of its buffers.
@@ -63,7 +96,7 @@ def _family(operator: str) -> str:
     return operator.removesuffix("_").replace("scatter_add", "scatter_reduce")
 
 
-def infer_work(
+def _inferred_work(
     program: PrintedProgram, graph: PrintedGraph, examples: Mapping[str, int]
 ) -> list[list[ScheduleStep]]:
     """Each call's work by the text: library calls match nodes by name, and the rest lie between."""

@@ -23,7 +23,7 @@ from jitlab.core.trials.state.reach import autograd_nodes
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial
 
-_ENTRY = re.compile(r"result\['(output \d+ of graph \d+ in [^']*)'\]")
+_ENTRY = re.compile(r"result\['(output \d+ of graph run \d+ in [^']*)'\]")
 _MOST_RUNS = 1000
 
 
@@ -170,7 +170,7 @@ def _named(graph: LiveGraph, number: int, outputs: Any) -> dict[str, torch.Tenso
     # Each compile of a stock module has a number of its own in its name.
     function = re.sub(r"_\d+$", "", function)
     tensors = _tensors(outputs) if number <= _MOST_RUNS else []
-    return {f"output {n} of graph {number} in {function}": t for n, t in enumerate(tensors, 1)}
+    return {f"output {n} of graph run {number} in {function}": t for n, t in enumerate(tensors, 1)}
 
 
 def _edge(node: Any, output: int) -> tuple[int, int]:

@@ -45,6 +45,8 @@ class Content:
     site: Site | None
     graph: GraphMakers | None
     is_gradient: bool
+    operator: str
+    """The outermost operator that was running when it was allocated."""
     is_named: bool = False
     is_freed_by_backward: bool = False
     holds: list[Hold] = field(default_factory=list)
@@ -151,19 +153,34 @@ class Lifetimes:
         if nbytes > 0:
             self._begin(address, nbytes, maker)
         elif content := self.alive.pop(address, None):
-            content.end, operator = self._time, self._operator()
-            content.is_freed_by_backward = self._backward() is not None
-            if operator and operator.start < content.start and not content.holds:
-                why = f"working space of `{operator.entered.name}`"
-                content.holds.append(Hold("workspace", why, content.start, content.end))
+            content.end, content.is_freed_by_backward = self._time, self._backward() is not None
+            if not content.holds and self._is_within_its_maker(content):
+                self._call_it_working_space(content)
+
+    def _is_within_its_maker(self, content: Content) -> bool:
+        """Whether the expression, or the node of backward, that allocated it is still running."""
+        if backward := self._backward():
+            return content.site is self._site and backward.start < content.start
+        return content.site is self._site and content.phase == "forward"
+
+    def _call_it_working_space(self, content: Content) -> None:
+        """One call of the user's, such as an optimizer's step, may run many operators."""
+        label, operator = content.maker.label, content.operator.rpartition("::")[2]
+        content.holds.append(
+            Hold("workspace", f"working space of `{label}`", content.start, content.end)
+        )
+        is_one_operator = (running := self._operator()) and running.start < content.start
+        if operator and not (is_one_operator or content.graph):
+            content.maker = content.maker._replace(label=f"{operator.lstrip('_')} in {label}")
 
     def _begin(self, address: int, nbytes: int, maker: Maker) -> Content:
-        backward = self._backward()
+        backward, operator = self._backward(), self._operator()
         phase: Phase = "backward" if backward else "forward"
         is_gradient = backward is not None and backward.site is self._site
         content = Content(
-            nbytes, self._time, self.end, maker, phase, self._site, self._graph, is_gradient
-        )
+            nbytes, self._time, self.end, maker, phase, self._site, self._graph, is_gradient,
+            operator.entered.name if operator else "",
+        )  # fmt: skip
         self.contents.append(content)
         self.alive[address] = content
         return content

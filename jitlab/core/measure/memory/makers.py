@@ -98,8 +98,11 @@ class GraphMakers:
                 self._needed_for.setdefault(base.name, []).extend(saved.needed_for)
 
     def of_variable(self, name: str) -> Maker | None:
-        node = self._values.nodes.get(self._graph.buffers.get(self._phase, {}).get(name, name))
-        if node is None:
+        held = self._graph.buffers.get(self._phase, {}).get(name, name)
+        # A backend names the other buffers of a node after it, as in `mm_t0`.
+        while held and held not in self._values.nodes:
+            held = held.rpartition("_")[0]
+        if (node := self._values.nodes.get(held)) is None:
             return None
         label, node = self._values.label(node), self._values.named(node)
         if node.op == "placeholder" and name in self._graph.buffers.get(self._phase, {}):

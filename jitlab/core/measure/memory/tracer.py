@@ -276,6 +276,8 @@ class Tracer:
 
 def _is_followed(file: str, module: str) -> bool:
     """Whether code is the user's or a model library's, and not torch's, jitlab's or Python's."""
+    if locations.is_torch(file):  # AOTAutograd writes wrappers, which are of no module.
+        return False
     if file.startswith("<"):  # A prompt's code, unless `exec` made it, as torch does its wrappers.
         return module == "__main__" and not locations.is_library(file)
     return not locations.is_library(file) or module.partition(".")[0] not in _NOT_FOLLOWED
