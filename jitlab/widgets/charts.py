@@ -12,7 +12,7 @@ from jitlab.core.report import Bench, Check, Profile
 from jitlab.core.report.experiments import Tuning, TuningRow
 from jitlab.core.report.measurements import Losses, Machine, ProfileRow
 from jitlab.core.report.memory import Memory, MemoryTrace
-from jitlab.widgets.profile import slowest_lines
+from jitlab.widgets.profile import short_name, slowest_lines
 from jitlab.widgets.units import nbytes, roughly, seconds
 
 _GREY = "#8a8f98"
@@ -51,7 +51,7 @@ def display_with_charts(result: Bench | Check | Profile | Tuning) -> None:
     display(result._repr_mimebundle_(), raw=True)
     drawn = figures(result)
     if isinstance(result, Profile) and result.memory:
-        drawn.append(memory_figure(result.memory))
+        drawn.insert(0, memory_figure(result.memory))  # Its table ends the sheet.
     for figure in drawn:
         # plotly's own renderers would add its whole script to the notebook.
         display({"application/vnd.plotly.v1+json": json.loads(figure.to_json())}, raw=True)
@@ -250,7 +250,7 @@ def _rows(profile: Profile) -> go.Figure:
                 hovertext=[_hover(row) for _, row in own],
                 hoverinfo="text",
             )
-    labels = [f"{r.name[:40]} (backward)" if r.phase == "backward" else r.name[:40] for r in rows]
+    labels = [short_name(r.name) + (" (backward)" if r.phase == "backward" else "") for r in rows]
     _label_rows(figure, labels)
     return figure.update_layout(barmode="overlay")
 

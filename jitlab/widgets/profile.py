@@ -63,10 +63,14 @@ def slowest_lines(profile: Profile, most: int) -> list[LineTime]:
     return [line for line in profile.lines if line in slowest]
 
 
+def short_name(name: str) -> str:
+    """A kernel's name without its middle. Its end tells it from its neighbours."""
+    return name if len(name) <= 44 else f"{name[:29]}…{name[-14:]}"
+
+
 def _row(row: ProfileRow, with_graph: bool) -> Row:
-    name = row.name if len(row.name) <= 48 else f"{row.name[:40]}…{row.name[-7:]}"
     return {
-        "": Cell(name, kernel=KernelName(row.graph, row.phase, row.name)),
+        "": Cell(short_name(row.name), kernel=KernelName(row.graph, row.phase, row.name)),
         "kind": "" if row.kind == row.name else row.kind,
         "graph": row.graph if with_graph and row.graph else "",
         "phase": row.phase or "",

@@ -89,7 +89,7 @@ def _sheet(result: Measurement, report: Report) -> Sheet:
     sheet.charts = [each.update_layout(template={}).to_json() for each in charts.figures(result)]
     if isinstance(result, Profile) and result.memory:
         figure = charts.memory_figure(result.memory).update_layout(
-            template={}, title=None, margin_t=10
+            template={}, title=None, height=190, margin={"t": 10, "r": 10, "b": 45}
         )
         sheet.memory = MemoryChart(report.profiles.index(result), figure.to_json())
     return sheet

@@ -87,9 +87,9 @@ def test_lines_nodes_and_kernels_are_linked_forward_and_backward(export, trained
 
 def test_the_source_tells_which_graph_a_line_is_in(export, trained):
     page = export(trained)
-    expect(line(page, "tanh").locator(".graph-chip")).to_have_text("1")
+    expect(line(page, "tanh").locator(".graph-chip")).to_have_text(trained.graphs[0].id)
     expect(line(page, "amax").get_by_label("graph break")).to_be_visible()
-    expect(line(page, "square").locator(".graph-chip")).to_have_text("2")
+    expect(line(page, "square").locator(".graph-chip")).to_have_text(trained.graphs[1].id)
     line(page, "square").click()
     expect(node(page, "mean")).to_have_attribute("data-mark", "related")
 
@@ -181,12 +181,13 @@ def test_a_recompile_leads_to_its_guard_and_to_a_diff(export):
     def scaled(x, mode):
         return x * 2 if mode == "double" else x / 2
 
-    page = export(report_of(scaled, [torch.ones(2), "double"], [torch.ones(2), "half"]))
+    page = export(report := report_of(scaled, [torch.ones(2), "double"], [torch.ones(2), "half"]))
     page.locator(".finding", has_text="recompile").get_by_title("Show the evidence").click()
     expect(page.get_by_role("tab", name="Guards")).to_have_attribute("aria-selected", "true")
     page.get_by_role("button", name="The guard").click()
     guards = page.get_by_role("listbox", name="Guards")
-    expect(guards.get_by_role("option", selected=True)).to_contain_text("failed → graph 2")
+    failed = f"failed → graph {report.graphs[1].id}"
+    expect(guards.get_by_role("option", selected=True)).to_contain_text(failed)
     page.get_by_label("Filter guards").fill("double")
     expect(guards.locator(".pickable")).to_have_count(1)
 
@@ -291,6 +292,37 @@ def test_a_kernel_that_layers_share_is_shown_at_the_layer_it_was_reached_from(ex
     page.get_by_label("Find a node").fill("")
     page.get_by_role("button", name="List", exact=True).click()
     expect(page.locator(".nodes .row", has_text="exp_9")).to_be_in_viewport()
+
+
+def test_each_recompile_marks_its_own_guard_and_is_compared_with_the_graph_that_failed(export):
+    add = jitlab.jit(lambda x, y, scale: (x + y) * len(scale), backend="eager")
+    x, y = torch.ones(2), torch.ones(2)
+    add(x, y, [1])
+    changes = {
+        "has type list": (torch.enable_grad(), x, y, (1,)),
+        "has length 1": (torch.enable_grad(), x, y, (1, 2)),
+        "different tensors": (torch.enable_grad(), x, x, (1, 2)),
+        "torch function modes": (torch.device("meta"), x, x, (1, 2)),
+        "grad mode is on": (torch.no_grad(), x, x, (1, 2)),
+    }
+    for setting, *arguments in changes.values():
+        with setting:
+            add(*arguments)
+    report = jitlab.report(add)
+    tab = show_tab(export(report), "Guards")
+    compiles = tab.locator(".timeline > li").all()[1:]
+    for item, words in zip(compiles, changes, strict=True):
+        item.get_by_role("button", name="The guard").click()
+        selected = tab.get_by_role("option", selected=True)
+        expect(selected).to_contain_text(re.compile(f"{words}.*failed → graph"))
+
+    compiles[-1].get_by_role("button", name="Diff").click()
+    tab.get_by_role("combobox", name="Version to compare with").select_option(report.graphs[1].id)
+    for item, recompile in zip(compiles[1:3], report.recompiles[1:3], strict=True):
+        item.locator(".head").click()
+        expect(tab.locator("footer")).to_contain_text(
+            f"− graph {recompile.failures[0].graph}, + graph {recompile.graph}"  # noqa: RUF001
+        )
 
 
 def test_a_diff_shows_both_values_of_a_setting(export):

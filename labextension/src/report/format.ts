@@ -1,6 +1,6 @@
 /** Values as people read them. A browser test holds the units to `jitlab/widgets/units.py`. */
 
-import type { Kernel, Location, Node } from "./types";
+import type { Graph, Kernel, Location, Node } from "./types";
 
 function scaled(value: number, step: number, units: string[]): string {
   const index = units.findIndex((_, power) => value < step * 1000 ** power * 999.5);
@@ -25,6 +25,22 @@ export function fileName(file: string, cell: number | null): string {
 
 export function place({ file, cell, line }: Location): string {
   return `${fileName(file, cell)}${cell === null ? ":" : " line "}${line}`;
+}
+
+/** Lines, with each cell or file named once: "In[2] line 3, 4; model.py:10". */
+export function places(locations: Location[]): string {
+  const sorted = locations.toSorted((a, b) => a.line - b.line);
+  return [...Map.groupBy(sorted, ({ file }) => file).values()]
+    .map((own) =>
+      [place(own[0] as Location), ...[...new Set(own.map(({ line }) => line))].slice(1)].join(", "),
+    )
+    .join("; ");
+}
+
+/** The sizes at which a graph's bytes and operations are counted, if it leaves any open. */
+export function exampleSizes({ symbols }: Graph): string {
+  const known = symbols.filter(({ example }) => example !== null);
+  return known.map(({ source, example }) => `${source} = ${example}`).join(", ");
 }
 
 /** As torch prints it: "f32[8, 64]". */

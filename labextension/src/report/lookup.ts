@@ -2,6 +2,8 @@
 
 import type {
   Graph,
+  Guard,
+  GuardFailure,
   Hook,
   Kernel,
   KernelName,
@@ -81,9 +83,22 @@ export function graphById(report: Report, id: string | null): Graph | undefined 
 export const firstGraph = ({ graphs }: Report) =>
   graphs.find(({ kind }) => kind !== "compiled-autograd") ?? graphs[0];
 
-/** Graphs are shown numbered from 1, in the order in which they were compiled. */
-export function graphNumber(report: Report, id: string | null): number {
-  return report.graphs.findIndex((graph) => graph.id === id) + 1;
+/** The guard behind a failure, which may name a part of what is guarded: `x.shape[0]` of `x`. */
+export function guardThatFailed({ guards }: Graph, { cause, source, code }: GuardFailure) {
+  // Only a guard writes a local variable as `L['x']`, and it may join several checks.
+  const checks = (guard: Guard) => guard.code.replace(/\bL\['(\w+)'\]/g, "$1").split(" and ");
+  const sameCheck = code ? guards.find((guard) => checks(guard).includes(code)) : undefined;
+  if (sameCheck) return sameCheck;
+  if (cause === "aliasing") return guards.find(({ kind }) => kind === "NO_TENSOR_ALIASING");
+  if (cause === "state") {
+    const own = guards.filter(({ group }) => group === "torch");
+    return own.find((guard) => code.startsWith(guard.kind) || guard.code.includes(source));
+  }
+  const whole = source.replace(/^(?:len|type)\((.*)\)$/, "$1");
+  const holders = guards.filter(
+    (guard) => guard.source === source || isWithin(whole, guard.source),
+  );
+  return holders.toSorted((a, b) => b.source.length - a.source.length)[0];
 }
 
 /** The graphs that each source line went into, by `lineKey`. */

@@ -1,6 +1,6 @@
 import type { ComponentChildren, FunctionComponent } from "preact";
 import { useErrorBoundary } from "preact/hooks";
-import { graphNumber, kernelsOf } from "../report/lookup";
+import { kernelsOf } from "../report/lookup";
 import { About } from "./About";
 import { Findings } from "./Findings";
 import { Empty, IconButton, Select, stepFocus } from "./parts/controls";
@@ -126,8 +126,7 @@ function TabBar() {
           value={graph.id}
           options={report.graphs.map(({ id, kind, function: name }) => [
             id,
-            `Graph ${graphNumber(report, id)} of ${report.graphs.length} · ${name}` +
-              (kind === "resume" ? ", resumed" : ""),
+            `Graph ${id} · ${name}${kind === "resume" ? ", resumed" : ""}`,
           ])}
           onChange={(id) => (store.graphId.value = id)}
         />

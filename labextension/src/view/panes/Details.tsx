@@ -1,9 +1,17 @@
 import type { ComponentChildren } from "preact";
-import { amount, bytes, count, place, seconds, spelled, tensorType } from "../../report/format";
+import {
+  amount,
+  bytes,
+  count,
+  exampleSizes,
+  place,
+  seconds,
+  spelled,
+  tensorType,
+} from "../../report/format";
 import { kernelsByNode } from "../../report/kernelNodes";
 import {
   graphById,
-  graphNumber,
   graphsByLine,
   kernelsOf,
   kernelTimes,
@@ -89,7 +97,7 @@ function LineDetails({ file, line }: { file: string; line: number }) {
   return (
     <>
       {location.cell === null ? <b>{place(location)}</b> : <Place location={location} />}
-      <Fact name="graph">{graphs.map(({ id }) => graphNumber(report, id)).join(", ")}</Fact>
+      <Fact name="graph">{graphs.map(({ id }) => id).join(", ")}</Fact>
       <Fact name="nodes">{nodes.join(", ")}</Fact>
       {kernels.length > 0 && <span>{count(kernels.length, "kernel")}</span>}
       <Fact name="break">{broke && <Prose text={explained?.message ?? broke.reason} />}</Fact>
@@ -169,7 +177,8 @@ function NodeDetails({ node, at }: { node: Node; at: Selection & { kind: "node" 
 }
 
 function KernelDetails({ kernel }: { kernel: Kernel }) {
-  const time = kernelTimes(useStore().report.value).get(kernel);
+  const report = useStore().report.value;
+  const [time, graph] = [kernelTimes(report).get(kernel), graphById(report, kernel.graph)];
   return (
     <>
       <b>{kernel.name}</b>
@@ -177,6 +186,9 @@ function KernelDetails({ kernel }: { kernel: Kernel }) {
       <Fact name="time">{time !== undefined && seconds(time)}</Fact>
       <Fact name="moves about">{kernel.nbytes !== null && bytes(kernel.nbytes)}</Fact>
       <Fact name="operations">{kernel.flops !== null && amount(kernel.flops)}</Fact>
+      {graph && (kernel.nbytes ?? kernel.flops) !== null && (
+        <Fact name="for">{exampleSizes(graph)}</Fact>
+      )}
       {kernel.locations.slice(0, MOST_LINKS).map((location) => (
         <Place key={lineKey(location)} location={location} />
       ))}

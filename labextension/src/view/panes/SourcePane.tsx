@@ -1,5 +1,5 @@
 import { useLayoutEffect } from "preact/hooks";
-import { graphNumber, graphsByLine, isOperation, linesOf, tracedNodes } from "../../report/lookup";
+import { graphsByLine, isOperation, linesOf, tracedNodes } from "../../report/lookup";
 import type { Graph } from "../../report/types";
 import { LINE_HEIGHT, outdented } from "../parts/Code";
 import { Empty, GraphChip, Select } from "../parts/controls";
@@ -32,6 +32,7 @@ export function SourcePane() {
     .filter(isOperation)
     .flatMap((node) => linesOf(node).reverse())
     .find((key) => listing?.indexes.has(key));
+  const longestId = Math.max(3, ...report.graphs.map(({ id }) => id.length));
   return (
     <Pane
       label="Source"
@@ -74,7 +75,9 @@ export function SourcePane() {
               <>
                 <span class="gutter">
                   <span style={{ width: listing.digits }}>{row.line}</span>
-                  <span class="fate">{row.text.trim() && <Fate line={row.key} />}</span>
+                  <span class="fate" style={{ "--id": longestId }}>
+                    {row.text.trim() && <Fate line={row.key} />}
+                  </span>
                 </span>
                 <span style={outdented(row.text, 0.5)}>{row.coloured()}</span>
               </>
@@ -85,7 +88,7 @@ export function SourcePane() {
       <footer class="legend">
         {graph && (
           <span>
-            <GraphChip number={graphNumber(report, graph.id)} /> in graph
+            <GraphChip id={graph.id} /> in graph
           </span>
         )}
         {report.breaks.length > 0 && (
@@ -108,13 +111,12 @@ function Fate({ line }: { line: string }) {
   const store = useStore();
   const [report, shown] = [store.report.value, store.graph.value];
   const graphs = [...(graphsByLine(report).get(line) ?? [])];
-  const numbers = graphs.map((graph) => graphNumber(report, graph.id));
-  const number = shown && graphs.includes(shown) ? graphNumber(report, shown.id) : numbers[0];
+  const graph = graphs.find((each) => each === shown) ?? graphs[0];
   const [broke, eager] = [breakLines(report).get(line), eagerLines(report).get(line)];
   return (
     <>
-      {number ? (
-        <GraphChip number={number} title={`In graph ${numbers.join(", ")}`} />
+      {graph ? (
+        <GraphChip id={graph.id} title={`In graph ${graphs.map(({ id }) => id).join(", ")}`} />
       ) : (
         eager !== undefined && (
           <span class="eager-chip" title={`Ran eagerly: ${eager}`}>

@@ -1,5 +1,6 @@
 import { type Signal, useSignal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
+import { useStore } from "../store";
 import { Icon, type IconName } from "./Icon";
 import { Prose } from "./Prose";
 
@@ -132,15 +133,33 @@ export function Empty(props: { title: string; text: string; children?: Component
   );
 }
 
+const TELLING_END = 14;
 const HUES = [255, 155, 305, 65, 200, 350, 115, 25];
 
 /** The style that gives a `.hued` element the colour for a number. */
 export const hue = (index: number) => ({ "--hue": HUES[index % HUES.length] as number });
 
-export function GraphChip({ number, title }: { number: number; title?: string }) {
+/** A graph goes by torch's compile id, here as in findings, in `--graph` and in torch's own logs. */
+export function GraphChip({ id, title }: { id: string | null; title?: string }) {
+  const index = useStore().report.value.graphs.findIndex((graph) => graph.id === id);
+  if (index < 0) return null;
   return (
-    <span class="graph-chip hued" style={hue(number - 1)} title={title ?? `Graph ${number}`}>
-      {number}
+    <span class="graph-chip hued" style={hue(index)} title={title ?? `Graph ${id}`}>
+      {id}
+    </span>
+  );
+}
+
+/** A name that loses its middle where it does not fit, since its end tells it from its neighbours. */
+export function Name({ text }: { text: string }) {
+  const indexed = text.search(/\w+\[\d+\]/);
+  const cut = indexed < 0 ? Math.max(0, text.length - TELLING_END) : indexed;
+  return (
+    <span class="name mono" title={text}>
+      <span>{text.slice(0, cut)}</span>
+      <span class="tail">
+        <bdi>{text.slice(cut)}</bdi>
+      </span>
     </span>
   );
 }

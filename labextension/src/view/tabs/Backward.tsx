@@ -1,11 +1,20 @@
-import { bytes, count, opName, shortPath, sum, tensorType } from "../../report/format";
+import {
+  bytes,
+  count,
+  exampleSizes,
+  opName,
+  place,
+  shortPath,
+  sum,
+  tensorType,
+} from "../../report/format";
 import { isLibraryGraph } from "../../report/homes";
 import { makerOf, nodesOf } from "../../report/lookup";
 import type { Graph, Saved } from "../../report/types";
 import { GraphPane } from "../graph/GraphPane";
 import { Details } from "../panes/Details";
 import { SourcePane } from "../panes/SourcePane";
-import { Bar, Empty } from "../parts/controls";
+import { Bar, Empty, Name } from "../parts/controls";
 import { Pane, Panes } from "../parts/Panes";
 import { Prose } from "../parts/Prose";
 import { Rows } from "../parts/Rows";
@@ -82,7 +91,7 @@ function SavedTensors({ graph }: { graph: Graph }) {
     const module = each.is_input ? "" : shortPath(makerOf(graph, each)?.module ?? "");
     // All of a library's model is at the one line that calls it.
     const line = module && isLibraryGraph(graph) ? null : each.location;
-    return [line && `line ${line.line}`, module].filter(Boolean).join(", ");
+    return [line && place(line), module].filter(Boolean).join(", ");
   };
   return (
     <Pane
@@ -118,6 +127,12 @@ function SavedTensors({ graph }: { graph: Graph }) {
           </>
         )}
       </dl>
+      {exampleSizes(graph) && (
+        <p class="notice">
+          The bytes are for the call that it was compiled in, where{" "}
+          <code>{exampleSizes(graph)}</code>.
+        </p>
+      )}
       <Rows
         label="Saved tensors"
         class="saved"
@@ -129,9 +144,7 @@ function SavedTensors({ graph }: { graph: Graph }) {
         }
         row={(each) => (
           <>
-            <span class="mono" title={each.label}>
-              {each.label || nodeOf(each)?.label || each.name}
-            </span>
+            <Name text={each.label || nodeOf(each)?.label || each.name} />
             {each.is_input ? (
               <span
                 class="muted numeric"
@@ -145,6 +158,7 @@ function SavedTensors({ graph }: { graph: Graph }) {
             <small>
               <span class="mono">{tensorType(each)}</span> {where(each)}
               {each.view_of && `, a view of ${each.view_of}`}
+              {each.saved_shape && `, saved as [${each.saved_shape.join(", ")}]`}
             </small>
             <small title={need(graph, each)}>{need(graph, each)}</small>
           </>

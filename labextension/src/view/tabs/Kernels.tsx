@@ -1,11 +1,11 @@
-import { amount, bytes, seconds, shortPath, sum } from "../../report/format";
+import { amount, bytes, exampleSizes, places, seconds, shortPath, sum } from "../../report/format";
 import { isLibraryGraph } from "../../report/homes";
-import { graphById, graphNumber, kernelsOf, kernelTimes, nodesOf } from "../../report/lookup";
-import type { Graph, Kernel, Location, Report } from "../../report/types";
+import { graphById, kernelsOf, kernelTimes, nodesOf } from "../../report/lookup";
+import type { Graph, Kernel, Report } from "../../report/types";
 import { KernelBadges, KernelCode, languageName } from "../panes/KernelCode";
 import { useShownKernel } from "../panes/KernelPane";
 import { SourcePane } from "../panes/SourcePane";
-import { Bar, Empty, GraphChip } from "../parts/controls";
+import { Bar, Empty, GraphChip, Name } from "../parts/controls";
 import { Pane, Panes } from "../parts/Panes";
 import { type Column, Table } from "../parts/Table";
 import { useStore } from "../store";
@@ -17,8 +17,15 @@ export function Kernels() {
   const kernels = kernelsOf(report);
   const shown = useShownKernel(kernels);
   if (!shown) return graph ? <Empty title="No kernels" text={whyNoKernels(graph)} /> : <NoGraph />;
+  const owner = graphById(report, shown.graph);
   return (
     <>
+      {owner && exampleSizes(owner) && (
+        <p class="notice">
+          Graph {owner.id} takes other sizes too. Its bytes and FLOPs are for the call that it was
+          compiled in, where <code>{exampleSizes(owner)}</code>.
+        </p>
+      )}
       <div class="upper" style={{ "--rows": kernels.length }}>
         <Table
           label="Kernels"
@@ -46,19 +53,14 @@ function whyNoKernels(graph: Graph): string {
   );
 }
 
-function lineNumbers(locations: Location[]): string {
-  const lines = [...new Set(locations.map(({ line }) => line))].sort((a, b) => a - b);
-  return lines.length ? `${lines.length > 1 ? "lines" : "line"} ${lines.join(", ")}` : "";
-}
-
 /** Its lines. In a library's model all kernels share the line of the call, so there its module. */
 export function sourceOf(report: Report, kernel: Kernel): string {
   const graph = graphById(report, kernel.graph);
   const dynamo = graph?.stages.dynamo;
-  if (!dynamo || !isLibraryGraph(graph)) return lineNumbers(kernel.locations);
+  if (!dynamo || !isLibraryGraph(graph)) return places(kernel.locations);
   const modules = kernel.origins.flatMap((name) => nodesOf(dynamo).get(name)?.module || []);
   const last = shortPath(modules.at(-1) ?? "");
-  return last ? last + (new Set(modules).size > 1 ? ", …" : "") : lineNumbers(kernel.locations);
+  return last ? last + (new Set(modules).size > 1 ? ", …" : "") : places(kernel.locations);
 }
 
 function columnsFor(report: Report): Column<Kernel>[] {
@@ -69,26 +71,24 @@ function columnsFor(report: Report): Column<Kernel>[] {
   const columns: (Column<Kernel> | false)[] = [
     {
       name: "Kernel",
-      width: "minmax(0, 3fr)",
+      width: "minmax(0, 2.4fr)",
       value: (kernel) => kernel.name,
       cell: (kernel) => (
         <>
           <KernelBadges kernel={kernel} />
-          <span class="mono" title={kernel.name}>
-            {kernel.name}
-          </span>
+          <Name text={kernel.name} />
         </>
       ),
     },
     report.graphs.length > 1 && {
       name: "Graph",
-      width: "52px",
-      value: (kernel) => graphNumber(report, kernel.graph),
-      cell: (kernel) => <GraphChip number={graphNumber(report, kernel.graph)} />,
+      width: "60px",
+      value: (kernel) => report.graphs.findIndex(({ id }) => id === kernel.graph),
+      cell: (kernel) => <GraphChip id={kernel.graph} />,
     },
     { name: "Phase", width: "68px", value: (kernel) => kernel.phase },
     { name: "Kind", width: "76px", value: languageName },
-    { name: "From", width: "minmax(60px, 1.3fr)", value: (kernel) => sourceOf(report, kernel) },
+    { name: "From", width: "minmax(60px, 1.6fr)", value: (kernel) => sourceOf(report, kernel) },
     kernels.some((kernel) => kernel.nbytes !== null) && {
       name: "≈ Bytes",
       width: "64px",

@@ -1,5 +1,4 @@
 import { seconds, sum } from "../../report/format";
-import { graphNumber } from "../../report/lookup";
 import type { MeasureRequest } from "../../report/output";
 import { GraphChip, hue } from "../parts/controls";
 import { Prose } from "../parts/Prose";
@@ -112,7 +111,7 @@ function CompileTimes() {
       <div class="compile-times">
         {graphs.map((graph) => (
           <div key={graph.id}>
-            <GraphChip number={graphNumber(report, graph.id)} />
+            <GraphChip id={graph.id} />
             <span class="mono">{graph.function}</span>
             <span class="stack" style={{ width: `${(graph.compile_s / longest) * 100}%` }}>
               {Object.entries(graph.phases).map(([phase, time]) => (

@@ -1,6 +1,6 @@
 import { diffWordsWithSpace } from "diff";
 import { useMemo } from "preact/hooks";
-import { graphById, graphNumber, shownName, stagesOf } from "../../../report/lookup";
+import { shownName, stagesOf } from "../../../report/lookup";
 import type { Graph } from "../../../report/types";
 import { LINE_HEIGHT } from "../../parts/Code";
 import { Empty, Select } from "../../parts/controls";
@@ -26,12 +26,13 @@ function changedWords(line: string, other: string) {
 export function Difference({ graph }: { graph: Graph }) {
   const store = useStore();
   const report = store.report.value;
-  const chosenBase = store.setting<string | null>("diff.base", null);
+  const chosenBase = store.setting<string | null>(`diff.base.${graph.id}`, null);
   const chosenPart = store.setting("diff.part", GUARDS);
   const versions = report.graphs.filter((each) => each.frame === graph.frame);
   const others = versions.filter((each) => each !== graph);
+  const nearest = report.recompiles.find((each) => each.graph === graph.id)?.failures[0]?.graph;
   const base =
-    others.find((each) => each === graphById(report, chosenBase.value)) ??
+    others.find(({ id }) => id === (chosenBase.value ?? nearest)) ??
     versions[versions.indexOf(graph) - 1] ??
     others[0];
   const part = stagesOf(graph).has(chosenPart.value) ? chosenPart.value : GUARDS;
@@ -56,7 +57,7 @@ export function Difference({ graph }: { graph: Graph }) {
     <>
       {cause && (
         <p class="notice">
-          Graph {graphNumber(report, older.id)} did not fit the call: <Prose text={cause.text} />.
+          Graph {older.id} did not fit the call: <Prose text={cause.text} />.
         </p>
       )}
       {lines.length ? (
@@ -96,11 +97,11 @@ export function Difference({ graph }: { graph: Graph }) {
         <Select
           label="Version to compare with"
           value={base.id}
-          options={others.map(({ id }) => [id, `Against graph ${graphNumber(report, id)}`])}
+          options={others.map(({ id }) => [id, `Against graph ${id}`])}
           onChange={(value) => (chosenBase.value = value)}
         />
         <small class="tools">
-          − graph {graphNumber(report, older.id)}, + graph {graphNumber(report, newer.id)}
+          − graph {older.id}, + graph {newer.id}
         </small>
       </footer>
     </>

@@ -1,6 +1,6 @@
 import { useLayoutEffect, useMemo } from "preact/hooks";
 import { count, seconds } from "../../../report/format";
-import { graphNumber } from "../../../report/lookup";
+import { guardThatFailed } from "../../../report/lookup";
 import { matcher } from "../../../report/search";
 import type { Graph, Guard } from "../../../report/types";
 import { Empty, Search } from "../../parts/controls";
@@ -11,7 +11,6 @@ import { Prose } from "../../parts/Prose";
 import { Rows } from "../../parts/Rows";
 import { Table } from "../../parts/Table";
 import { useStore } from "../../store";
-import { guardThatFailed } from "./Timeline";
 
 type Group = Guard["group"];
 type Row = Guard | { heading: Group; size: number; closed: boolean };
@@ -66,10 +65,10 @@ export function GuardList({ graph }: { graph: Graph }) {
   }, [graph, query.value, closed.value]);
 
   // For each guard that failed, the first graph that had to be compiled because of it.
-  const failed = new Map<Guard | undefined, number>();
+  const failed = new Map<Guard | undefined, string>();
   for (const recompile of report.recompiles.toReversed()) {
     for (const failure of recompile.failures.filter((each) => each.graph === graph.id)) {
-      failed.set(guardThatFailed(graph, failure), graphNumber(report, recompile.graph));
+      failed.set(guardThatFailed(graph, failure), recompile.graph);
     }
   }
 

@@ -1,6 +1,6 @@
 import { batch } from "@preact/signals";
 import { count, seconds } from "../../../report/format";
-import { graphById, graphNumber, isWithin } from "../../../report/lookup";
+import { graphById, guardThatFailed } from "../../../report/lookup";
 import type { Graph, GuardFailure, LimitHit } from "../../../report/types";
 import { GraphChip } from "../../parts/controls";
 import { Icon } from "../../parts/Icon";
@@ -41,15 +41,14 @@ function Compile({ graph }: { graph: Graph }) {
   const compare = () =>
     batch(() => {
       store.graphId.value = graph.id;
-      store.setting<string | null>("diff.base", null).value = failure?.graph ?? null;
+      store.setting<string | null>(`diff.base.${graph.id}`, null).value = null;
       store.setting("guards.view", "guards").value = "diff";
     });
   return (
     <li aria-current={graph === store.graph.value}>
-      <GraphChip number={graphNumber(report, graph.id)} />
       <button type="button" class="head" onClick={() => (store.graphId.value = graph.id)}>
+        <GraphChip id={graph.id} />
         <b class="mono">{graph.function}</b>
-        <small title="torch's compile id">{graph.id}</small>
         <small class="numeric">{graph.compile_s > 0 && seconds(graph.compile_s)}</small>
       </button>
       {graph.failed && (
@@ -84,8 +83,8 @@ function Limit({ limit }: { limit: LimitHit }) {
   const [failure] = limit.failures;
   return (
     <li class="error">
-      <Icon name="error" label="error" />
       <span class="head">
+        <Icon name="error" label="error" />
         <b class="mono">{limit.function}</b>
       </span>
       <p>
@@ -115,14 +114,4 @@ function FailedGuard({ failure }: { failure: GuardFailure }) {
       The guard
     </button>
   );
-}
-
-/** A failure may name a part of what is guarded: `x.shape[0]` of `x`, `len(items)` of `items`. */
-export function guardThatFailed({ guards }: Graph, { source, code }: GuardFailure) {
-  const whole = source.replace(/^len\((.*)\)$/, "$1");
-  const holders = guards.filter(
-    (guard) => guard.source === source || isWithin(whole, guard.source),
-  );
-  const sameCheck = code ? guards.find((guard) => guard.code === code) : undefined;
-  return sameCheck ?? holders.toSorted((a, b) => b.source.length - a.source.length)[0];
 }

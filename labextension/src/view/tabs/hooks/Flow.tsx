@@ -1,6 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { count, shortPath } from "../../../report/format";
-import { dotted, graphNumber, hookKey, modulesOf } from "../../../report/lookup";
+import { dotted, hookKey, modulesOf } from "../../../report/lookup";
 import type { Hook, Pass } from "../../../report/types";
 import { GraphChip } from "../../parts/controls";
 import { Icon } from "../../parts/Icon";
@@ -139,10 +139,10 @@ const short = (path: string) => (path.length > LONGEST_PATH ? `…${shortPath(do
 
 function Work({ row: { modules, graph }, pass }: { row: Row; pass: Pass }) {
   const report = useStore().report.value;
-  const [first, number] = [modules[0], graphNumber(report, graph)];
+  const [first] = modules;
   return (
     <span class="work" title={modules.join("\n")}>
-      {number > 0 && <GraphChip number={number} />}
+      <GraphChip id={graph} />
       {!first ? (
         `the graph's ${pass.phase}`
       ) : modules.length > 1 ? (
@@ -164,7 +164,6 @@ function HookCard({ hook, run }: { hook: Hook; run?: Row }) {
   const store = useStore();
   const report = store.report.value;
   const lane = run?.lane ?? laneOf(hook);
-  const number = graphNumber(report, (run ?? hook).graph);
   const global = run?.modules[0] ? `${run.modules[0]}, as on all modules` : "all modules";
   const where = `${hook.removed ? "removed, " : ""}${hook.kind} on ${hook.owner === "*" ? global : hook.owner}`;
   return (
@@ -178,7 +177,7 @@ function HookCard({ hook, run }: { hook: Hook; run?: Row }) {
       {lane === "skipped" ? (
         <Icon name="warning" label="skipped" />
       ) : (
-        number > 0 && lane !== "eager" && <GraphChip number={number} />
+        lane !== "eager" && <GraphChip id={(run ?? hook).graph} />
       )}
       <span>
         <b class="mono">{hook.name}</b>

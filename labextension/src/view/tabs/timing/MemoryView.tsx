@@ -1,10 +1,10 @@
 /** A profile's memory: the chart, and what is alive at the point picked on it. */
 
-import { bytes, count, place } from "../../../report/format";
-import { graphById, lineKey, nodesOf } from "../../../report/lookup";
+import { bytes, count, place, shortPath } from "../../../report/format";
+import { dotted, graphById, lineKey, nodesOf } from "../../../report/lookup";
 import type { Held, MemoryChart, Report } from "../../../report/types";
 import { SourcePane } from "../../panes/SourcePane";
-import { Bar, Segmented } from "../../parts/controls";
+import { Bar, Name, Segmented } from "../../parts/controls";
 import { Pane, Panes } from "../../parts/Panes";
 import { Prose } from "../../parts/Prose";
 import { Rows } from "../../parts/Rows";
@@ -29,38 +29,43 @@ export function MemoryView({ profile, figure }: MemoryChart) {
   const alive = trace.held.filter(({ start, end }) => start <= index && index < end);
   return (
     <section class="memory" aria-label="Memory">
-      <Chart
-        json={figure}
-        cursor={{ x: point.position, y: point.nbytes }}
-        onPick={(curve, at) => (picked.value = { side: SIDES[curve] ?? side, index: at })}
-      />
-      <div class="picker">
-        <Segmented<Side>
-          label="Side"
-          value={side}
-          options={[
-            ["compiled", "Compiled"],
-            ["eager", "Eager"],
-          ]}
-          onChange={(other) => (picked.value = { side: other })}
-        />
-        <input
-          type="range"
-          aria-label="Point in the call"
-          max={trace.points.length - 1}
-          value={index}
-          onInput={(event) => (picked.value = { side, index: event.currentTarget.valueAsNumber })}
-        />
-        <button
-          type="button"
-          class="button"
-          disabled={index === trace.peak}
-          onClick={() => (picked.value = { side })}
-        >
-          Peak
-        </button>
-      </div>
-      <Panes name="memory-panes" shares={[0.6, 0.4]}>
+      <Panes name="memory-panes" shares={[0.5, 0.5]}>
+        <div class="pane">
+          <Chart
+            json={figure}
+            cursor={{ x: point.position, y: point.nbytes }}
+            onPick={(curve, at) => (picked.value = { side: SIDES[curve] ?? side, index: at })}
+          />
+          <div class="picker">
+            <Segmented<Side>
+              label="Side"
+              value={side}
+              options={[
+                ["compiled", "Compiled"],
+                ["eager", "Eager"],
+              ]}
+              onChange={(other) => (picked.value = { side: other })}
+            />
+            <input
+              type="range"
+              aria-label="Point in the call"
+              max={trace.points.length - 1}
+              value={index}
+              onInput={(event) =>
+                (picked.value = { side, index: event.currentTarget.valueAsNumber })
+              }
+            />
+            <button
+              type="button"
+              class="button"
+              disabled={index === trace.peak}
+              onClick={() => (picked.value = { side })}
+            >
+              Peak
+            </button>
+          </div>
+          <SourcePane />
+        </div>
         <Pane
           label="Alive"
           heading={
@@ -75,7 +80,6 @@ export function MemoryView({ profile, figure }: MemoryChart) {
         >
           <Alive items={alive} />
         </Pane>
-        <SourcePane />
       </Panes>
     </section>
   );
@@ -113,12 +117,12 @@ function Alive({ items }: { items: Held[] }) {
         const line = lineOf(held);
         return (
           <>
-            <span title={`${held.label} ${held.module}`}>
-              <span class="mono">{held.label}</span> <small>{held.module}</small>
-            </span>
+            <Name text={held.label} />
             <Bar share={held.nbytes / (items[0]?.nbytes || 1)}>{bytes(held.nbytes)}</Bar>
             <small title={held.why}>
-              {line && `${place(line)} · `}
+              {[shortPath(dotted(held.module)), line && place(line)].map(
+                (part) => part && `${part} · `,
+              )}
               <Prose text={held.why} />
               {held.view_nbytes !== null && `, through a view of ${bytes(held.view_nbytes)}`}
             </small>
