@@ -118,7 +118,7 @@ def _against_baseline(report: Report, arguments: argparse.Namespace) -> tuple[li
 
 def _diff(arguments: argparse.Namespace) -> int:
     found = diff(arguments.a, arguments.b, trust=arguments.trust)
-    _print(diff_view.text(found, patches=arguments.patch))
+    _print(diff_view.sheet_of(found, patches=arguments.patch).text())
     return 0
 
 

@@ -47,7 +47,7 @@ class KernelMagics(Magics):
         with Progress() as progress:
             preview = jitlab.triton_preview(target, **options, progress=progress.show)
         has_inspector = bool(preview) and hasattr(self.shell, "kernel")
-        display(summary.mimebundle(preview, with_code=not has_inspector), raw=True)
+        display(summary.sheet_of(preview, with_code=not has_inspector).mimebundle(), raw=True)
         if has_inspector:
             first = Evidence("kernels", preview[0].graph, preview[0].name)
             forms = inspector.mimebundle(jitlab.report(target), first)

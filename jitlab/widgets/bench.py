@@ -10,14 +10,6 @@ from jitlab.widgets.units import count, nbytes, roughly, seconds
 _TONES: dict[str, Tone] = {"faster": "good", "no-difference": "info"}
 
 
-def text(bench: Bench) -> str:
-    return sheet_of(bench).text()
-
-
-def mimebundle(bench: Bench) -> dict[str, str]:
-    return sheet_of(bench).mimebundle()
-
-
 def sheet_of(bench: Bench) -> Sheet:
     if not bench.timings:
         headline = f"`{bench.target}` was not timed: {bench.baseline.error}"

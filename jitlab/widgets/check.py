@@ -13,14 +13,6 @@ _SHOWN, _LISTED = 5, 200
 _NOUNS = {"mutation": "mutated tensor", "state": "Python value"}
 
 
-def text(check: Check) -> str:
-    return sheet_of(check).text()
-
-
-def mimebundle(check: Check) -> dict[str, str]:
-    return sheet_of(check).mimebundle()
-
-
 def _headline(check: Check) -> str:
     name, other = program_of(check, check.backend, check.private), reference_of(check)
     if not check.calls:

@@ -1,20 +1,22 @@
-"""How the difference between two reports shows itself."""
+"""The wording of the difference between two reports."""
 
 from collections import Counter
-from collections.abc import Iterator
-
-from markupsafe import Markup
 
 from jitlab.core.report.diff import Change, Diff, Figure
-from jitlab.widgets.markup import details, panel, printable, prose, table, tag
+from jitlab.widgets.markup import panel, printable, prose
+from jitlab.widgets.measured import Block, Patch, Remark, Sheet, Tone
 from jitlab.widgets.units import count, nbytes, seconds
 
 ROWS = 40
 """The most changes shown in one section. The `Diff` holds them all."""
 PATCH_LINES = 200
 
-_SIGNS = {"added": "+", "removed": "-", "changed": "~"}
-_COLOURS = {"+": "good", "-": "error", "~": "warning", "@": "muted", "=": "info"}
+_OPEN_ROWS = 6
+_SIGNS: dict[str, tuple[str, Tone]] = {
+    "added": ("+", "good"),
+    "removed": ("-", "error"),
+    "changed": ("~", "warning"),
+}
 _HEADINGS = {"saved": "Saved for backward"}
 _NOUNS = {"saved": "saved tensor", "config": "setting"}
 
@@ -44,82 +46,42 @@ def _arrow(change: Change) -> str:
     return f"{change.before or 'unset'} → {change.after or 'unset'}"
 
 
-def _state(change: Change) -> str:
-    return " → ".join(filter(None, (change.before, change.after)))
-
-
-def _heading(name: str) -> str:
-    return _HEADINGS.get(name, name.capitalize())
-
-
-def _times(figure: Figure) -> tuple[str, str, str]:
-    before, after = ("none" if s is None else seconds(s) for s in (figure.before, figure.after))
-    ratio = f"{figure.after / figure.before:.2f}x" if figure.before and figure.after else ""
-    return before, after, ratio
-
-
-def text(diff: Diff, patches: bool = False) -> str:
-    lines = [_sentence(diff), *diff.notes]
-    for name, changes in diff.changes.items():
-        lines.append(_heading(name))
-        for change in changes if patches else changes[:ROWS]:
-            place = f" at {change.location}" if change.location else ""
-            state = f": {_state(change)}" if _state(change) else ""
-            lines.append(f"  {_SIGNS[change.kind]} {change.subject}{place}{state}")
-            if patches:
-                lines += [f"      {line}" for line in change.patch.splitlines()]
-        if len(changes) > ROWS and not patches:
-            lines.append(f"  and {len(changes) - ROWS:,} more")
-    if diff.timings:
-        lines.append("Timings")
-        for figure in diff.timings:
-            before, after, ratio = _times(figure)
-            lines.append(f"  {figure.name}: {before} → {after}" + (ratio and f" ({ratio})"))
-    return printable("\n".join(lines))
-
-
-def _sentence(diff: Diff) -> str:
+def sheet_of(diff: Diff, patches: bool = False) -> Sheet:
+    """With `patches`, it has every change with its code, and nothing is folded away."""
     line = headline(diff)
-    return f"{line[0].upper()}{line[1:]}."
-
-
-def mimebundle(diff: Diff) -> dict[str, str]:
-    return {"text/plain": text(diff), "text/html": panel(*_sections(diff))}
-
-
-def _sections(diff: Diff) -> Iterator[Markup]:
-    yield tag("p", tag("b", prose(_sentence(diff))))
-    yield from (tag("p", prose(note), kind="muted") for note in diff.notes)
+    sheet = Sheet("Diff", f"{line[0].upper()}{line[1:]}.", "")
+    sheet.add_small_print([], diff.notes)
     for name, changes in diff.changes.items():
-        items = list(map(_item, changes[:ROWS]))
-        if len(changes) > ROWS:
-            items.append(tag("li", f"and {len(changes) - ROWS:,} more", kind="muted"))
-        heading = f"{_heading(name)} ({len(changes):,})"
-        if len(changes) <= 6:
-            yield tag("p", tag("b", heading)) + tag("ul", *items)
-        else:
-            yield details(tag("b", heading), tag("ul", *items))
+        shown = changes if patches else changes[:ROWS]
+        items: list[Block] = [_item(change, patches) for change in shown]
+        if len(changes) > len(shown):
+            items.append(Remark(f"and {len(changes) - len(shown):,} more", "muted"))
+        label, is_long = _HEADINGS.get(name, name.capitalize()), len(changes) > _OPEN_ROWS
+        sheet.blocks.append(
+            Remark(f"({len(changes):,})", label=label, details=items, is_folded=is_long)
+        )
     if diff.timings:
-        rows = [(prose(figure.name), *_times(figure)) for figure in diff.timings]
-        yield details(tag("b", "Timings"), table(("", "Before", "After", "Ratio"), rows))
+        times: list[Block] = [Remark(_times(figure)) for figure in diff.timings]
+        sheet.blocks.append(Remark("", label="Timings", details=times, is_folded=True))
+    return sheet
 
 
-def _item(change: Change) -> Markup:
-    sign = _SIGNS[change.kind]
-    parts = [
-        tag("b", f"{change.kind.capitalize()} ", kind=_COLOURS[sign]),
-        prose(change.subject),
-        tag("span", f" {change.location or ''} ", kind="muted"),
-        prose(_state(change)),
-    ]
+def _item(change: Change, is_whole: bool) -> Remark:
+    sign, tone = _SIGNS[change.kind]
+    place = f" at {change.location}" if change.location else ""
+    state = " → ".join(filter(None, (change.before, change.after)))
+    item = Remark(f"{change.subject}{place}{state and ': '}{state}", tone, label=sign)
     if lines := change.patch.splitlines():
-        shown = [
-            tag("span", line, "\n", kind=_COLOURS.get(line[:1], "")) for line in lines[:PATCH_LINES]
-        ]
-        if len(lines) > PATCH_LINES:
-            shown.append(tag("span", f"and {len(lines) - PATCH_LINES:,} more lines", kind="muted"))
-        parts.append(details("Code", tag("pre", *shown)))
-    return tag("li", *parts)
+        if len(lines) > PATCH_LINES and not is_whole:
+            lines[PATCH_LINES:] = [f"@@ and {len(lines) - PATCH_LINES:,} more lines"]
+        item.details.append(Patch("\n".join(lines), "" if is_whole else "Code"))
+    return item
+
+
+def _times(figure: Figure) -> str:
+    before, after = ("none" if s is None else seconds(s) for s in (figure.before, figure.after))
+    ratio = f" ({figure.after / figure.before:.2f}x)" if figure.before and figure.after else ""
+    return f"{figure.name}: {before} → {after}{ratio}"
 
 
 def edit_line(diff: Diff, earlier_cell: int) -> dict[str, str]:

@@ -1,22 +1,17 @@
 """A list of findings, as text and as HTML. A cause's consequences are folded under it."""
 
 import contextlib
-import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from markupsafe import Markup
+from msgspec.structs import replace
 
 from jitlab.core.report import Finding, Location
 from jitlab.core.report.base import original_file
 from jitlab.core.report.report import families
-from jitlab.widgets.markup import printable, prose, tag
+from jitlab.widgets.measured import Block, Remark, html_of, text_of
 from jitlab.widgets.units import count
-
-
-def _is_elsewhere(finding: Finding) -> bool:
-    return bool(finding.culprit_source) and finding.culprit != finding.location
-
 
 Place = Callable[[Location], str]
 
@@ -32,43 +27,30 @@ def openable(location: Location) -> str:
 
 
 def findings_text(findings: Iterable[Finding], place: Place = str) -> str:
-    lines = []
-    for cause, *consequences in families(findings):
-        details = []
-        if cause.culprit and _is_elsewhere(cause):
-            details += [f"At {place(cause.culprit)}: {cause.culprit_source}"]
-        details += [f"Cost: {cause.cost.text}."] if cause.cost else []
-        details += [f"Fix: {cause.fix}"] if cause.fix else []
-        details += [f"So: {_line(each, place)}" for each in consequences]
-        lines += [_line(cause, place), *(textwrap.indent(detail, "    ") for detail in details)]
-    return printable("\n".join(lines))
-
-
-def _line(finding: Finding, place: Place) -> str:
-    at = f" {place(finding.location)}:" if finding.location else ""
-    return f"{finding.severity} [{finding.code}]{at} {finding.message}"
+    return text_of(_remark(place, *family) for family in families(findings))
 
 
 def findings_html(findings: Iterable[Finding]) -> Markup:
-    return tag("ul", *(_item(*family) for family in families(findings)))
+    return html_of(_remark(str, *family) for family in families(findings))
 
 
-def _item(finding: Finding, *consequences: Finding) -> Markup:
-    place = f" {finding.location}" if finding.location else ""
-    parts = [
-        tag("b", finding.severity.capitalize(), kind=finding.severity),
-        tag("span", f" [{finding.code}]{place} ", kind="muted"),
-        prose(finding.message),
-    ]
-    if _is_elsewhere(finding):
-        parts.append(
-            tag("div", tag("b", f"At {finding.culprit}: "), tag("code", finding.culprit_source))
-        )
-    if finding.cost:
-        parts.append(tag("div", tag("b", "Cost: "), f"{finding.cost.text}."))
-    if finding.fix:
-        parts.append(tag("div", tag("b", "Fix: "), prose(finding.fix)))
+def _remark(place: Place, cause: Finding, *consequences: Finding) -> Remark:
+    details: list[Block] = []
+    if cause.culprit and cause.culprit_source and cause.culprit != cause.location:
+        details.append(Remark(f"`{cause.culprit_source}`", label=f"At {place(cause.culprit)}:"))
+    if cause.cost:
+        details.append(Remark(f"{cause.cost.text}.", label="Cost:"))
+    if cause.fix:
+        details.append(Remark(cause.fix, label="Fix:"))
     if consequences:
-        heading = tag("summary", count(len(consequences), "consequence"))
-        parts.append(tag("details", heading, tag("ul", *map(_item, consequences))))
-    return tag("li", *parts)
+        following: list[Block] = [_heading(each, place) for each in consequences]
+        label = f"{count(len(consequences), 'consequence')}:"
+        details.append(Remark("", label=label, details=following, is_folded=True))
+    return replace(_heading(cause, place), details=details)
+
+
+def _heading(finding: Finding, place: Place) -> Remark:
+    at = f" {place(finding.location)}:" if finding.location else ""
+    return Remark(
+        f"[{finding.code}]{at} {finding.message}", finding.severity, label=finding.severity
+    )

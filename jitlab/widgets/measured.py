@@ -1,4 +1,4 @@
-"""The `Sheet`: a measurement in words and columns, which every view draws as it is."""
+"""The `Sheet`: a result in words and columns, which every view draws as it is."""
 
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from jitlab.widgets.markup import aligned, details, panel, printable, prose, tab
 Tone = Literal["", "muted", "good", "info", "warning", "error"]
 
 
-_CHANGES = {"+": "good", "-": "error"}
+_CHANGES = {"+": "good", "-": "error", "@": "muted"}
 
 
 class KernelName(Data):
@@ -35,6 +35,12 @@ class Remark(Data, tag=True):
     tone: Tone = ""
     fix: str = ""
     location: Location | None = None
+    label: str = ""
+    """Words that lead the text. They alone then have the tone."""
+    details: list["Remark | Table | Patch"] = []
+    """What stands indented beneath it."""
+    is_folded: bool = False
+    """Its details are folded away, in the forms that can do that."""
 
     def sentence(self) -> str:
         """The text, with the location unless it names that already."""
@@ -46,6 +52,8 @@ class Patch(Data, tag=True):
     """A unified diff, or other code to be copied."""
 
     text: str
+    folded: str = ""
+    """A title under which it is folded away. The text form leaves such code out."""
 
 
 class Table(Data, tag=True):
@@ -63,6 +71,7 @@ class Table(Data, tag=True):
         return [[cell.text for cell in row] for row in (*self.rows, *self.totals)]
 
 
+Block = Remark | Table | Patch
 Row = Mapping[str, str | Cell]
 """The cells of a row, by the heading of their column."""
 
@@ -75,10 +84,13 @@ class MemoryChart(Data):
 
 
 class Sheet(Data):
-    of: Literal["Benchmark", "Profile", "Check", "Repair", "Tuning", "Reduction"]
+    of: Literal[
+        "Benchmark", "Profile", "Check", "Repair", "Tuning", "Reduction", "Diff", "Why", "Preview",
+        "Edit",
+    ]  # fmt: skip
     headline: str
     tone: Tone
-    blocks: list[Remark | Table | Patch] = []
+    blocks: list[Block] = []
     charts: list[str] = []
     """Plotly figures as JSON, for the inspector."""
     memory: MemoryChart | None = None
@@ -120,18 +132,12 @@ class Sheet(Data):
         self.blocks += [Remark(note, "muted") for note in notes]
 
     def text(self) -> str:
-        lines = []
-        for block in self.blocks:
-            if isinstance(block, Remark):
-                lines += [block.sentence(), *([f"  Fix: {block.fix}"] if block.fix else [])]
-            elif isinstance(block, Patch):
-                lines += block.text.splitlines()
-            elif not block.folded:
-                lines += aligned([block.header, *block.texts()])
-        return printable("\n".join([self.headline, *(textwrap.indent(x, "  ") for x in lines)]))
+        return "\n".join(
+            filter(None, [printable(self.headline), textwrap.indent(text_of(self.blocks), "  ")])
+        )
 
     def html(self) -> list[Markup]:
-        return [tag("p", tag("b", prose(self.headline), kind=self.tone)), *map(_html, self.blocks)]
+        return [tag("p", tag("b", prose(self.headline), kind=self.tone)), html_of(self.blocks)]
 
     def mimebundle(self, appendix: str = "") -> dict[str, str]:
         return {"text/plain": self.text(), "text/html": panel(*self.html(), appendix)}
@@ -142,14 +148,50 @@ def number(value: float | None, form: Callable[[float], str]) -> Cell:
     return Cell() if value is None else Cell(form(value), value)
 
 
-def _html(block: Remark | Table | Patch) -> Markup:
+def text_of(blocks: Iterable[Block]) -> str:
+    return printable("\n".join(line for block in blocks for line in _lines(block)))
+
+
+def html_of(blocks: Iterable[Block]) -> Markup:
+    return Markup().join(map(_html, blocks))
+
+
+def _lines(block: Block) -> list[str]:
     if isinstance(block, Remark):
-        fix = [tag("div", tag("b", "Fix: "), prose(block.fix))] if block.fix else []
-        return Markup().join([tag("p", prose(block.sentence()), kind=block.tone), *fix])
+        sentence = " ".join(filter(None, (block.label, block.sentence())))
+        fix = [f"  Fix: {block.fix}"] if block.fix else []
+        within = (line for each in block.details for line in _lines(each))
+        return [sentence, *fix, *(textwrap.indent(line, "    ") for line in within)]
+    if block.folded:
+        return []
+    if isinstance(block, Patch):
+        return block.text.splitlines()
+    return aligned([block.header, *block.texts()])
+
+
+def _html(block: Block) -> Markup:
+    if isinstance(block, Remark):
+        return _remark(block)
     if isinstance(block, Patch):
         lines = block.text.splitlines(keepends=True)
-        return tag("pre", *(tag("span", each, kind=_CHANGES.get(each[0], "")) for each in lines))
-    # A number must not wrap away from its unit.
-    rows = [[c.replace(" ", "\xa0") if c[:1].isdigit() else c for c in r] for r in block.texts()]
-    drawn = table(block.header, rows)
+        tones = ((line, _CHANGES.get(line[0])) for line in lines)
+        drawn = tag(
+            "pre", *(tag("span", line, kind=tone) if tone else line for line, tone in tones)
+        )
+    else:
+        # A number must not wrap away from its unit.
+        rows = [
+            [c.replace(" ", "\xa0") if c[:1].isdigit() else c for c in r] for r in block.texts()
+        ]
+        drawn = table(block.header, rows)
     return details(block.folded, drawn) if block.folded else drawn
+
+
+def _remark(remark: Remark) -> Markup:
+    label = tag("b", remark.label, kind=remark.tone) + " " if remark.label else ""
+    sentence = label + prose(remark.sentence())
+    fix = tag("div", tag("b", "Fix: "), prose(remark.fix)) if remark.fix else ""
+    within = tag("div", html_of(remark.details), kind="within") if remark.details else ""
+    if remark.is_folded:
+        return details(sentence, fix, within)
+    return tag("p", sentence, kind="" if label else remark.tone) + fix + within

@@ -15,16 +15,12 @@ from jitlab.widgets.units import amount, count, nbytes, seconds
 _ROWS, _LINES = 30, 40
 
 
-def text(profile: Profile) -> str:
-    return sheet_of(profile).text()
-
-
-def mimebundle(profile: Profile) -> dict[str, str]:
+def appendix(profile: Profile) -> str:
     room, code = CODE_LIMIT, []
     for row in profile.kernels[:_ROWS]:
         if row.code and (room := room - len(row.code)) >= 0:
             code.append(details(f"{row.name} ({row.phase})", tag("pre", row.code)))
-    return sheet_of(profile).mimebundle(details("Code", *code) if code else "")
+    return details("Code", *code) if code else ""
 
 
 def sheet_of(profile: Profile) -> Sheet:

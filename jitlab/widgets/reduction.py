@@ -14,13 +14,8 @@ _HOW = {
 _STOPPED = {"budget": "The budget ran out", "interrupt": "It was interrupted"}
 
 
-def text(reduction: Reduction) -> str:
-    return sheet_of(reduction).text()
-
-
-def mimebundle(reduction: Reduction) -> dict[str, str]:
-    issue = details("Text for an issue", tag("pre", reduction.issue)) if reduction.issue else ""
-    return sheet_of(reduction).mimebundle(issue)
+def appendix(reduction: Reduction) -> str:
+    return details("Text for an issue", tag("pre", reduction.issue)) if reduction.issue else ""
 
 
 def _headline(reduction: Reduction) -> str:

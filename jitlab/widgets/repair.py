@@ -5,14 +5,6 @@ from jitlab.widgets.measured import Patch, Remark, Row, Sheet, Tone, number
 from jitlab.widgets.units import count, seconds
 
 
-def text(repair: Repair) -> str:
-    return sheet_of(repair).text()
-
-
-def mimebundle(repair: Repair) -> dict[str, str]:
-    return sheet_of(repair).mimebundle()
-
-
 def _headline(repair: Repair) -> str:
     name, kept = f"`{repair.target}`", count(len(repair.of("kept")), "change")
     if repair.before is None:

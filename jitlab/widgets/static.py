@@ -23,7 +23,7 @@ def text(report: Report, place: Place = str) -> str:
     if report.findings:
         lines.append(findings_text(report.findings, place))
     if report.repair:
-        lines.append(repair.text(report.repair))
+        lines.append(repair.sheet_of(report.repair).text())
     lines += [f"Left alone: {name.name} ({name.reason})" for name in report.left_alone]
     return printable("\n".join(lines))
 

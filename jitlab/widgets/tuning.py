@@ -5,14 +5,6 @@ from jitlab.widgets.measured import Patch, Remark, Row, Sheet, number
 from jitlab.widgets.units import nbytes, seconds
 
 
-def text(tuning: Tuning) -> str:
-    return sheet_of(tuning).text()
-
-
-def mimebundle(tuning: Tuning) -> dict[str, str]:
-    return sheet_of(tuning).mimebundle()
-
-
 def _headline(tuning: Tuning) -> str:
     best, name = tuning.best, f"`{tuning.target}`"
     if best is None:

@@ -29,10 +29,10 @@ _VIEWS = {
     Profile: profile,
     Reduction: reduction,
     Repair: repair,
-    Report: report,
     Tuning: tuning,
     Why: why,
 }
+"""Each has `sheet_of`, and may have an `appendix` that only the HTML ends with."""
 
 
 def _view_of(result: object) -> Any:
@@ -44,13 +44,18 @@ def _view_of(result: object) -> Any:
 
 
 def text(result: object) -> str:
-    return str(_view_of(result).text(result))
+    if isinstance(result, Report):
+        return report.text(result)
+    return str(_view_of(result).sheet_of(result).text())
 
 
 def mimebundle(result: object) -> Any:
-    forms = dict(_view_of(result).mimebundle(result))
-    metadata = report.metadata() if isinstance(result, Report) else {}
-    return (forms, metadata) if metadata else forms
+    if isinstance(result, Report):
+        forms, metadata = report.mimebundle(result), report.metadata()
+        return (forms, metadata) if metadata else forms
+    view = _view_of(result)
+    appendix = view.appendix(result) if hasattr(view, "appendix") else ""
+    return view.sheet_of(result).mimebundle(appendix)
 
 
 def display_with_charts(result: Bench | Check | Profile | Tuning) -> None:

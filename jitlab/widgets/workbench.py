@@ -1,10 +1,10 @@
-"""How the outcome of an edit shows itself."""
+"""The wording of the outcome of an edit."""
 
 from jitlab.core.report.kernels import EditResult
-from jitlab.widgets.markup import panel, printable, prose, tag
+from jitlab.widgets.measured import Patch, Remark, Sheet, Tone
 from jitlab.widgets.units import seconds
 
-_LABELS = {
+_LABELS: dict[str, tuple[str, Tone]] = {
     "accepted": ("Accepted", "good"),
     "restored": ("Restored", "good"),
     "compile-error": ("Does not compile", "error"),
@@ -28,27 +28,15 @@ def _timing(result: EditResult) -> str:
     return f"{times}: {ratio:.2f}x {result.verdict} ({spread})."
 
 
-def _culprit(result: EditResult) -> str:
-    return "" if result.line is None else f"{result.line} | {result.line_text.strip()}"
-
-
-def _sentence(result: EditResult) -> str:
-    return result.message if result.line is None else f"line {result.line}: {result.message}"
-
-
-def text(result: EditResult) -> str:
-    heading = f"{_LABELS[result.outcome][0]}: {_sentence(result)}"
-    parts = [heading, _culprit(result), _timing(result), *result.notes, result.output.rstrip()]
-    return printable("\n".join(filter(None, parts)))
-
-
-def mimebundle(result: EditResult) -> dict[str, str]:
-    label, kind = _LABELS[result.outcome]
-    html = panel(
-        tag("p", tag("b", label, kind=kind), prose(f": {_sentence(result)}")),
-        _culprit(result) and tag("pre", _culprit(result)),
-        _timing(result) and tag("p", _timing(result)),
-        *(tag("p", prose(note), kind="muted") for note in result.notes),
-        result.output and tag("pre", result.output),
-    )
-    return {"text/plain": text(result), "text/html": html}
+def sheet_of(result: EditResult) -> Sheet:
+    label, tone = _LABELS[result.outcome]
+    at = "" if result.line is None else f"line {result.line}: "
+    sheet = Sheet("Edit", f"{label}: {at}{result.message}", tone)
+    if result.line is not None:
+        sheet.blocks.append(Patch(f"{result.line} | {result.line_text.strip()}"))
+    if timing := _timing(result):
+        sheet.blocks.append(Remark(timing))
+    sheet.add_small_print([], result.notes)
+    if result.output:
+        sheet.blocks.append(Patch(result.output.rstrip()))
+    return sheet

@@ -35,7 +35,9 @@ def summary(changes):
 def test_code_that_only_moved_has_not_changed(shell):
     diff = jitlab.diff(shell.jit(BRANCHING), shell.jit("\n    # A note.\n" + BRANCHING))
     assert diff.changes == {}
-    assert repr(diff).startswith("No change in graphs, breaks, guards, kernels or config.\nTimings")
+    assert repr(diff).startswith(
+        "No change in graphs, breaks, guards, kernels or config.\n  Timings"
+    )
 
 
 def test_a_break_that_was_mended(shell):

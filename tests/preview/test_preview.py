@@ -12,7 +12,6 @@ import torch
 import jitlab
 from jitlab.core.errors import JitlabError, UsageError
 from jitlab.kernels.preview.verify import against_eager
-from jitlab.widgets import preview as view
 
 pytest.importorskip("triton")
 
@@ -127,7 +126,7 @@ def test_it_is_labelled_and_has_no_time(preview, steps):
     assert "Not autotuned" in shown
     assert "Time" not in shown
     assert "matches eager" in shown
-    assert ".target sm_90" in view.mimebundle(preview)["text/html"]
+    assert ".target sm_90" in preview._repr_mimebundle_()["text/html"]
     assert f"Compiling `{preview[0].name}`" in steps
 
 

@@ -109,7 +109,7 @@ def test_a_compile_error_points_at_the_cells_line(shell):
     cell = edit_cell(shell, "step").replace("(3.0)", "(three)", 1)
     line = 1 + cell[: cell.index("three")].count("\n")
     shown = shell.run(cell, may_fail=False).shown
-    assert re.match(rf"Does not compile: line {line}: .*three.*\n{line} \| .*\(three\)", shown)
+    assert re.match(rf"Does not compile: line {line}: .*three.*\n  {line} \| .*\(three\)", shown)
     assert "The original is still in place." in shown
 
 

@@ -20,36 +20,63 @@ interface Props {
 
 export function Result({ sheet, underPatch }: Props) {
   const { of, headline, tone, blocks, charts, memory } = sheet;
+  const drawn = (block: Sheet["blocks"][number], index: number) => {
+    if (block.type === "Remark") {
+      const within = block.details.length > 0 && (
+        <div class="within">{block.details.map(drawn)}</div>
+      );
+      const sentence = <Sentence {...block} />;
+      if (block.is_folded)
+        return (
+          <Folded key={index} title={sentence}>
+            {within}
+          </Folded>
+        );
+      return (
+        <Fragment key={index}>
+          {sentence}
+          {within}
+        </Fragment>
+      );
+    }
+    return (
+      <Folded key={index} title={block.folded}>
+        {block.type === "Patch" ? (
+          <>
+            <Lines text={block.text} />
+            {underPatch?.(block.text)}
+          </>
+        ) : block.of_memory && memory ? (
+          <MemoryView {...memory} />
+        ) : (
+          <Figures {...block} />
+        )}
+      </Folded>
+    );
+  };
   return (
     <section class={`result ${tone}`} aria-label={of}>
       <h3>
         {tone !== "" && tone !== "muted" && <Icon name={tone} />} <Prose text={headline} />
       </h3>
-      {blocks.map((block, index) =>
-        block.type === "Remark" ? (
-          <Sentence key={index} {...block} />
-        ) : block.type === "Patch" ? (
-          <Fragment key={index}>
-            <Lines text={block.text} />
-            {underPatch?.(block.text)}
-          </Fragment>
-        ) : block.of_memory && memory ? (
-          <MemoryView key={index} {...memory} />
-        ) : block.folded ? (
-          <details key={index}>
-            <summary>{block.folded}</summary>
-            <Figures {...block} />
-          </details>
-        ) : (
-          <Figures key={index} {...block} />
-        ),
-      )}
+      {blocks.map(drawn)}
       <div class="charts">
         {charts.map((json, index) => (
           <Chart key={index} json={json} />
         ))}
       </div>
     </section>
+  );
+}
+
+/** With no title, nothing is folded away. */
+function Folded({ title, children }: { title: ComponentChildren; children: ComponentChildren }) {
+  if (!title) return <>{children}</>;
+  return (
+    <details>
+      <summary>{title}</summary>
+      {children}
+    </details>
   );
 }
 
@@ -70,9 +97,10 @@ function Lines({ text }: { text: string }) {
   );
 }
 
-function Sentence({ text, tone, fix, location }: Remark) {
+function Sentence({ text, tone, fix, location, label }: Remark) {
   return (
-    <p class={tone}>
+    <p class={label ? undefined : tone}>
+      {label && <b class={tone}>{label} </b>}
       <Prose text={text} /> <Place location={location} />
       {fix && (
         <span class="fix">
