@@ -192,7 +192,10 @@ def _no_longer_compiled(known: dict[str, int], reports: Sequence[Report]) -> Ite
         if now.get(name, 0) < count and name.rpartition(".")[2] not in inlined:
             message = f"`{name}` is in the baseline, and is no longer compiled."
             if name in now:
-                message = f"The baseline compiles {count} called `{name}`, and this {now[name]}."
+                message = (
+                    f"The baseline has {count} compiled functions called `{name}`, and this run "
+                    f"has {now[name]}."
+                )
             yield Finding("not-compiled", "warning", message)
 
 

@@ -91,7 +91,7 @@ class JitMagics(Magics):
             --check               compare every call in the cell with eager
             --bench               time each target beside eager
             --fix                 then try fixes on its calls in private, and show those that work
-            --allow-effects       let those three repeat a call's writes and other effects
+            --allow-effects       let --check, --bench and --fix repeat a call's writes
             --quiet               display nothing; jitlab.report() has the findings
 
         Example::

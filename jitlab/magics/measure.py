@@ -364,7 +364,7 @@ class _Request:
         self.options, self.code = _parse(magic, line)
         if cell is not None:
             if self.code and not self.code.startswith("#"):
-                raise UsageError(f"`{self.code}` is no option. Put code on the lines below.")
+                raise UsageError(f"`{self.code}` is not an option. Put code on the lines below.")
             if getattr(self.options, "against", None):
                 raise UsageError("`--against` needs one call, whose arguments both callables get.")
             self.code = cell

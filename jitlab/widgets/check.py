@@ -62,7 +62,7 @@ def _course(check: Check) -> Iterator[str]:
     """What the charts of a check with `steps` show, in words."""
     good = check.drift[: (check.first_bad_step or len(check.drift) + 1) - 1]
     if good:
-        before = f"Before step {check.first_bad_step:,}" if check.first_bad_step else "At any step"
+        before = f"Before step {check.first_bad_step:,}" if check.first_bad_step else "In all steps"
         yield (
             "Eager took each step from the state that compiled code had reached. "
             f"{before}, the largest error is {max(good):.0%} of what rounding explains."

@@ -5,7 +5,7 @@ from jitlab.widgets.measured import Remark, Row, Sheet, number
 from jitlab.widgets.units import count, seconds
 
 _RECOMPILING = {
-    "stopped": "Recompiling has stopped: the call now runs without the compiler.",
+    "stopped": "Recompiling has stopped: the latest calls needed no new graph.",
     "continues": "Recompiling has not stopped: the compiler still ran in the latest calls.",
     "at-limit": "Recompiling has stopped only because Dynamo has given up: some steps fit no "
     "graph, and run eagerly.",

@@ -131,7 +131,7 @@ def test_bad_input_gets_one_clear_line(notebook):
         "%jit_bench f(x) --backward fast": "neither an option nor in the call",
         "%jit_bench --against f f(x) + 1": "is not a call",
         "%jit_check --against x f(x)": "takes a callable",
-        "%%jit_check f(x)\nf(x)": "is no option",
+        "%%jit_check f(x)\nf(x)": "is not an option",
         "%%jit_check\nreturn f(x)": "is not Python",
         "%jit_profile f(x": "is not Python",
         "%jit_check f(y)": "name 'y' is not defined",

@@ -26,10 +26,10 @@ def _way_around(condition: Condition) -> Remedy:
     name, value, other = condition.name, condition.value, condition.avoided_by
     if condition.is_argument and other == "None":
         return Remedy(
-            f"It is reached only when `{name}` is given: leave that out, and do its part outside "
-            "the compiled call."
+            f"That line is reached only when `{name}` is given: leave that out, and do its part "
+            "outside the compiled call."
         )
-    reason = f"It is reached because `{name}` is {value or 'set'}"
+    reason = f"That line is reached because `{name}` is {value or 'set'}"
     if condition.is_argument and other:
         return Remedy(f"{reason}: pass `{name}={other}` if you can do without.")
     if other:

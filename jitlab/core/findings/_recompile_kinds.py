@@ -357,7 +357,7 @@ RECORDS = [
         ("device",),
         _says(
             "Make all inputs inside `inference_mode`, or all outside it.",
-            "Use `torch.no_grad()` in its place, under which tensors are all alike.",
+            "Use `torch.no_grad()`, whose tensors are like any others.",
         ),
         lambda seen: is_inference_change(seen.failure.expected, seen.failure.actual),
     ),

@@ -79,7 +79,7 @@ def _barred(skipped: SkippedFrame) -> Finding:
     )
     finding.remedies = [
         Remedy('Make this call under `torch.compiler.set_stance("force_eager")`.'),
-        Remedy("Make it before the code is compiled."),
+        Remedy("Make this call before the code is compiled."),
     ]
     return finding
 

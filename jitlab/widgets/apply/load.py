@@ -36,7 +36,7 @@ def load(edits: list[EditedFile]) -> str:
             if not (reason := live_code.obstacle(original, new)):
                 _install(new)
                 if _magics(original) != _magics(new):
-                    reason = "Its `%%jit` line has changed, which counts only when it runs."
+                    reason = "Its `%%jit` line has changed, which takes effect only when it runs."
                     ways_round[edit.cell] = _in_a_new_cell(new)
             if reason:
                 reasons[edit.cell] = reason

@@ -266,7 +266,8 @@ def cut_gradient(name: str) -> Comparison:
 
 def _with_the_rest(alike: list[Comparison]) -> str:
     """The text of the first, and the number of the others."""
-    return alike[0].text + (f" The same goes for {len(alike) - 1} more." if alike[1:] else "")
+    others = f"{len(alike) - 1} other values" if alike[2:] else "one other value"
+    return alike[0].text + (f" The same goes for {others}." if alike[1:] else "")
 
 
 def _remarks(comparisons: list[Comparison], inconclusive: bool) -> list[str]:

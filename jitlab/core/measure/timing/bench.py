@@ -278,7 +278,7 @@ class BenchRun:
             listed = ", ".join(f"`{name}`" for name in names[:3]) + more
             steps = eager.timed.in_a_row
             when = "before each call" if steps == 1 else f"after every {steps} steps"
-            notes.append(f"The call changes {listed}: put back {when}, off the clock.")
+            notes.append(f"The call changes {listed}. That is undone {when}, off the clock.")
         if any(timer.cached_s for timer in timers):
             notes.append(
                 "A private compile came from Inductor's disk cache. Its compile time includes what "
