@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import jitlab
-
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -67,7 +65,7 @@ def test_step():
 if __name__ == "__main__":
     test_step()
 """
-CHEAP = ["Why does it recompile?", "Get to one graph", "Training diverges", "Gate it in CI"]
+CHEAP = ["Why does it recompile?", "Get to one graph", "Training diverges"]
 """With no kernels built, these are quick enough for every run."""
 
 
@@ -125,11 +123,10 @@ def test_a_recipe_as_written(reader, title):
 def test_the_first_example_is_checked_and_timed(shell):
     (_, cell), (_, answer), *_ = BLOCK.findall(PAGES[0].read_text())
     ran = shell.run(cell, may_fail=False)
-    [checked] = [line for line in answer.splitlines() if "[checked]" in line]
-    assert checked in ran.shown
-    # The speed-up is the machine's.
-    assert jitlab.report().benches[0].backward
-    assert {"timed", "slower"} & {finding.code for finding in jitlab.report().findings}
+    _, checked, timed, _ = answer.splitlines()
+    assert checked.removesuffix(" …") in ran.shown
+    # The speed-up, and so the finding's code and line, are the machine's.
+    assert re.search(r"`model`.*backward,", timed)[0] in ran.shown
 
 
 def anchors(page):
