@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -72,6 +72,12 @@ class GeneratedCode:
     runs: list[GeneratedKernel] = field(default_factory=list)
     joined: Driver | None = None
     """The program that calls the `runs` instead, if there are any."""
+
+    def without_graph(self) -> "GeneratedCode":
+        """All that `load` needs. It refers to no step, and so to no graph or fake tensor."""
+        kernels = [replace(kernel, nests=[]) for kernel in self.kernels]
+        driver, joined = self.driver.without_steps(), self.joined and self.joined.without_steps()
+        return replace(self, stages={}, kernels=kernels, driver=driver, joined=joined)
 
 
 def generate(

@@ -11,7 +11,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -67,6 +67,17 @@ def is_lazy(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor() or tensor.is_neg()
 
 
+def hidden_state(fake: Any) -> tuple[Any, ...]:
+    """What tracing may read from a fake tensor besides its layout."""
+    return fake._is_view(), fake.is_inference(), fake.is_conj(), fake.is_neg(), fake.item_memo
+
+
+def attention_switches() -> list[Any]:
+    """What `sdpa_kernel` and its like have set. torch may add more, so they are found by name."""
+    names = (name for name in dir(torch._C) if name.startswith("_get_") and "sdp" in name)
+    return [(name, getattr(torch._C, name)()) for name in names]
+
+
 def takes_a_list(call: Any) -> None:
     """Tell AOTAutograd to pass one list, which `call` clears so that inputs can be freed early."""
     call._boxed_call = True
@@ -81,6 +92,20 @@ def operator_name(target: Any) -> str:
     if not isinstance(target, OpOverload):
         return ""
     return target._schema.name.removeprefix("aten::").replace("::", ".")
+
+
+def operator_namespace(target: Any) -> str:
+    """Such as "aten", for an operator or all its overloads. It is "" for what is neither."""
+    if isinstance(target, HigherOrderOperator):
+        return "higher_order"
+    packet = target.overloadpacket if isinstance(target, OpOverload) else target
+    is_packet = isinstance(packet, OpOverloadPacket)
+    return packet._qualified_op_name.partition("::")[0] if is_packet else ""
+
+
+def is_bound_to_process(target: Any) -> bool:
+    """Whether it is a higher-order operator, which may look up its kernel in a global table."""
+    return isinstance(target, HigherOrderOperator) and "rng_state" not in target.name()
 
 
 def mutates(target: Any) -> bool:

@@ -6,6 +6,8 @@ import torch.fx
 
 from jitlab.core.capture.compile_log import PublishedProgram
 from jitlab.core.capture.listener import listener
+from jitlab.core.capture.provenance import disk_cache
+from jitlab.core.gaps import noting_gaps
 from jitlab.core.report import Kernel, Phase, Stage
 
 
@@ -33,3 +35,5 @@ def publish(
     if compiled := listener.current():
         compiled.graphs.programs.append(PublishedProgram(phase, stages, kernels, code, namespace))
         compiled.report = None
+        with noting_gaps(compiled.notes, "the exact lines of the nodes on a later start"):
+            disk_cache.save_links(compiled.graphs)

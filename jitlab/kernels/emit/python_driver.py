@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,10 @@ class Driver:
     @property
     def code(self) -> str:
         return "\n    ".join(self.lines) + "\n"
+
+    def without_steps(self) -> "Driver":
+        numbered: dict[Any, str] = dict(enumerate(self.name_of.values()))
+        return replace(self, line_of={}, name_of=numbered)
 
 
 def as_traced(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:

@@ -61,17 +61,24 @@ def translation_unit(kernels: list[GeneratedKernel], vector_bytes: int) -> str:
     return library.with_helpers("\n".join(parts), vector_bytes)
 
 
+def compiler_stamp() -> tuple[list[str], str | None, int]:
+    """The words of `CC`, the file that the first names, and when that file was installed."""
+    words = shlex.split(os.environ.get("CC") or "cc")
+    found = shutil.which(words[0])
+    return words, found, Path(found).stat().st_mtime_ns if found else 0
+
+
 def build(kernels: list[GeneratedKernel], directory: Path) -> dict[str, Callable[..., None]]:
     """Compile the kernels, unless `directory` already has them."""
     target = processor()
     unit = translation_unit(kernels, target.vector_bytes)
-    compiler, *options = shlex.split(os.environ.get("CC") or "cc")
-    if not (found := shutil.which(compiler)):
+    (compiler, *options), found, installed = compiler_stamp()
+    if not found:
         raise BuildError(
             f"No C compiler: {compiler!r} was not found. Install gcc or clang, or set CC."
         )
     command = [found, *FLAGS, *target.flags, *options, "-shared", *_LINK]
-    key = repr((unit, command, Path(found).stat().st_mtime_ns, platform.machine(), sys.platform))
+    key = repr((unit, command, installed, platform.machine(), sys.platform))
     path = directory / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
     if cache.read(path):
         cache.note_use(path)
