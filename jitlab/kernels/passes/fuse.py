@@ -2,10 +2,11 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from jitlab.kernels import internals
+from jitlab.kernels.ir.forms import once_per_form
 from jitlab.kernels.ir.program import EagerCall, LoopProgram, Nest, Step
 from jitlab.kernels.ir.sizes import example
 from jitlab.kernels.ir.values import Buffer, Value, memory_of, values_in
@@ -27,6 +28,14 @@ class _Group:
 
 def fuse(program: LoopProgram) -> LoopProgram:
     sum_across_rows = all(map(program.options.in_c, program.nests))
+
+    @once_per_form
+    def merged(first: Nest, second: Nest) -> Nest | str:
+        try:
+            return merge(first, second, sum_across_rows)
+        except Refusal as refusal:
+            return str(refusal)
+
     groups: list[_Group] = []
     refusals: dict[Value, str] = {}
     for place, (step, needs) in enumerate(zip(program.steps, _needs(program), strict=True)):
@@ -35,7 +44,7 @@ def fuse(program: LoopProgram) -> LoopProgram:
             if earlier.members & needs:
                 group.ancestors |= earlier.members | earlier.ancestors
         groups.append(group)
-        while _grow(group, groups, refusals, sum_across_rows):
+        while _grow(group, groups, refusals, merged):
             pass
     return _with_notes(prune(replace(program, steps=list(_in_order(groups)))), refusals)
 
@@ -62,8 +71,13 @@ def _needs(program: LoopProgram) -> Iterator[int]:
         yield needs & ~bit
 
 
-def _grow(group: _Group, groups: list[_Group], refusals: dict[Value, str], across: bool) -> bool:
-    """Merge one other group into `group`, if any can be."""
+def _grow(
+    group: _Group,
+    groups: list[_Group],
+    refusals: dict[Value, str],
+    merged: Callable[[Nest, Nest], Nest | str],
+) -> bool:
+    """Merge one other group into `group`, if any can be. `merged` gives a nest, or a refusal."""
     nest = group.step
     if not isinstance(nest, Nest):
         return False
@@ -75,16 +89,15 @@ def _grow(group: _Group, groups: list[_Group], refusals: dict[Value, str], acros
         and (saved := _shared(other.step, nest))
     ]
     for _, other, partner in sorted(partners, key=lambda entry: -entry[0]):
-        try:
-            if between := _between(other, group, groups) or _between(group, other, groups):
-                raise Refusal(f"{between.step.nodes[-1].name} has to run in between")
-            if reason := partner.apart or nest.apart:
-                raise Refusal(reason)
-            group.step = merge(partner, nest, across)
-        except Refusal as refusal:
+        if between := _between(other, group, groups) or _between(group, other, groups):
+            outcome: Nest | str = f"{between.step.nodes[-1].name} has to run in between"
+        else:
+            outcome = partner.apart or nest.apart or merged(partner, nest)
+        if isinstance(outcome, str):
             for value in set(partner.writes) & set(nest.reads):
-                refusals.setdefault(value, str(refusal))
+                refusals.setdefault(value, outcome)
             continue
+        group.step = outcome
         groups.remove(other)
         group.members |= other.members
         group.ancestors = (group.ancestors | other.ancestors) & ~group.members
@@ -97,14 +110,13 @@ def _grow(group: _Group, groups: list[_Group], refusals: dict[Value, str], acros
 
 def _shared(a: Nest, b: Nest) -> int:
     """A score for merging: the elements that both touch, with results counting double."""
-    smaller = min(a.iterations, b.iterations)
     score = 0
-    for value in {*a.reads, *a.writes} & {*b.reads, *b.writes}:
+    for value in {*a.reads, *a.writes}.intersection((*b.reads, *b.writes)):
         if isinstance(value, Buffer):
             numel = example(value.numel)
             if value in a.writes or value in b.writes:
                 score += 2 * numel
-            elif 4 * numel >= smaller or (a.dots and b.dots):
+            elif 4 * numel >= min(a.iterations, b.iterations) or (a.dots and b.dots):
                 score += numel
     return score
 

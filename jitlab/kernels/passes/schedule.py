@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from jitlab.kernels.ir.expr import REDUCTIONS, Expr, cost, walk
+from jitlab.kernels.ir.forms import once_per_form
 from jitlab.kernels.ir.index import Axis, Index, runs_as_one, volume
 from jitlab.kernels.ir.program import LoopProgram, Nest, Schedule, Sweep
 from jitlab.kernels.ir.sizes import Size, at_most, example
@@ -18,9 +19,9 @@ _TILE = 64
 
 
 def schedule(program: LoopProgram) -> LoopProgram:
-    options = program.options
+    options, scheduled = program.options, once_per_form(_schedule)
     nests = (nest for nest in program.nests if options.in_c(nest) and nest.is_plain)
-    schedules = {nest: _schedule(nest, options.vector_bytes, options.threads) for nest in nests}
+    schedules = {nest: scheduled(nest, options.vector_bytes, options.threads) for nest in nests}
     return replace(program, schedules=schedules)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from jitlab.kernels.ir.expr import load, rewrite
+from jitlab.kernels.ir.forms import once_per_form
 from jitlab.kernels.ir.index import Atom, Axis, Index, volume
 from jitlab.kernels.ir.products import Side, arrangements, depth_of, is_matrix, register_blocks
 from jitlab.kernels.ir.program import CodegenOptions, LoopProgram, Nest, TiledProduct, Tiling
@@ -27,9 +28,9 @@ _CONTENDED = 3000
 
 def tile_products(program: LoopProgram) -> LoopProgram:
     frozen, products = frozen_values(program), (nest for nest in program.nests if nest.dots)
-    once = set(program.steps[: program.folded])
+    once, tiled = set(program.steps[: program.folded]), once_per_form(_tiling)
     tilings = {
-        nest: _tiling(nest, program.options, set() if nest in once else frozen) for nest in products
+        nest: tiled(nest, program.options, set() if nest in once else frozen) for nest in products
     }
     return replace(program, tilings=tilings) if tilings else program
 
