@@ -12,6 +12,9 @@ import pytest
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["JITLAB_WARM_UP"] = "0"
 os.environ["JITLAB_VERIFY_IR"] = "1"
+# No finding may depend on the machine's load, nor on what other tests have compiled.
+os.environ["JITLAB_SLOW_COMPILE"] = "inf"
+os.environ["JITLAB_HISTORY"] = "0"
 # Inductor would start a Python in every process, to try each instruction set that the CPU lists.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 # Test processes share the cores, so OpenMP's threads must not spin while they wait.

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,13 +85,14 @@ def report_of(subject: object, trust: bool) -> Report:
     return api.report(subject, trust=trust)
 
 
-def _load_file(path: Path) -> Report:
+def _load_file(path: Path, last_start: Iterable[str] = ()) -> Report:
     with reading(path) as stream:
         head = stream.read(_HEAD)
         if head.lstrip().startswith("{"):
             return _with_tail(parse(head + stream.read(), path), path)
         if any(map(is_record, head.split("\n"))):
-            return read_log(itertools.chain(io.StringIO(head + stream.readline()), stream), path)
+            lines = itertools.chain(io.StringIO(head + stream.readline()), stream)
+            return read_log(lines, path, last_start)
     if not head.strip():
         raise NotAReport(f"{path} is empty.")
     kind = next((kind for start, kind in _KINDS.items() if head.lstrip().startswith(start)), None)
@@ -115,6 +117,7 @@ class _Member(NamedTuple):
     is_ranked: bool
     world_size: int | None
     findings: list[Finding]
+    is_log: bool
 
     @property
     def name(self) -> str:
@@ -126,7 +129,8 @@ class _Member(NamedTuple):
 def _member(report: Report, path: str) -> _Member:
     environment = report.environment
     rank = Rank(environment.rank or 0, path, list(compiles_of(report)))
-    return _Member(rank, environment.rank is not None, environment.world_size, report.findings)
+    is_ranked, is_log = environment.rank is not None, bool(report.logs)
+    return _Member(rank, is_ranked, environment.world_size, report.findings, is_log)
 
 
 def with_workers(own: Report, folder: Path) -> Report:
@@ -172,11 +176,24 @@ def _load_folder(folder: Path) -> Report:
     divergence = first_divergence(ranks)
     shown = chosen[min(_compiling(ranks, divergence))] if divergence else chosen[ranks[0].number]
     report = first if shown is members[0] else _load_file(Path(shown.rank.path))
+    report = _against_last_start(report, shown, members[members.index(shown) + 1 :])
     job = Report(unread=unread, superseded=left_out, environment=report.environment)
     if newest.is_ranked:
         job.ranks, job.divergence = ranks, divergence
         report.title = f"{folder.resolve().name}, rank {shown.rank.number}"
     return _of_job(report, job, [member for member in chosen.values() if member is not shown])
+
+
+def _against_last_start(report: Report, shown: _Member, older: list[_Member]) -> Report:
+    """A log's report again, with its cache misses told against the run before it."""
+    caches = filter(None, (graph.cache for graph in report.graphs))
+    has_miss = any(each.state == "miss" for cache in caches for each in cache.lookups)
+    runs = (m.rank for m in older if m.is_log and m.rank.number == shown.rank.number)
+    last = next((rank for rank in runs if rank.compiles), None)
+    if not (shown.is_log and has_miss and last):
+        return report
+    with reading(Path(last.path)) as lines:
+        return _load_file(Path(shown.rank.path), lines)
 
 
 def _of_job(report: Report, job: Report, members: list[_Member]) -> Report:

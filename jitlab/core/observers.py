@@ -12,10 +12,12 @@ from jitlab.core.capture.live import (
     frame_events,
     interrupts,
     last_batch,
+    startup,
     tensor_work,
     torch_warnings,
 )
 from jitlab.core.capture.live import observers as live
+from jitlab.core.capture.startup import history
 from jitlab.core.hooks import observers as hooks
 from jitlab.core.hooks import to_report, watches
 from jitlab.core.targets import (
@@ -46,6 +48,7 @@ OBSERVERS = Observers(
         ([Kind.BEGIN], adopted.note_compile, "the report of the function by itself"),
         ([Kind.BEGIN], target.tell_of_compile, "the record of the call"),
         ([Kind.BEGIN], live.find_followed, "the break that led to a compile"),
+        ([Kind.BEGIN], history.note_start, "the comparison with the last start"),
         ([Kind.RECOMPILE, Kind.END], changed_values.read_changed_values, "the values that changed"),
         ([Kind.RECOMPILE], last_batch.note_last_batch, "the data loader behind a new size"),
         ([Kind.START], torch_warnings.listen, "torch's warnings"),
@@ -63,6 +66,8 @@ OBSERVERS = Observers(
         ([Kind.DYNAMO], stale_methods.note_methods, "the check for stale code"),
         ([*STAGES], live.link_graph, "the exact lines of the nodes"),
         ([Kind.PROGRAM], live.link_program, "the exact lines of the kernels"),
+        ([Kind.PROGRAM], startup.find_switches, "the settings that switch a cache off"),
+        ([Kind.CACHE_BYPASS], startup.find_settings_behind, "the setting behind a bypass"),
         ([Kind.GUARDS], live.read_traced_code, "the traced source and bytecode"),
         ([Kind.GUARDS], changed_values.note_frozen_generators, "the check on private generators"),
         ([Kind.GUARDS], live.note_dropped_tangents, "the check on dual tensors"),
@@ -78,6 +83,7 @@ OBSERVERS = Observers(
         ([Kind.END], watches.watch_recompiled_call, "the order of the hooks"),
         ([Kind.END], edits.note_recompile, "the fate of edited kernels"),
         ([Kind.END], torch_warnings.stop_listening, "torch's warnings"),
+        ([Kind.END], history.compare_and_keep, "the comparison with the last start"),
         (ENDS, record_block.refill_reports, "the latest compile"),
         ([Kind.END], tensor_work.count_from_here, "the share of the work that ran eagerly"),
         # A forward's last record is not its end, but the close of the phase that surrounds it.
@@ -92,6 +98,15 @@ OBSERVERS = Observers(
         ([Kind.END], exports.read_error_scene, "the line of the error"),
         ([Kind.END], packages.keep_report, "the record of the build, for its package"),
         ([Kind.END], record_block.refill_reports, "the latest export"),
+    ],
+    # And these for `aot_compile`, and for the loading of precompiled code.
+    at_precompile=[
+        ([Kind.BEGIN], startup.read_precompile_settings, "the compiler's settings"),
+        ([Kind.BEGIN, Kind.GUARDS], startup.read_precompiled_code, "the precompiled function"),
+        ([Kind.DYNAMO], live.read_dynamo_nodes, "the exact lines of the nodes"),
+        ([*STAGES], live.link_graph, "the exact lines of the nodes"),
+        ([Kind.PROGRAM], live.link_program, "the exact lines of the kernels"),
+        ([Kind.END], record_block.refill_reports, "the latest precompiled function"),
     ],
     # These run before a target's first call in each cell, and before its first after a new hook.
     before_call=[

@@ -54,7 +54,8 @@ def _code(report: Report) -> Iterator[Markup]:
             shown.append(details(heading, tag("pre", code)))
         if shown:
             guards = count(len(graph.guards), "guard")
-            yield details(f"Graph {graph.id}: {graph.function}, {guards}", *shown)
+            facts = ", ".join(filter(None, [graph.function, guards, summary.source_of(graph)]))
+            yield details(f"Graph {graph.id}: {facts}", *shown)
     if left_out:
         listings = count(left_out, "listing")
         note = f"This static form holds {nbytes(CODE_LIMIT)} of code and leaves out {listings}."

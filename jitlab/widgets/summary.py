@@ -1,6 +1,8 @@
 """The words at the top of every form of a report."""
 
-from jitlab.core.report import Report
+import collections
+
+from jitlab.core.report import Graph, Report
 from jitlab.widgets.units import count, seconds
 
 
@@ -27,6 +29,20 @@ def facts(report: Report) -> list[str]:
     parts += [count(number, noun) for noun, number in counted.items() if number]
     if total := sum(graph.compile_s for graph in report.graphs):
         parts.append(f"compiled in {seconds(total)}")
+    parts += _sources(report.graphs)
     if report.environment.has_hidden_numbers:
         parts.append("tensor values hidden")
     return parts
+
+
+def source_of(graph: Graph) -> str:
+    """Where a graph's code came from, unless it was simply compiled."""
+    if graph.precompiled:
+        return "precompiled" if graph.precompiled == "made" else "loaded"
+    state = graph.cache.state if graph.cache else "hit" if graph.cached else ""
+    return {"hit": "cached", "partial": "partly cached"}.get(state, "")
+
+
+def _sources(graphs: list[Graph]) -> list[str]:
+    counts = collections.Counter(filter(None, map(source_of, graphs)))
+    return [f"{number} {source}" for source, number in counts.items()]

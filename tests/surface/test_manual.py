@@ -48,7 +48,17 @@ config = transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, 
 model = transformers.GPT2LMHeadModel(config)
 dataset = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (40, 8))]
 """
+NEW_TAG_AT_EACH_START = """\
+%%writefile train.py
+import os, time, torch
+
+os.environ.update(JITLAB_HISTORY="1", JITLAB_SLOW_COMPILE="0")
+torch.compiler.config.cache_key_tag = str(time.time())
+model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 1, 4, 0.0), 3)
+torch.compile(model)(torch.ones(2, 4))
+"""
 OWN_MODELS = {
+    "It starts slowly": NEW_TAG_AT_EACH_START,
     "Why does it recompile?": MODEL.format("self.steps += 1; h = h * self.steps"),
     "Get to one graph": MODEL.format("if h.abs().max() > 10:\n            h = h * 2"),
     "Training diverges": MODEL.format(SKIPS_A_LINE_WHEN_COMPILED),

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import re
+import time
 import warnings
 
 import msgspec
@@ -85,11 +86,13 @@ def inductor():
 
 
 def cold_inductor():
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
+    with torch.compiler.config.patch(cache_key_tag=str(time.time_ns())):
         return inductor()
+
+
+def bypassed_caches():
+    step = jitlab.jit(lambda x: x @ x, options={"post_grad_custom_post_pass": id})
+    return step, [step(torch.ones(2, 2))]
 
 
 def recorded():
@@ -100,11 +103,11 @@ def recorded():
 
 PROGRAMS = [
     breaks_and_recompiles, data_dependent_size, skipped_frame, error, late_hook, guarded_hook,
-    recorded, frozen_value, inductor, cold_inductor,
+    recorded, frozen_value, inductor, cold_inductor, bypassed_caches,
 ]  # fmt: skip
 # These differ from run to run. Of them, only whether they are filled in is compared.
 VARYING = {"id", "guard_s", "compile_s", "phases", "code", "bytecode", "original_bytecode"}
-VARYING |= {"programs", "traceback", "sources", "stack", "cost"}
+VARYING |= {"programs", "traceback", "sources", "stack", "cost", "time_by_module", "time_by_line"}
 
 
 def steady(value):

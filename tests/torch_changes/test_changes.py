@@ -24,6 +24,8 @@ from jitlab.core.torch_api.trace_records import KINDS, OF_EXPORTS, TRACE_LOGGER
 PACKAGE = Path(jitlab.__file__).parent
 # Only a job of several processes logs the first, and only the reader of logs needs the second.
 NOT_LIVE_HERE = {"optimize_ddp_split_graph", "describe_source"}
+# Only precompiled code has this one.
+NOT_LIVE_HERE |= {"fx_graph_bundled_cache_hit"}
 # Only older logs have the first, and only exports need the rest.
 NOT_LIVE_HERE |= {"after_post_grad_graph", *(name for kind in OF_EXPORTS for name in kind.value)}
 

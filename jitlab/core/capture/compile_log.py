@@ -1,12 +1,13 @@
 """What is known about one run of the compiler on one frame, before any of it is parsed."""
 
 import itertools
+import json
 import linecache
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from jitlab.core.capture.parse.guard_failures import Miss, read_misses, reasons_in_error
 from jitlab.core.capture.parse.inductor_output import phase_of
@@ -14,7 +15,10 @@ from jitlab.core.capture.parse.phases import PhaseStack
 from jitlab.core.capture.parse.source_names import Names
 from jitlab.core.capture.parts import Parts
 from jitlab.core.report import Cause, Guard, GuardFailure, Kernel, Operand, Phase, Report, Stage
+from jitlab.core.report.startup import CacheChange, CacheLookup
 from jitlab.core.source.locations import Frame, is_jitlab, is_torch, last_line_of
+from jitlab.core.torch_api import cache_records
+from jitlab.core.torch_api.cache_records import Component, LoggedLookup
 from jitlab.core.torch_api.facts import ExampleInput, NodeFacts, ScheduleStep
 from jitlab.core.torch_api.trace_records import (
     OPENINGS,
@@ -192,6 +196,34 @@ class TimeLog:
 
 
 @dataclass
+class CacheLog:
+    """What the disk caches were asked, and all that went into their keys."""
+
+    lookups: list[LoggedLookup] = field(default_factory=list)
+    announced: list[str] = field(default_factory=list)
+    """The cache of each lookup that torch's events have told of."""
+    components: dict[str, Component] = field(default_factory=dict)
+    """The parts of the first key of Inductor's."""
+    autograd_config: str = ""
+    """AOTAutograd's settings, as JSON."""
+    torch_version: str = ""
+    switched_off: list[str] = field(default_factory=list)
+    """The settings that have switched a cache off."""
+    changes: list[CacheChange] = field(default_factory=list)
+
+    def add_event(self, name: str) -> None:
+        if cache := cache_records.announced_cache(name):
+            self.announced.append(cache)
+        elif name == cache_records.SWITCHED_OFF:
+            self.lookups.append(LoggedLookup(CacheLookup("Inductor", "off")))
+
+    def add_lookup(self, record: Record) -> None:
+        lookup, components = cache_records.read_lookup(record)
+        self.lookups.append(lookup)
+        self.components = self.components or components
+
+
+@dataclass
 class ErrorLog:
     traceback: str = ""
     stack: list[Frame] = field(default_factory=list)
@@ -267,6 +299,8 @@ class CompileLog:
     breaks: list[BreakLog] = field(default_factory=list)
     graphs: GraphLog = field(default_factory=GraphLog)
     times: TimeLog = field(default_factory=TimeLog)
+    cache: CacheLog = field(default_factory=CacheLog)
+    precompiled: Literal["", "made", "loaded"] = ""
     error: ErrorLog = field(default_factory=ErrorLog)
     work: WorkLog = field(default_factory=WorkLog)
     export: ExportLog | None = None
@@ -295,6 +329,12 @@ class CompileLog:
     @property
     def succeeded(self) -> bool:
         return self.outcome is not None and not self.outcome.error
+
+    @property
+    def has_cache_keys(self) -> bool:
+        """Whether it has traced a graph, and asked a disk cache for that."""
+        has_keys = any(each.key for each in self.cache.lookups)
+        return has_keys and self.succeeded and bool(self.graphs.dynamo) and not self.precompiled
 
     @property
     def was_interrupted(self) -> bool:
@@ -332,7 +372,8 @@ class CompileLog:
 
     def add(self, record: Record) -> None:
         if record.kind is Kind.PHASE:
-            self.times.phases.add(record.payload)
+            self.times.phases.add(event := json.loads(record.payload))
+            self.cache.add_event(event["name"])
             return
         self.report, self.settings.rank = None, record.rank
         if record.attempt > self.graphs.attempt and self.outcome is None:
@@ -364,6 +405,9 @@ class CompileLog:
             case Kind.CACHE_HIT:
                 self.times.cached |= self.outcome is None
                 self.times.saved_s += record.saved_s()
+                self.cache.add_lookup(record)
+            case Kind.CACHE_MISS | Kind.CACHE_BYPASS:
+                self.cache.add_lookup(record)
             case Kind.GUARDS:
                 self.guards.tree = text
             case Kind.ERROR:
@@ -371,6 +415,8 @@ class CompileLog:
             case Kind.END:
                 self.outcome = Outcome()  # It has ended, even if the record cannot be read.
                 self.outcome = record.outcome()
+                self.cache.autograd_config = record.fields.get("functorch_config") or ""
+                self.cache.torch_version = str(record.fields.get("pytorch_version") or "")
                 if reasons := reasons_in_error(self.outcome.error, self.outcome.message):
                     self.guards.reasons, self.guards.misses = reasons, list(read_misses(reasons))
             case Kind.BACKWARD_END:

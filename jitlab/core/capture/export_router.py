@@ -78,10 +78,14 @@ class ExportRouter:
                 self._end_build(compiled)
         return True
 
-    def _open(self) -> CompileLog | None:
+    def journals(self) -> list[Journal]:
+        """Those that take what this thread does now."""
         private = _private.get()
         shared = [journal for journal, is_private in list(self._journals.items()) if not is_private]
-        if not (journals := [private] if private else shared):
+        return [private] if private else shared
+
+    def _open(self) -> CompileLog | None:
+        if not (journals := self.journals()):
             return None
         name = f"export {next(self._numbers)}"
         compiled = CompileLog(name, name, export=ExportLog())

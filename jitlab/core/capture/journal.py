@@ -27,6 +27,7 @@ class Observers(NamedTuple):
     adopted_journal: Callable[[], "Journal | None"] = lambda: None
     at_record: Sequence[tuple[Sequence[Kind], Callable[[CompileLog], None], str]] = ()
     at_export: Sequence[tuple[Sequence[Kind], Callable[[CompileLog], None], str]] = ()
+    at_precompile: Sequence[tuple[Sequence[Kind], Callable[[CompileLog], None], str]] = ()
     before_call: Sequence[tuple[Callable[..., None], str]] = ()
     at_report: Sequence[tuple[Callable[["Journal"], Report], str]] = ()
     before_compiled_backward: Sequence[tuple[Callable[[], None], str]] = ()

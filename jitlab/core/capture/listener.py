@@ -1,8 +1,10 @@
 """Listens to torch's structured trace, and files each compile with whoever it belongs to."""
 
 import contextlib
+import itertools
 import logging
 import math
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,9 +14,11 @@ from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.export_router import ExportRouter
 from jitlab.core.capture.journal import Journal, Observers
 from jitlab.core.capture.live.skipped_frames import SkipFilter
+from jitlab.core.capture.startup.precompiles import Precompiles
 from jitlab.core.gaps import noting_gaps, unheard_gaps
 from jitlab.core.report import Report
 from jitlab.core.report.problems import SkippedFrame
+from jitlab.core.source.locations import current_stack
 from jitlab.core.torch_api import dynamo, trace_records
 from jitlab.core.torch_api.trace_records import ENDS, OPENINGS, Kind, Record
 
@@ -40,6 +44,7 @@ class Listener(logging.Handler):
         self.held: list[Journal] = []
         """The journals of the live targets and recordings."""
         self.exports = ExportRouter(self._tell_followers)
+        self._threads, self._precompile_numbers = threading.local(), itertools.count(1)
         self._observers = Observers()
         self._skips = SkipFilter(self._file_skip)
         self._followers: list[Follower] = []
@@ -53,8 +58,9 @@ class Listener(logging.Handler):
         self.held.append(journal)
         if (listened := journal.parts.of(_Listened)).until < math.inf:
             listened.since, listened.until = time.time() * 1e6, math.inf
-        for name in _LOGGERS:
-            logging.getLogger(name).addHandler(self)
+        for logger in map(logging.getLogger, _LOGGERS):
+            # torch's handler removes itself at the first record, which a later one would miss.
+            logger.handlers = [self, *(each for each in logger.handlers if each is not self)]
         self._skips.attach()
         release = weakref.finalize(holder, self._release, journal)
         release.atexit = False  # An exit handler may still compile.
@@ -137,7 +143,8 @@ class Listener(logging.Handler):
 
     def _file(self, record: Record) -> None:
         compiled = self._latest.get(record.compile_id)
-        if self.exports.takes(record) or not record.compile_id:
+        is_taken = self.exports.takes(record) or self._precompiles().takes(record, current_stack)
+        if is_taken or not record.compile_id:
             compiled = None
         elif compiled is None or compiled.is_followed_by(record):
             compiled = self._begin(record.compile_id) if record.kind in OPENINGS else None
@@ -150,6 +157,21 @@ class Listener(logging.Handler):
         self._observe(compiled, record.kind)
         if record.kind in ENDS:
             compiled.touch()
+
+    def _precompiles(self) -> Precompiles:
+        if "precompiles" not in vars(self._threads):
+            self._threads.precompiles = Precompiles(
+                self._observe, self._file_precompiled, self._precompile_numbers
+            )
+        found: Precompiles = self._threads.precompiles
+        return found
+
+    def _file_precompiled(self, compiled: CompileLog) -> None:
+        """No target runs it, so it goes wherever an export would."""
+        compiled.journals.update(self.exports.journals())
+        for journal in compiled.journals:
+            journal.compiles.append(compiled)
+        compiled.touch()
 
     def _file_skip(self, read: Callable[[], SkippedFrame | None]) -> None:
         target = self._observers.running_target()
@@ -175,11 +197,14 @@ class Listener(logging.Handler):
         return []
 
     def _observe(self, compiled: CompileLog, kind: Kind) -> None:
-        for kinds, observe, what in self._observers.at_record:
+        observers = self._observers
+        at_record = observers.at_precompile if compiled.precompiled else observers.at_record
+        for kinds, observe, what in at_record:
             if kind in kinds:
                 with noting_gaps(compiled.notes, what):
                     observe(compiled)
-        self._tell_followers(compiled, kind)
+        if compiled.journals or not compiled.precompiled:
+            self._tell_followers(compiled, kind)
 
     def _tell_followers(self, compiled: CompileLog, kind: Kind) -> None:
         for follow in list(self._followers):

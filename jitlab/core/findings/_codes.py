@@ -6,5 +6,5 @@ CODES = (
     "mismatch", "not-compiled", "not-measured", "output-gradient", "rank-divergence", "recompile",
     "recompile-limit", "repeated-graph", "slower", "stale-code", "timed", "timing-distorted",
     "unfused", "unknown-records", "unrolled-loop", "exported", "fixed-size", "size-assumed",
-    "training-mode", "triton-clash",
+    "training-mode", "triton-clash", "cache-miss", "slow-compile",
 )  # fmt: skip

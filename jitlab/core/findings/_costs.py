@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from jitlab.core.report import Break, Cost, Report
+from jitlab.core.report import Break, Cost, Graph, Report
 
 _NEGLIGIBLE = 0.005
+_NEVER_CACHED = ("tracing", "guards", "other")
 
 
 def cost_of_break(family: Sequence[Break], report: Report) -> Cost | None:
@@ -28,7 +29,7 @@ def cost_of_break(family: Sequence[Break], report: Report) -> Cost | None:
         parts.append("next to no tensor work runs eagerly")
     if graphs:
         noun = "graph" if len(graphs) == 1 else "graphs"
-        repeats = f", with {_seconds(repeated_s)} of recompiling" if repeated_s else ""
+        repeats = f", with {in_seconds(repeated_s)} of recompiling" if repeated_s else ""
         parts.append(f"{len(graphs)} more {noun}{repeats}")
     cost.text = "; ".join(parts)
     return cost if parts else None
@@ -50,12 +51,19 @@ def _measured_share(share: float | None, target: str | None, report: Report) -> 
 
 def cost_of_compiles(graphs: Collection[str], report: Report) -> Cost:
     seconds = sum(graph.compile_s for graph in report.graphs if graph.id in graphs)
-    return Cost(f"{_seconds(seconds)} of compiling", compile_s=seconds)
+    return Cost(f"{in_seconds(seconds)} of compiling", compile_s=seconds)
+
+
+def cost_of_misses(graphs: Sequence[Graph], only: str = "") -> Cost:
+    """The time of the phases, or of the `only` one, that a hit in the disk caches would shorten."""
+    phases = (each for graph in graphs for each in graph.phases.items() if only in ("", each[0]))
+    seconds = sum(spent for name, spent in phases if name not in _NEVER_CACHED)
+    return Cost(f"up to {in_seconds(seconds)} of compiling", compile_s=seconds)
 
 
 def _percent(share: float) -> str:
     return f"{share:.0%}" if share >= _NEGLIGIBLE else "under 1%"
 
 
-def _seconds(seconds: float) -> str:
+def in_seconds(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"

@@ -9,6 +9,14 @@ from jitlab.core.report.causes import Excerpt, Replacement
 
 DYNAMO = "torch._dynamo.config"
 OUTSIDE = "Move it out of the compiled function."
+UNROLLED_LOOP = (
+    "Move the loop's body into a function and compile only that, or do all the steps in one "
+    "tensor operation."
+)
+KEEP_THE_CACHE = Remedy(
+    "Set `TORCHINDUCTOR_CACHE_DIR` to one folder that lasts, or carry the entries over with "
+    "`torch.compiler.save_cache_artifacts` and `load_cache_artifacts`."
+)
 _MOST_SHOWN = 3
 _NEED_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant, ast.List)
 

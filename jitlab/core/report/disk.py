@@ -24,6 +24,16 @@ class FileError(JitlabError):
     """A report or log that cannot be read or written."""
 
 
+def cache_folder() -> Path:
+    """Where jitlab keeps what outlives a process."""
+    if chosen := os.environ.get("JITLAB_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jitlab")
+    except RuntimeError:
+        raise FileError("This user has no home folder, so set JITLAB_CACHE_DIR.") from None
+
+
 def is_pt2(subject: object) -> bool:
     """Whether `subject` is the path of an exported program or of a package."""
     return isinstance(subject, str | os.PathLike) and Path(subject).suffix.lower() == ".pt2"

@@ -6,6 +6,7 @@ from jitlab.core.report.base import Data, Location, Phase, Shape
 from jitlab.core.report.exports import Export
 from jitlab.core.report.guards import Guard
 from jitlab.core.report.kernels import Kernel
+from jitlab.core.report.startup import DiskCache, TimeShare
 
 
 class Node(Data):
@@ -128,8 +129,15 @@ class Graph(Data):
     compile_s: float = 0.0
     phases: dict[str, float] = {}
     """Seconds per compile phase. They add up to `compile_s`."""
+    time_by_module: list[TimeShare] = []
+    time_by_line: list[TimeShare] = []
+    """The costliest few of each, the costliest first."""
     cached: bool = False
     """Its kernels came from torch's disk cache."""
+    cache: DiskCache | None = None
+    """It is None where the backend asks no disk cache."""
+    precompiled: Literal["", "made", "loaded"] = ""
+    """It was "made" by `aot_compile`, or was "loaded" ready-made and so has no "dynamo" stage."""
     failed: bool = False
     """Dynamo traced it, but the backend then raised, so it never ran."""
     follows: str = ""

@@ -42,6 +42,7 @@ def without_elements(report: Report) -> Report:
     might_hold = [getattr(report, name) for name in (*_RESULTS, *_PROBLEMS) if name != "recompiles"]
     might_hold += [each for each in report.recompiles if _is_after_a_break(each)]
     might_hold += [_is_after_a_read(graph) or _has_constants(graph) for graph in report.graphs]
+    might_hold += _bypass_reasons(report)
     if not any(might_hold):
         return report
     stored = detached(report)
@@ -50,6 +51,12 @@ def without_elements(report: Report) -> Report:
         return report
     stored.environment.has_hidden_numbers = True
     return stored
+
+
+def _bypass_reasons(report: Report) -> list[str]:
+    """The reason may be any exception that came as torch made a key."""
+    caches = filter(None, (graph.cache for graph in report.graphs))
+    return [each.reason for cache in caches for each in cache.lookups if each.reason]
 
 
 def _is_after_a_break(event: Recompile | LimitHit) -> bool:
@@ -84,6 +91,11 @@ class _Redaction:
         for attempt in report.repair.of("failed") if report.repair else ():
             attempt.reason = self._quoting(attempt.reason)
         self._note_private(*self._messages())
+        for graph in report.graphs:
+            if graph.cache and _is_after_a_read(graph):  # The last start's sizes may be elements.
+                sized = (each for each in graph.cache.changes if each.kind in ("size", "range"))
+                self._note_private(*(text for each in sized for text in (each.before, each.now)))
+        _edit_texts([graph.cache for graph in report.graphs], self._prose)
         for name in ("findings", "gaps", *_PROBLEMS, *_RESULTS):
             _edit_texts(getattr(report, name), self._prose)
             self._hide_sizes(getattr(report, name) if self._private else None)
@@ -115,6 +127,7 @@ class _Redaction:
         for failure in report.failures:
             if not failure.is_of_export or failure.cause.kind == "eager-error":
                 yield from (failure.message, failure.cause.detail, *_values_in(failure.cause))
+        yield from _bypass_reasons(report)
         yield from (warning.text for warning in report.warnings)
         for name in _RESULTS:
             yield from _texts_under(getattr(report, name), _ABOUT_A_RUN)

@@ -1,7 +1,9 @@
 """Dynamo's state and switches, outside any one compile."""
 
 import contextlib
+import importlib
 import logging
+import operator
 import re
 import sys
 import traceback
@@ -191,6 +193,12 @@ def changed_config() -> dict[str, Any]:
             if (value := _setting(entry)) is not entry.default and value != entry.default:
                 changed[f"{module}.{name}"] = value
     return changed
+
+
+def setting(name: str) -> Any:
+    """The value of one of torch's compiler settings, by its full name."""
+    module = next(module for module in _CONFIGS if name.startswith(f"{module}."))
+    return operator.attrgetter(name.removeprefix(f"{module}."))(importlib.import_module(module))
 
 
 def _setting(entry: Any) -> Any:

@@ -81,6 +81,23 @@ def must_be_one_graph() -> bool:
     return bool(_local(_frame("_compile"), "one_graph"))
 
 
+def precompiling_backend() -> Any:
+    return _local(_frame("aot_compile_fullgraph", "aot_compile.py"), "backend")
+
+
+def precompiled_code() -> CodeType | None:
+    """The code that is being precompiled or loaded, unless torch has not come to it yet."""
+    from torch._dynamo.convert_frame import get_traced_fn
+
+    for frame in running():
+        if frame.f_code.co_name == "aot_compile_fullgraph":
+            return get_traced_fn(_local(frame, "model"))[0].__code__
+        if frame.f_code.co_name == "load_guard_manager":
+            code: CodeType = _local(frame, "target_code")
+            return code
+    return None
+
+
 def is_replayed() -> bool:
     """Whether the present record comes from a disk cache, and so has no live graph behind it."""
     return _logger().f_code.co_filename.endswith(_DISK_CACHES)

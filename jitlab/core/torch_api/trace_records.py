@@ -36,7 +36,9 @@ class Kind(enum.Enum):
     BACKWARD = ("aot_backward_graph",)
     OPTIMISED = ("inductor_post_grad_graph", "after_post_grad_graph")
     PROGRAM = ("inductor_output_code",)
-    CACHE_HIT = ("fx_graph_cache_hit", "aotautograd_cache_hit")
+    CACHE_HIT = ("fx_graph_cache_hit", "aotautograd_cache_hit", "fx_graph_bundled_cache_hit")
+    CACHE_MISS = ("fx_graph_cache_miss", "aotautograd_cache_miss")
+    CACHE_BYPASS = ("fx_graph_cache_bypass", "aotautograd_cache_bypass")
     GUARDS = ("dynamo_cpp_guards_str",)
     ERROR = ("dynamo_error",)
     PHASE = ("chromium_event",)
@@ -62,7 +64,8 @@ ENDS = (Kind.END, Kind.BACKWARD_END)
 OF_EXPORTS = list(Kind)[list(Kind).index(Kind.EXPORT_START) :]
 OBSTACLES = (Kind.ASSUMED_VALUE, Kind.NO_FAKE, Kind.WRONG_FAKE)
 """`draft_export` logs one of these where `export` would have raised."""
-STRICT_EXPORT_EVENT = "fullgraph_capture"
+CAPTURE_EVENT = "fullgraph_capture"
+"""This event surrounds a strict export, and an `aot_compile`."""
 EXPORT_LAMBDA = ("<string>", "<lambda>")
 """The file and name of a function that export makes around the module."""
 BUILD_EVENT = "compile_fx_aot"

@@ -3,7 +3,9 @@
 import copy
 import re
 
+from jitlab.core.capture.assemble.compile_time import divide_time
 from jitlab.core.capture.assemble.ddp_splits import StagePiece, count_passed_on, join, program_parts
+from jitlab.core.capture.assemble.disk_caches import disk_cache_of
 from jitlab.core.capture.assemble.kernels import inductor_kernels
 from jitlab.core.capture.assemble.saved import count_copied_inputs, relate_backward
 from jitlab.core.capture.assemble.stages import Stages
@@ -70,6 +72,7 @@ def build_graph(compiled: CompileLog, report: Report, locate_guard: Locate) -> G
         bytecode=compiled.frame.bytecode[1],
         cached=compiled.times.cached,
         eager_saved_nbytes=compiled.graphs.eager_saved_nbytes,
+        precompiled=compiled.precompiled,
         failed=not compiled.succeeded,
         entered=function_name(compiled.first) if compiled.follows else "",
     )
@@ -91,6 +94,11 @@ def build_graph(compiled: CompileLog, report: Report, locate_guard: Locate) -> G
     with noting_gaps(report, f"the stages of graph {compiled.id}"):
         if compiled.graphs.dynamo or compiled.graphs.aten:
             _StageBuilder(compiled, graph).fill()
+    if not compiled.export:
+        with noting_gaps(report, f"the start-up costs of graph {compiled.id}"):
+            graph.cache = disk_cache_of(compiled, graph)
+            if "dynamo" in graph.stages:
+                divide_time(compiled, graph)
     if compiled.is_compiled_autograd:
         _call_it_backward(graph)
     return graph

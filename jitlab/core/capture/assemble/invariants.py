@@ -42,8 +42,9 @@ def _of_tracing(compiled: CompileLog, report: Report) -> Iterator[str]:
         yield "the graph"
     if outcome.recompile_reason and not compiled.guards.misses:
         yield "the reason for the recompile"
-    # A compile that torch refuses before it begins has no record of its error.
-    if report.failures and not compiled.error.traceback and not compiled.was_refused:
+    # torch logs no error for a compile that it refuses before it begins, nor for `aot_compile`.
+    is_unlogged = compiled.was_refused or compiled.precompiled
+    if report.failures and not (compiled.error.traceback or is_unlogged):
         yield "the traceback"
 
 
@@ -115,3 +116,8 @@ def _of_lowering(compiled: CompileLog) -> Iterator[str]:
         yield "the optimised graph"
     if any(each.replayed for each in graphs.aten) and not compiled.times.cached:
         yield "the cache hit"
+    asked = [each.lookup.cache for each in compiled.cache.lookups if each.lookup.state != "off"]
+    # Inductor's hits have no event when they are a part of AOTAutograd's.
+    lacks_inductors = compiled.times.cached and programs and "Inductor" not in asked
+    if Counter(compiled.cache.announced) - Counter[str](asked) or lacks_inductors:
+        yield "the lookups in the disk caches"

@@ -150,6 +150,9 @@ def _locations(report: Report) -> Iterator[Location]:
     causes = (check.culprit.cause for check in report.checks if check.culprit)
     culprits = [*(item.culprit for item in blamed), *(cause.related for cause in causes if cause)]
     yield from filter(None, {*(item.location for item in located), *calls, *traced, *culprits})
+    for cache in filter(None, (graph.cache for graph in report.graphs)):
+        placed: tuple[Any, ...] = (*cache.lookups, *cache.changes)
+        yield from filter(None, (each.location for each in placed))
     for export in filter(None, (graph.export for graph in report.graphs)):
         constraints: tuple[Any, ...] = (*export.dimensions, *export.conditions)
         yield from filter(

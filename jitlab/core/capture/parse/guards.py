@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from jitlab.core.capture.parse.global_state import read_settings
@@ -92,10 +92,11 @@ def split_remark(text: str) -> tuple[str, Remark]:
     return code, remark._replace(by_chance="duck sizing" in text)
 
 
-def printed_guards(tree: str) -> Iterator[PrintedGuard]:
+def printed_guards(tree: str, kinds: Collection[str] = ()) -> Iterator[PrintedGuard]:
+    """The guards of the given `kinds`, or all of them."""
     source = ""
     for line in tree.split("\n"):
-        if check := _CHECK.match(line):
+        if (check := _CHECK.match(line)) and (not kinds or check[1] in kinds):
             code, remark = split_remark(check[2])
             # The checks that come last, on sizes and aliasing, belong to no one value.
             scoped = _SCOPED.search(code) if line.startswith("+") else None

@@ -1,8 +1,9 @@
 """Where compile time went, from torch's begin and end events."""
 
-import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 PHASES = {
     "bytecode_tracing": "tracing",
@@ -15,6 +16,10 @@ PHASES = {
     "build_guards": "guards",
     "entire_backward_compile": "backward",
 }
+_AUTOTUNING = re.compile(
+    r".*_template_(autotuning|precompiling)|pad_mm_benchmark|benchmark_(codegened_module|fused_nodes)"
+    r"|CachingAutotuner\.(benchmark_all_configs|coordinate_descent_tuning)"
+)
 
 
 class PhaseStack:
@@ -33,9 +38,11 @@ class PhaseStack:
     def current(self) -> str:
         return self._open[-1] if self._open else "tracing"
 
-    def add(self, payload: str) -> None:
-        event = json.loads(payload)
+    def add(self, event: dict[str, Any]) -> None:
         phase = PHASES.get(event["name"])
+        # A kernel that is tuned at its first run, after the compile, is no phase of that compile.
+        if self._open and _AUTOTUNING.fullmatch(event["name"]):
+            phase = "autotuning"
         if phase is None or event["ph"] not in "BE":
             return
         now = event["ts"] / 1e6
@@ -43,7 +50,7 @@ class PhaseStack:
             self.seconds[self._open[-1]] += max(now - self._since, 0.0)
         self._since = now
         if event["ph"] == "B":
-            self._open.append(phase)
+            self._open.append("autotuning" if "autotuning" in self._open else phase)
         elif self._open:
             self._open.pop()
 

@@ -10,9 +10,9 @@ from jitlab.core.capture.trace_files.quoted import Sources, inputs_of, keep_line
 from jitlab.core.source.locations import Frame, is_plumbing
 from jitlab.core.torch_api.trace_records import (
     BUILD_EVENT,
+    CAPTURE_EVENT,
     OBSTACLES,
     OPENINGS,
-    STRICT_EXPORT_EVENT,
     Kind,
     LoggedSymbol,
     Outcome,
@@ -56,9 +56,9 @@ class LoggedExports:
         return True
 
     def _follow(self, event: str, edge: str) -> None:
-        if event in (STRICT_EXPORT_EVENT, BUILD_EVENT):
+        if event in (CAPTURE_EVENT, BUILD_EVENT):
             self._is_enclosed = edge == "B"
-        if (event, edge) == (STRICT_EXPORT_EVENT, "B"):
+        if (event, edge) == (CAPTURE_EVENT, "B"):
             latest = self._latest and self._latest.export
             if latest and latest.strict is None and not (latest.is_build or latest.contract):
                 latest.strict = True

@@ -5,13 +5,14 @@ import hashlib
 import os
 from pathlib import Path
 
+from jitlab.core.report.disk import cache_folder
+
 MOST_BYTES = 256 << 20
 _CHECKSUM = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jitlab"
-    return Path(os.environ.get("JITLAB_CACHE_DIR") or base) / "kernels"
+    return cache_folder() / "kernels"
 
 
 def read(entry: Path) -> bytes | None:

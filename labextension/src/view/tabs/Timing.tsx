@@ -1,8 +1,7 @@
-import { seconds, sum } from "../../report/format";
 import type { MeasureRequest } from "../../report/output";
-import { GraphChip, hue } from "../parts/controls";
 import { Prose } from "../parts/Prose";
 import { useStore } from "../store";
+import { CompileTimes } from "./timing/CompileTimes";
 import { Result } from "./timing/Result";
 
 const MEASURES: Partial<Record<MeasureRequest["measure"], string>> = {
@@ -94,54 +93,5 @@ function MeasureForm() {
         </p>
       )}
     </>
-  );
-}
-
-function CompileTimes() {
-  const report = useStore().report.value;
-  const graphs = report.graphs.filter((graph) => graph.compile_s > 0);
-  const phases = [...new Set(graphs.flatMap((graph) => Object.keys(graph.phases)))];
-  const longest = Math.max(...graphs.map((graph) => graph.compile_s));
-  if (!graphs.length) return null;
-  return (
-    <section class="result">
-      <h3>
-        Compile time <small>{seconds(sum(graphs.map((graph) => graph.compile_s)))}</small>
-      </h3>
-      <div class="compile-times">
-        {graphs.map((graph) => (
-          <div key={graph.id}>
-            <GraphChip id={graph.id} />
-            <span class="mono">{graph.function}</span>
-            <span class="stack" style={{ width: `${(graph.compile_s / longest) * 100}%` }}>
-              {Object.entries(graph.phases).map(([phase, time]) => (
-                <span
-                  key={phase}
-                  class="hued"
-                  style={{
-                    ...hue(phases.indexOf(phase)),
-                    flexGrow: (time / graph.compile_s) * 100,
-                  }}
-                  title={`${phase}: ${seconds(time)}`}
-                >
-                  <span>{phase}</span>
-                </span>
-              ))}
-            </span>
-            <span class="numeric">
-              {graph.cached && <span class="badge">cached</span>} {seconds(graph.compile_s)}
-            </span>
-          </div>
-        ))}
-      </div>
-      <p class="legend">
-        {phases.map((phase, index) => (
-          <span key={phase}>
-            <span class="swatch hued" style={hue(index)} /> {phase}{" "}
-            {seconds(sum(graphs.map((graph) => graph.phases[phase] ?? 0)))}
-          </span>
-        ))}
-      </p>
-    </section>
   );
 }

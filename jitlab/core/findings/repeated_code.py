@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from jitlab.core.findings._costs import cost_of_compiles
+from jitlab.core.findings._remedies import UNROLLED_LOOP
 from jitlab.core.findings._words import in_library, listed, quoted
 from jitlab.core.report import Evidence, Finding, Graph, Location, Node, Report
 
@@ -46,15 +47,11 @@ def _unrolled(graph: Graph, report: Report) -> Iterator[Finding]:
         f"make {len(repeated):,} of the graph's {len(nodes):,} operations, and each is compiled "
         "on its own."
     )
-    fix = (
-        "Move the loop's body into a function and compile only that, or do all the steps in one "
-        "tensor operation."
-    )
     is_library = in_library(loop, report)
     finding = Finding(
         "unrolled-loop", "info" if is_library else "warning", message, line if is_library else loop
     )
-    finding.fix, finding.culprit = "" if is_library else fix, loop
+    finding.fix, finding.culprit = "" if is_library else UNROLLED_LOOP, loop
     finding.evidence, finding.cost = (
         Evidence("pipeline", graph.id),
         cost_of_compiles([graph.id], report),
