@@ -111,5 +111,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
-    for part in arguments.parts or PARTS:
+    # Loading does not depend on the device, and a GPU machine may have no IPython.
+    default = [part for part in PARTS if part != "load" or arguments.device == "cpu"]
+    for part in arguments.parts or default:
         PARTS[part](arguments)
