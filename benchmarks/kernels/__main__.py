@@ -13,7 +13,7 @@ import time
 import torch
 
 from benchmarks.kernels import published as architectures
-from benchmarks.kernels.models import MODELS, Training
+from benchmarks.kernels.models import DEPTHS, MODELS, Training
 from benchmarks.kernels.onnx_peers import onnx_steps
 from benchmarks.kernels.peak import flops, peak_flops
 from benchmarks.kernels.roofline import shares
@@ -206,36 +206,46 @@ def peak_nbytes(run):
 
 FIRST_CALL = """
 import sys, time, torch._dynamo
-from benchmarks.kernels.models import MODELS
+from benchmarks.kernels.models import DEPTHS, MODELS
 name, backend, device = sys.argv[1:]
-step = MODELS[name]().step(lambda f: torch.compile(f, backend=backend, dynamic=False), device)
+model = (MODELS | DEPTHS)[name]()
+step = model.step(lambda f: torch.compile(f, backend=backend, dynamic=False), device)
 start = time.perf_counter()
 step()[0].cpu()
 print(time.perf_counter() - start)
 """
 
 
+def first_calls(name, backend, device, count):
+    """The seconds of a first call in each of `count` new processes. The caches start empty."""
+    caches = ["TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JITLAB_CACHE_DIR"]
+    command = [sys.executable, "-c", FIRST_CALL, name, backend, device]
+    with tempfile.TemporaryDirectory() as folder:
+        own = os.environ | dict.fromkeys(caches, folder)
+        return [float(subprocess.check_output(command, env=own).split()[-1]) for _ in range(count)]
+
+
 def cold(names, device, _seconds):
     """The first call of whole models, each in a new process with empty caches."""
     header("Model", "Inductor, s", "jitlab, s", "Tracing alone, s", "Sooner")
     for name, _ in built(MODELS, names):
-        times = []
-        for backend in (*BACKENDS, "aot_eager"):
-            with tempfile.TemporaryDirectory() as folder:
-                caches = [
-                    "TMPDIR",
-                    "TORCHINDUCTOR_CACHE_DIR",
-                    "TRITON_CACHE_DIR",
-                    "JITLAB_CACHE_DIR",
-                ]
-                command = [sys.executable, "-c", FIRST_CALL, name, backend, device]
-                empty = os.environ | dict.fromkeys(caches, folder)
-                times.append(float(subprocess.check_output(command, env=empty).split()[-1]))
+        times = [first_calls(name, backend, device, 1)[0] for backend in (*BACKENDS, "aot_eager")]
         row(name, *(f"{time_s:.1f}" for time_s in times), f"{times[0] / times[1]:.1f}x")
 
 
+def starts(names, device, _seconds):
+    """A training step's cold start, and the better of two later ones, at each depth."""
+    header("Model", "Start", "Inductor, s", "jitlab, s", "Dynamo alone, s", "Sooner")
+    for name, _ in built(DEPTHS, names):
+        calls = [first_calls(name, backend, device, 3) for backend in BACKENDS]
+        (least,) = first_calls(name, "eager", device, 1)
+        for start, pick in ("cold", slice(1)), ("second", slice(1, None)):
+            theirs, ours = (min(each[pick]) for each in calls)
+            row(name, start, *(f"{s:.2f}" for s in (theirs, ours, least)), f"{theirs / ours:.1f}x")
+
+
 def main():
-    each = workloads, shapes, held_out, edits, models, frozen, memory, cold
+    each = workloads, shapes, held_out, edits, models, frozen, memory, cold, starts
     each += published, published_held_out
     suites = {suite.__name__: suite for suite in each}
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,5 +1,7 @@
 """Whole models from transformers, with random weights, and training steps."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -139,6 +141,12 @@ def resnet18():
     return with_statistics(library("resnet", **stages), torch.randn(1, 3, 224, 224))
 
 
+def small_bert(depth):
+    model = library("bert", **layers(depth, 128, 4, 512), vocab_size=1000)
+    return Training(model, tokens(4, 32), lambda model, x: model(x).pooler_output.square().mean())
+
+
+DEPTHS = {f"bert_{n}x128_training": functools.partial(small_bert, n) for n in (2, 12)}
 MODELS = {
     "bert_6x384_24_tokens": lambda: Inference(
         library("bert", **layers(6, 384, 12, 1536)), tokens(1, 24), hidden
