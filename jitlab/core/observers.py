@@ -108,7 +108,7 @@ OBSERVERS = Observers(
         ([Kind.PROGRAM], live.link_program, "the exact lines of the kernels"),
         ([Kind.END], record_block.refill_reports, "the latest precompiled function"),
     ],
-    # These run before a target's first call in each cell, and before its first after a new hook.
+    # These run around a target's first call in each cell, and around its first after a new hook.
     before_call=[
         (inner_calls.stop_at_call, "the end of the watch on inner modules"),
         (stale_methods.look_before_call, "the check for stale code"),
@@ -116,6 +116,7 @@ OBSERVERS = Observers(
         (hooks.scan_call, "the hooks"),
         (watches.watch_call, "the order of the hooks"),
     ],
+    after_call=[(watches.watch_result, "the hooks on the result")],
     at_report=[
         (listener.unheard, "the check that every compile was heard"),
         (stale_methods.describe, "the check for stale code"),

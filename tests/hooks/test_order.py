@@ -279,6 +279,39 @@ def test_a_failed_backward_puts_the_hooks_back():
     assert (order(net), sys.getprofile()) == (["net.head.weight"], None)
 
 
+def test_a_call_with_no_hook_and_no_break_is_not_followed(monkeypatch):
+    functions, set_profile = [], sys.setprofile
+    monkeypatch.setattr(sys, "setprofile", lambda each: (functions.append(each), set_profile(each)))
+    net = Net()
+    step = jit(lambda x: net(x).sum())
+    for target in (step, jit(Net())):
+        target(ones()).sum().backward()
+    assert functions == []
+    net.stem.weight.register_hook(nothing)
+    step(ones()).backward()
+    assert any(functions) and order(step) == ["net.stem.weight"]
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_hook_that_python_registers_past_a_break_is_seen_in_the_first_call(times):
+    @torch.compiler.disable
+    def hooked(h):
+        h.register_hook(nothing)
+        return h
+
+    def once(x):
+        return hooked(x.sin()).sum()
+
+    def looped(x):
+        for _ in range(2):
+            x = hooked(x.sin())
+        return x.sum()
+
+    step = jit(once if times == 1 else looped, "eager")
+    step(ones()).backward()
+    assert order(step) == ["h"] * times
+
+
 def test_steady_steps_are_not_watched_and_keep_nothing_alive():
     net, profiles, outputs = Net(), [], []
     net.fc2.register_full_backward_hook(lambda *_: profiles.append(sys.getprofile()))

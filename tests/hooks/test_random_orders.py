@@ -68,7 +68,7 @@ class Writer:
         if method not in self.shared or self.random.random() < 0.6:
             body = "log.append(({name!r}, getattr(module, 'path', type(module).__name__)))"
             if method == "register_forward_hook" and self.random.random() < 0.4:
-                body += "\n    if isinstance(rest[1], torch.Tensor):"
+                body += "\n    if hasattr(module, 'path'):"
                 body += "\n        return worked(rest[1], {name!r})"
             elif method == "register_forward_pre_hook" and len(self.hooks) % 2:
                 body += "\n    if hasattr(module, 'path'):"

@@ -29,6 +29,7 @@ class Observers(NamedTuple):
     at_export: Sequence[tuple[Sequence[Kind], Callable[[CompileLog], None], str]] = ()
     at_precompile: Sequence[tuple[Sequence[Kind], Callable[[CompileLog], None], str]] = ()
     before_call: Sequence[tuple[Callable[..., None], str]] = ()
+    after_call: Sequence[tuple[Callable[..., None], str]] = ()
     at_report: Sequence[tuple[Callable[["Journal"], Report], str]] = ()
     before_compiled_backward: Sequence[tuple[Callable[[], None], str]] = ()
     after_block: Sequence[tuple[Callable[["Journal"], None], str]] = ()

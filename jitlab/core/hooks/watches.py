@@ -39,24 +39,38 @@ def watch_call(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return
     if dynamo.current_compile_id() is None:
         frame_events.forget_pauses()
-    if _is_unwatched(target) and (entry := entry_frame(target)):
-        CallWatch(target, entry)
+    if _may_run_hooks(target) and _is_unwatched(target) and (entry := entry_frame(target)):
+        CallWatch(target).follow(entry)
+
+
+def watch_result(target: Target, result: Any) -> None:
+    """A call that could run no hook was not followed, but its caller may yet hook its result."""
+    if not _may_run_hooks(target) and _is_unwatched(target):
+        CallWatch(target).end_with(result)
 
 
 def watch_recompiled_call(compiled: CompileLog) -> None:
     """A new graph may run other hooks. Watch this call if it is not too late, or else the next."""
     target = running_target()
-    if target is None or compiled.is_compiled_autograd or not compiled.guards.tree:
+    if target is None or compiled.is_compiled_autograd or not _may_run_hooks(target):
         return
-    if _is_unwatched(target) and (entry := entry_frame(target)):
+    is_new = compiled.guards.tree or not compiled.earlier
+    if is_new and _is_unwatched(target) and (entry := entry_frame(target)):
         passes = target.journal.parts.of(Passes)
         passes.calls_left = MOST_CALLS
         if passes.note_hooks(registry_of(target.journal)):
             passes.backward = []
         if _is_at_start(target, compiled, entry):
-            CallWatch(target, entry)
+            CallWatch(target).follow(entry)
         else:
             target.prepare_again()
+
+
+def _may_run_hooks(target: Target) -> bool:
+    """Whether a hook is known, or a part of the call runs in Python and so may register one."""
+    ended = (each for each in target.journal.compiles if each.outcome)
+    has_hooks = bool(registry_of(target.journal).hooks_seen)
+    return has_hooks or any(each.breaks or not each.guards.tree for each in ended)
 
 
 def _is_unwatched(target: Target) -> bool:
@@ -88,14 +102,18 @@ def stop_awaiting() -> None:
 class CallWatch(PassWatch):
     """One call of a target. The autograd graph that it made keeps this alive, and no more."""
 
-    def __init__(self, target: Target, entry: FrameType) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__(target.journal, "forward")
-        self._target, self._entry = weakref.ref(target), id(entry)
-        self.first_node = hook_calls.next_node_number()
+        self._target = weakref.ref(target)
+        self._entry = self.first_node = 0
         self._inner: list[SeenPass] = []
         """The backward passes that the call ran itself."""
         self._backward: tuple[int, BackwardWatch] | None = None
         self.passes.awaiting.add(self)
+
+    def follow(self, entry: FrameType) -> None:
+        """Hear Python's calls until `entry` returns."""
+        self._entry, self.first_node = id(entry), hook_calls.next_node_number()
         self.passes.calls_left -= 1
         if not frame_events.follow(self):
             self.end(_PROFILER)
@@ -117,11 +135,14 @@ class CallWatch(PassWatch):
     def on_return(self, frame: FrameType, value: Any) -> None:
         super().on_return(frame, value)
         if id(frame) == self._entry:
-            for tensor, node in hook_calls.computed_tensors(value, self.first_node):
-                self.marks.mark_node(node, None)
-                if (table := hook_calls.noting_table(tensor)) is not None:
-                    table.listeners.append(self._on_hooked_result)
-            self.end()
+            self.end_with(value)
+
+    def end_with(self, result: Any) -> None:
+        for tensor, node in hook_calls.computed_tensors(result, self.first_node):
+            self.marks.mark_node(node, None)
+            if (table := hook_calls.noting_table(tensor)) is not None:
+                table.listeners.append(self._on_hooked_result)
+        self.end()
 
     def _on_hooked_result(self, tensor: torch.Tensor) -> None:
         with noting_gaps(self.journal.notes, "the hooks"):

@@ -30,13 +30,15 @@ def _make_entry(target: "Target") -> Callable[..., Any]:
     def entry(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         # `next_id` moves whenever any hook is registered, anywhere.
-        if target.prepared_at != RemovableHandle.next_id:
-            target.prepare(args, kwargs)
+        is_observed = target.prepared_at != RemovableHandle.next_id and target.prepare(args, kwargs)
         try:
-            return target.run(*args, **kwargs)
+            result = target.run(*args, **kwargs)
         except Exception as error:
             target.failed(error)
             raise
+        if is_observed:
+            target.returned(result)
+        return result
 
     return entry
 

@@ -263,17 +263,18 @@ class Target(Compiled):
             self.around = self._around
 
     @call_wrappers.untraced
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Returns whether the observers have looked, and so must see the result too."""
         if self.is_diverted:
             self.prepared_at = RemovableHandle.next_id
-            return
+            return False
         if self.prepared_at == _ONLY_ON_CALL and self._observed_at == RemovableHandle.next_id:
             self.prepared_at = _ONLY_ON_CALL if self.on_call("next") else self._observed_at
-            return
+            return False
         notes, module = self.journal.notes, self.subject
         with noting_gaps(notes, f"the first calls of `{self.name}`"):
             if not self.active or dynamo.is_forced_eager():
-                return
+                return False
         called, given = (args[0], args[1:]) if self.is_container else (module, args)
         if self.is_stock and hasattr(called, "_initialize_hook"):
             called._infer_parameters(called, given, kwargs)  # A lazy module cannot do this traced.
@@ -286,6 +287,13 @@ class Target(Compiled):
                 observe(self, args, kwargs)
         self._observed_at = RemovableHandle.next_id
         self.prepared_at = _ONLY_ON_CALL if wants_next else self._observed_at
+        return True
+
+    @call_wrappers.untraced
+    def returned(self, result: Any) -> None:
+        for observe, what in self._observers.after_call:
+            with noting_gaps(self.journal.notes, what):
+                observe(self, result)
 
     def prepare_again(self) -> None:
         """Have the observers look before the next call, though it is not a cell's first."""
