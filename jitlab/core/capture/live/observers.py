@@ -30,6 +30,7 @@ from jitlab.core.source.locations import (
     frames_of_summary,
     is_library,
     is_plumbing,
+    is_torch,
     last_line_of,
     locate,
     start_of,
@@ -204,7 +205,7 @@ def read_error_scene(compiled: CompileLog) -> None:
     compiled.error.node_stack = frames_in(traced_frames.stack_of_subject(error))
     for each in traced_frames.chain_of(error):
         stack = frames_of(traceback.walk_tb(each.__traceback__))
-        # An error that the user's code was handling before this compile starts in their own frame.
-        if stack and is_library(stack[0].file):
+        # An error that was being handled before this compile does not start in a frame of torch's.
+        if stack and is_torch(stack[0].file):
             own = [f for f in stack if not is_library(f.file) and linecache.getline(f.file, f.line)]
             compiled.error.own_stack = own or compiled.error.own_stack
