@@ -28,6 +28,7 @@ class _Site(NamedTuple):
     arguments: Outline
     written: tuple[int, ...]
     """The tensors that the lines change in place. Their new values follow the results."""
+    open_sizes: tuple[tuple[int, int], ...]
     has_grad: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
 
@@ -44,6 +45,7 @@ def contained(
     given: Sequence[str] = (),
     gradients: Sequence[Sequence[int]] = (),
     writes: Sequence[int] = (),
+    open_sizes: Sequence[tuple[int, int]] = (),
 ) -> Callable[[Lines], Lines]:
     """Make a function one operator of the graphs that call it. In eager it is a plain call.
 
@@ -51,7 +53,8 @@ def contained(
     for the kinds of arguments in `given`; for any other, the function is traced as plain Python.
     `writes` has the positions of the arguments that it changes in place. For each tensor of the
     result, and then each of those, `gradients` has the positions of the arguments that it is
-    differentiable in.
+    differentiable in. `open_sizes` has each size that depends on data, as the number of a tensor
+    of the result and a dimension; `fake` may give any number for those.
     """
 
     def decorate(lines: Lines) -> Lines:
@@ -62,7 +65,7 @@ def contained(
             is_traced = torch.compiler.is_dynamo_compiling() and can_pass(args)
             if not is_traced or (given and described(args) not in given):
                 return lines(*args)
-            return _traced(name, args, fake(*args), gradients, writes)
+            return _traced(name, args, fake(*args), gradients, writes, open_sizes)
 
         return call
 
@@ -75,6 +78,7 @@ def _traced(
     form: Any,
     gradients: Sequence[Sequence[int]],
     writes: Sequence[int],
+    open_sizes: Sequence[tuple[int, int]],
 ) -> Any:
     tensors: list[Tensor] = []
     sizes: list[int] = []
@@ -93,7 +97,8 @@ def _traced(
     sent = [t if any(n in each for each in trained) else t.detach() for n, t in enumerate(tensors)]
     devices = [each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)]
     autocast = tuple([(each, torch.get_autocast_dtype(each)) for each in devices])
-    site = _enrol(name, ("tuple", *outlines), written, torch.is_grad_enabled(), autocast)
+    arguments, has_grad = ("tuple", *outlines), torch.is_grad_enabled()
+    site = _enrol(name, arguments, written, tuple(open_sizes), has_grad, autocast)
     found = torch.ops.jitlab.contained(site, sent, sizes, likes)
     found = [found[n] if each else found[n].detach() for n, each in enumerate(trained)]
     for n in reversed(written):
@@ -137,6 +142,7 @@ def _forward(
     now = enumerate(map(tensor_internals.version, parts.tensors))
     if any(version != versions[n] and n not in site.written for n, version in now):
         raise JitlabError(f"`{lines.__name__}` has changed an argument that is not in `writes`.")
+    likes = _opened(likes, site, lambda number, dim: results[number].shape[dim])
     forms = [[(each.shape, each.dtype, each.device) for each in side] for side in (results, likes)]
     if forms[0] != forms[1]:
         raise JitlabError(f"`{lines.__name__}` gives {forms[0]}, and its fake says {forms[1]}.")
@@ -150,6 +156,16 @@ def _forward(
 
 def _dtype(result: Any) -> torch.dtype | None:
     return torch.float64 if isinstance(result, float) else None
+
+
+def _opened(likes: list[Tensor], site: _Site, size_of: Callable[[int, int], Any]) -> list[Tensor]:
+    """`likes`, with the sizes that depend on data filled in."""
+    opened = list(likes)
+    for number, dim in site.open_sizes:
+        shape = list(opened[number].shape)
+        shape[dim] = size_of(number, dim)
+        opened[number] = opened[number].new_empty(shape)
+    return opened
 
 
 def _like(tensor: Tensor) -> Tensor:
@@ -174,11 +190,16 @@ def run_lines(
     if not parameters:
         return lines(*args)
     modules.forward = lambda: lines(*args)
-    return torch.func.functional_call(modules, dict(parameters), (), tie_weights=False)
+    with contextlib.ExitStack() as undo:
+        # An RNN keeps a list of its weights, in which it would go on holding the stand-ins.
+        for rnn in (each for each in modules.modules() if isinstance(each, torch.nn.RNNBase)):
+            undo.callback(vars(rnn).update, dict(vars(rnn)))
+        return torch.func.functional_call(modules, dict(parameters), (), tie_weights=False)
 
 
 @_forward.register_fake
 def _(key: str, tensors: list[Tensor], sizes: list[int], likes: list[Tensor]) -> list[Tensor]:
+    likes = _opened(likes, _sites[key], lambda *_: torch.library.get_ctx().new_dynamic_size())
     return [*map(_like, likes), torch.empty((), dtype=torch.int64, device="cpu")]
 
 

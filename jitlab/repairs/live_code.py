@@ -3,6 +3,7 @@
 import ast
 import collections
 import contextlib
+import functools
 import gc
 import hashlib
 import linecache
@@ -16,6 +17,7 @@ from jitlab.core.source import cells
 from jitlab.core.source.edits import Text, lines_of
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+Functions = list[types.FunctionType]
 _ABSENT = object()
 _installed: dict[str, Text] = {}
 _overridden: dict[str, list[Text]] = {}
@@ -41,7 +43,7 @@ def install(text: Text, namespace: dict[str, Any] | None = None) -> list[str]:
     with contextlib.ExitStack() as on_failure:
         file = _register(text, on_failure)
         added = compile(ast.Module(_added(original, text), []), file, "exec", dont_inherit=True)
-        pairs = _new_codes(text, file)
+        pairs = _new_codes(text, file, live_functions(text.file))
         scopes = [*(function.__globals__ for function, _ in pairs), namespace]
         for scope in {id(each): each for each in scopes if each is not None}.values():
             exec(added, scope)
@@ -65,10 +67,13 @@ def _placed(text: Text) -> str:
 
 
 @contextlib.contextmanager
-def prepared(text: Text) -> Iterator["Swap"]:
-    """A block in which torch and jitlab find `text`'s lines, under a file name of their own."""
+def prepared(text: Text, old: Text, functions: Functions) -> Iterator["Swap"]:
+    """A block in which torch and jitlab find `text`'s lines, under a file name of their own.
+
+    `old` is the text that is loaded, and `functions` are the live ones of its file.
+    """
     with contextlib.ExitStack() as undo:
-        yield Swap(text, _register(text, undo))
+        yield Swap(text, _register(text, undo), old, functions)
 
 
 def _register(text: Text, undo: contextlib.ExitStack) -> str:
@@ -82,29 +87,33 @@ def _register(text: Text, undo: contextlib.ExitStack) -> str:
     return file
 
 
-def _new_codes(text: Text, file: str) -> list[tuple[types.FunctionType, types.CodeType | None]]:
-    """Each live function of `text`'s file, with its code in `text` if it can be given that."""
+def live_functions(file: str) -> Functions:
+    """It walks the whole heap."""
+    is_of_file = functools.cache(lambda name: original_file(name) == file)
+    functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
+    return [each for each in functions if is_of_file(each.__code__.co_filename)]
+
+
+def _new_codes(
+    text: Text, file: str, functions: Functions
+) -> list[tuple[types.FunctionType, types.CodeType | None]]:
+    """Each of the functions, with its code in `text` if it can be given that."""
     new, pairs = _codes_by_name(text, file), []
-    for each in gc.get_objects():
-        if (
-            type(each) is types.FunctionType
-            and original_file(each.__code__.co_filename) == text.file
-        ):
-            code, *namesakes = new[each.__code__.co_qualname] or [None]
-            fits = code and not namesakes and code.co_freevars == each.__code__.co_freevars
-            pairs.append((each, code if fits else None))
+    for each in functions:
+        code, *namesakes = new[each.__code__.co_qualname] or [None]
+        fits = code and not namesakes and code.co_freevars == each.__code__.co_freevars
+        pairs.append((each, code if fits else None))
     return pairs
 
 
 class Swap:
     """The new code of a file's live functions, and the new names that it uses."""
 
-    def __init__(self, text: Text, file: str) -> None:
+    def __init__(self, text: Text, file: str, old: Text, functions: Functions) -> None:
         self.file = file
-        pairs = _new_codes(text, file)
-        functions = [function for function, _ in pairs]
+        pairs = _new_codes(text, file, functions)
         self._codes = [(function, code) for function, code in pairs if code]
-        added = _added(loaded_text(text.file), text)
+        added = _added(old, text)
         self._names: list[tuple[dict[str, Any], dict[str, Any]]] = []
         for namespace in {id(each.__globals__): each.__globals__ for each in functions}.values():
             with _holding(namespace, {name: namespace.get(name) for name in _bound(added)}):
@@ -145,7 +154,7 @@ def obstacle(old: Text, new: Text) -> str:
             line = (second or first).partition("\n")[0]
             return f"It changes `{line}`, which has run already and is not run again."
     old_codes, new_codes = (_codes_by_name(each, each.file) for each in (old, new))
-    for function, code in _new_codes(new, new.file):
+    for function, code in _new_codes(new, new.file, live_functions(new.file)):
         name = function.__code__.co_qualname
         if not code and [*map(_meaning, old_codes[name])] != [*map(_meaning, new_codes[name])]:
             return f"It changes `{name}`, which has to be defined anew to get that code."
@@ -174,9 +183,8 @@ def _outline(statements: list[ast.stmt]) -> list[str]:
 
 def _added(old: Text, new: Text) -> list[ast.stmt]:
     """The top-level statements that only bring new names: imports, helpers and constants."""
-    known, taken = set(map(ast.dump, old.tree.body)), _bound(old.tree.body)
-    added: list[ast.stmt] = []
-    for statement in (each for each in new.tree.body if ast.dump(each) not in known):
+    taken, added = _bound(old.tree.body), list[ast.stmt]()
+    for statement in old.statements_added_in(new):
         bound, is_import = _bound([statement]), isinstance(statement, ast.Import | ast.ImportFrom)
         mentioned = {each.id for each in ast.walk(statement) if isinstance(each, ast.Name)}
         sets_up_added = isinstance(statement, ast.Expr) and mentioned & (_bound(added) - taken)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import textwrap
 
+import pytest
 import torch
 from torch import nn
 
@@ -14,6 +15,12 @@ def repaired(shell, body, flags=""):
     """The repair of a cell, which may itself raise."""
     shell.run(f"%%jit --fix --quiet --backend aot_eager {flags}\n{dedented(body)}")
     return jitlab.report().repair
+
+
+def with_slow(cases, *slow):
+    """The names of `cases` as parameters. The `slow` ones are close to one that always runs."""
+    assert set(slow) <= set(cases)
+    return [pytest.param(each, marks=[pytest.mark.slow] * (each in slow)) for each in cases]
 
 
 def dedented(body):

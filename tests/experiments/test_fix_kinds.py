@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.experiments.judge import assert_repairs, repaired, with_offer
+from tests.experiments.judge import assert_repairs, repaired, with_offer, with_slow
 
 KINDS = {
     "where": ("torch.where(", """
         def f(x):
+            x = x.tanh()
             if x.sum() > 0:  # The usual case.
                 y = x * 2
             else:
@@ -94,6 +95,19 @@ KINDS = {
         net = Net(8, 8).eval()
         out = net(torch.randn(2, 8))
     """),
+    "a size that is taken for data": ("torch.empty(x.size(), dtype=torch.float32", """
+        def f(x):
+            return x.cos().sum() * torch.FloatTensor(x.size()).fill_(2).sum()
+        out = f(torch.ones(2, 2))
+    """),
+    "no fake kernel": ("_eager_in_f(x.cos())", """
+        @torch.library.custom_op("repaired::sine", mutates_args=())
+        def _sine(x: torch.Tensor) -> torch.Tensor:
+            return x.sin()
+        def f(x):
+            return _sine(x.cos()).exp()
+        out = f(torch.ones(2))
+    """),
     "mask": ("capture_dynamic_output_shape_ops", """
         def f(x):
             return x[x > 0].sum() * 2
@@ -180,9 +194,11 @@ KINDS = {
 
 
 ONLY_OFFERED = ("elif", "while")
+VARIANTS = ("elif", "a constant", "a break behind a loop's", "dropout that only training reaches",
+            "slice bound", "sizes", "growing list")  # fmt: skip
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", with_slow(KINDS, *VARIANTS))
 def test_it_is_repaired(shell, kind):
     has, body = KINDS[kind]
     repair = repaired(shell, body)
@@ -295,17 +311,24 @@ UNSAFE = {
             f(torch.ones(3) + i)
     """),
 }  # fmt: skip
-
-
-@pytest.mark.parametrize(
-    "line", ["x = x / 255 if x.max() > 1 else x", "x = x * 2 if score > 1 else x"]
+UNSAFE_VARIANTS = (
+    "a guarded test",
+    "a guarded norm",
+    "a write to the argument",
+    "a layer on one side in inference",
+    "an expert that is not used",
+    "a layer that runs a random number of times",
 )
+PROMOTES, BROADCASTS = "x = x / 255 if x.max() > 1 else x", "x = x * 2 if score > 1 else x"
+
+
+@pytest.mark.parametrize("line", with_slow([PROMOTES, BROADCASTS], BROADCASTS))
 def test_where_is_not_used_if_it_could_promote_or_broadcast(shell, line):
     body = f"def f(x, score):\n    {line}\n    return x + 1\nf(torch.ones(2), torch.tensor(2.0))"
     assert "torch.where(" not in with_offer(repaired(shell, body))
 
 
-@pytest.mark.parametrize("kind", UNSAFE)
+@pytest.mark.parametrize("kind", with_slow(UNSAFE, *UNSAFE_VARIANTS))
 def test_what_could_be_wrong_for_another_call_is_never_in_the_cell(shell, kind):
     outcome, says, body = UNSAFE[kind]
     repair = repaired(shell, body)

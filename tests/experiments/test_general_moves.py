@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import jitlab
+from jitlab.core.source import cells
+from jitlab.core.source.edits import unified_diff
 from jitlab.repairs import containment
-from tests.experiments.judge import assert_repairs, dedented, plain, repaired, with_offer
+from tests.experiments.judge import assert_repairs, dedented, plain, repaired, with_offer, with_slow
 
 LAYERS = """
     import statistics
@@ -173,7 +175,7 @@ def losses(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     target = jitlab.jit(importlib.import_module("losses").f, backend="aot_eager")
     args = torch.ones(3, requires_grad=True), torch.ones(3)
-    yield lambda patch: jitlab.fix(target, args, patch=patch)
+    yield lambda patch, **more: jitlab.fix(target, args, patch=patch, **more)
     assert (tmp_path / "losses.py").read_text() == GUARDED
     del sys.modules["losses"]
     gc.collect()
@@ -184,6 +186,90 @@ def test_a_given_patch_gets_the_verdict_that_any_change_would(losses, outcome):
     repair = losses(diff(f"def f(x, mask):\n{PATCHES[outcome]}", "a/losses.py"))
     assert [each.outcome for each in repair.attempts] == [outcome], repair
     assert bool(repair.patch) == (outcome == "kept")
+
+
+CLIPPED = """\
+def f(x, limit=3.0):
+    h = x.sin() + x
+    return h * 0.5 if {} else h * 2
+"""
+LIMITS = {
+    "the same": ("h.sum() > limit", "limit < h.sum()", ""),
+    "moved a little": ("h.sum().item() > limit", "h.sum() > 3.01", "Near where `h.sum().item() >"),
+    "out of reach": ("h.sum() > 1e6", "h.sum() > 1e7", "which is False in each call"),
+    "of a size": ("h.sum() > 0 and len(h) > 2", "(h.sum() > 0) & (len(h) > 3)", "> 2`, and no"),
+    "in a clamp": ("h.clamp(max=1e6).sum() > 0", "h.clamp(max=1e7).sum() > 0", "drops `1e6`"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", with_slow(LIMITS, "the same", "out of reach", "of a size"))
+def test_a_given_patch_that_moves_a_threshold_is_not_kept(shell, kind):
+    old, new, says = LIMITS[kind]
+    shell.run(source := CLIPPED.format(old), may_fail=False)
+    name = f"In[{cells.cell_of(shell['f'].__code__.co_filename).number}]"
+    changed = source.replace(f"h * 0.5 if {old} else h * 2", f"torch.where({new}, h * 0.5, h * 2)")
+    target, patch = (
+        jitlab.jit(shell["f"], backend="eager"),
+        unified_diff(source, changed, name, name),
+    )
+    [attempt] = jitlab.fix(target, (torch.ones(4),), patch=patch).attempts
+    assert attempt.outcome == ("offered" if says else "kept") and says in attempt.reason, attempt
+
+
+def test_a_patch_that_the_budget_leaves_no_time_to_attack_is_only_offered(losses):
+    patch = diff(f"def f(x, mask):\n{PATCHES['kept']}", "losses.py")
+    [attempt] = losses(patch, budget_s=1e-9).attempts
+    assert attempt.outcome == "offered" and "budget ended" in attempt.reason
+
+
+def test_a_print_is_not_lost_in_a_call_that_raises_after_it(shell):
+    body = """
+        def f(table, index):
+            print(index)
+            return table[index].sin()
+        f(torch.ones(3), torch.tensor([1]))
+    """
+    shell.run(repaired(shell, body).cell, may_fail=False)
+    ran = shell.run("f(torch.ones(3), torch.tensor([7]))")
+    assert isinstance(ran.error, IndexError) and ran.stdout.startswith("tensor([7])")
+
+
+def test_a_dtype_that_only_the_backends_own_random_numbers_change_is_found(monkeypatch):
+    def f(x):
+        return torch.rand_like(x) + x
+
+    def inductor(_, graph, inputs, **kwargs):
+        if torch._inductor.config.fallback_random:
+            return graph
+        return lambda *args: [each.double() for each in graph(*args)]
+
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", inductor)
+    repair = jitlab.fix(jitlab.jit(f), (torch.ones(2),))
+    assert repair.before.problems == ["mismatch"] and "fallback_random" in repair.patch
+
+
+@pytest.mark.slow
+def test_packed_sequences_are_contained_with_a_length_that_depends_on_data(shell):
+    body = """
+        from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.a, self.rnn, self.b = nn.Linear(3, 16), nn.LSTM(16, 4), nn.Linear(4, 16)
+            def forward(self, x, lengths):
+                packed = pack_padded_sequence(self.a(x), lengths, enforce_sorted=False)
+                y, _ = pad_packed_sequence(self.rnn(packed)[0])
+                return self.b(y).tanh()
+        net = Net()
+        out = net(torch.ones(4, 3, 3), torch.tensor([2, 4, 3]))
+    """
+    cell = repaired(shell, body).cell.replace("--backend aot_eager", "--fullgraph")
+    more = """
+        for lengths in [1, 1, 1], [3, 1, 2], [5, 2]:
+            y = net(torch.randn(6, len(lengths), 3), torch.tensor(lengths))
+            out = out, y, torch.autograd.grad(y.square().sum(), [*net.parameters()])
+    """
+    assert_repairs(shell, dedented(body) + dedented(more), cell + dedented(more))
 
 
 def test_a_patch_that_cannot_be_judged_says_why(losses):
@@ -222,6 +308,7 @@ def test_the_search_ends_at_its_budget():
     assert repair.patch is None and "budget" in repair.notes[0]
 
 
+@pytest.mark.slow
 def test_the_command_judges_a_patch_on_the_scripts_calls(tmp_path):
     script = f"import torch\n{GUARDED}torch.compile(f, backend='eager')(*torch.ones(2, 3))\n"
     (tmp_path / "train.py").write_text(script)
@@ -257,6 +344,11 @@ LATER = {
             return (x * 2 if x.sum() > 0 else x * 0.5) + 1
         f(torch.ones(2))
     """, "f(torch.arange(4))"),
+    "bools": ("""
+        def f(x):
+            return (x * 2 if x.sum() > 0 else 1 - x) + 1
+        f(torch.ones(2))
+    """, "f(torch.ones(2).bool())"),
     "strides": ("""
         def f(x):
             return (x.softmax(-1) if x.sum() > 0 else x.relu()) + 1
@@ -272,7 +364,12 @@ LATER = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("kind", LATER)
+@pytest.mark.parametrize(
+    "kind",
+    with_slow(
+        LATER, "a handler behind a flag", "integers", "strides", "an object that no operator takes"
+    ),
+)
 def test_a_later_call_of_another_kind_cannot_tell_what_is_kept(shell, kind):
     body, call = LATER[kind]
     if cell := repaired(shell, body).cell:

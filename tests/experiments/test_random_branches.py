@@ -103,13 +103,13 @@ def check(shell, seed):
         assert repair.after.problems or not jitlab.report(shell["net"]).breaks
 
 
-@pytest.mark.parametrize("seed", [1, 3, 6, 7, 8])
+@pytest.mark.parametrize("seed", [1, 7, 8])
 def test_no_later_call_can_tell_what_is_kept(shell, seed):
     check(shell, seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 140))
+@pytest.mark.parametrize("seed", [3, 6, *range(100, 140)])
 def test_many_more(shell, seed):
     check(shell, seed)
 

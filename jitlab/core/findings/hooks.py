@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jitlab.core.report import CustomFunction, Evidence, Finding, Hook, Report
+from jitlab.core.report import CustomFunction, Evidence, Finding, Hook, Remedy, Report
 
 _NAMED_OWNERS = 3
 
@@ -43,7 +43,9 @@ def _skipped(hooks: list[Hook]) -> Finding:
         )
     evidence = Evidence("hooks", hook.graph, hook.name)
     location = hook.location or hook.skipped_in
-    return Finding("hook-skipped", "error", message, location, _fix(hook), evidence)
+    can_guard = hook.target is not None or hook.owner != "*"
+    remedies = [Remedy(_fix(hook), options={"guard_hooks": "True"} if can_guard else {})]
+    return Finding("hook-skipped", "error", message, location, evidence=evidence, remedies=remedies)
 
 
 def _fix(hook: Hook) -> str:

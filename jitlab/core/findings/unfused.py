@@ -4,17 +4,20 @@ import re
 from collections.abc import Iterator
 
 from jitlab.core.findings._words import listed
-from jitlab.core.report import Evidence, Finding, Graph, Kernel, Location, Report
+from jitlab.core.report import Evidence, Finding, Graph, Kernel, Location, Remedy, Report
 from jitlab.core.report.report import Severity
 
 _REASONS = {
     "complex": (
         "they are on complex numbers, for which Inductor generates no code",
-        "Do the same arithmetic on the real and imaginary parts, as two real tensors.",
+        Remedy(
+            "Do the same arithmetic on the real and imaginary parts, as two real tensors.",
+            rewrite="values.real_product",
+        ),
     ),
     "random": (
         "`fallback_random` is on",
-        "Turn `fallback_random` off once you have compared the results with eager's.",
+        Remedy("Turn `fallback_random` off once you have compared the results with eager's."),
     ),
 }
 _VIEW = re.compile(r"view_as_real|aten\.(view|reshape|permute|unsqueeze)\b")
@@ -34,7 +37,7 @@ def rule(report: Report) -> Iterator[Finding]:
     for (_, reason), kernels in found.items():
         kernels = [kernel for kernel in kernels if kernel.graph == kernels[0].graph]
         lines: list[Location] = list(dict.fromkeys(each for k in kernels for each in k.locations))
-        why, fix = _REASONS[reason]
+        why, remedy = _REASONS[reason]
         message = (
             f"The operations from {listed([str(line) for line in lines])} run one by one as "
             "library "
@@ -42,7 +45,8 @@ def rule(report: Report) -> Iterator[Finding]:
         )
         evidence = Evidence("kernels", kernels[0].graph, kernels[0].name)
         severity: Severity = "warning" if reason == "complex" else "info"
-        yield Finding("unfused", severity, message, next(iter(lines), None), fix, evidence)
+        place = next(iter(lines), None)
+        yield Finding("unfused", severity, message, place, evidence=evidence, remedies=[remedy])
 
 
 def _reason(kernel: Kernel, graph: Graph, report: Report) -> str:

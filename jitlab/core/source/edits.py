@@ -137,6 +137,15 @@ class Text:
         )
         return [each[-1] for each in found if each]
 
+    def statements_added_in(self, new: "Text") -> list[ast.stmt]:
+        """The top-level statements of `new` that this text does not have as they are."""
+        known = set(self._meanings.values())
+        return [each for each, meaning in new._meanings.items() if meaning not in known]
+
+    @functools.cached_property
+    def _meanings(self) -> dict[ast.stmt, str]:
+        return {each: ast.dump(each) for each in self.tree.body}
+
     def diff(self, new: "Text", context: int = 3) -> str:
         name = f"In[{self.cell.number}]" if self.cell else self.file
         patch = unified_diff(self.typed, new.typed, name, name, context)

@@ -2,10 +2,11 @@
 
 import contextlib
 import dis
-import math
-import re
+import functools
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -13,30 +14,38 @@ from typing import Any
 import torch
 
 from jitlab.core.capture.journal import report_of
-from jitlab.core.errors import first_line
 from jitlab.core.measure.correctness.compare_runs import RunComparer
-from jitlab.core.measure.correctness.compare_values import comparable
-from jitlab.core.measure.correctness.run_once import GENERATORS, Observation
-from jitlab.core.measure.correctness.tolerance import distance, largest, magnitude
+from jitlab.core.measure.diagnosis.experiments import OutOfTime
 from jitlab.core.report.base import original_file
 from jitlab.core.source.locations import Frame, is_jitlab, is_torch, place
 from jitlab.core.torch_api.settings import patched
+from jitlab.core.torch_api.tensor_internals import tree_leaves
 from jitlab.core.trials.effects.guard import EffectError
 from jitlab.core.trials.modes import autocast_now
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial, silence
-from jitlab.experiments.fix import traced_bodies
+from jitlab.experiments.fix import differences, traced_bodies
+from jitlab.experiments.fix.boundaries import Boundaries, dropped_numbers
 from jitlab.experiments.fix.change import Change
+from jitlab.experiments.fix.differences import Differences
 from jitlab.experiments.fix.made_up import Watch
-from jitlab.experiments.fix.printed import NUMBER, printing, unlike_lines
-from jitlab.experiments.fix.probes import AUTOCAST, GIVEN, Probe
+from jitlab.experiments.fix.printed import printing, unlike_lines
+from jitlab.experiments.fix.probes import (
+    AUTOCAST,
+    GIVEN,
+    OF_VALUES,
+    ON_THE_OTHER_SIDE,
+    Probe,
+    all_probes,
+)
 from jitlab.experiments.fix.programs import Program
-
-Differences = dict[object, str]
-"""For each thing that differs, words that go on from the probe's name."""
+from jitlab.experiments.fix.runs import Run
 
 _ROOM_FOR_PROBES = {"torch._dynamo.config.recompile_limit": 32}
 _SLIGHT, _SLIGHT_IN_HALVES = 1e-3, 5e-2
+"""So much of a compiled value may be rounding in a fused operator, within which no sample can
+see. An edit is held to the full rule in eager."""
+UNFINISHED = "The budget ended before it had been tried on all other inputs."
 _UNTRIED = "Its effects are real, so it could not be tried on other inputs than the given ones."
 
 
@@ -52,31 +61,94 @@ class _Outcome:
 class Attack:
     """Probes are compiled with no kernels, which is far quicker and changes no meaning."""
 
-    def __init__(self, program: Program, trial: Trial) -> None:
-        self._program, self._trial = program, trial
+    def __init__(self, program: Program, trial: Trial, deadline: float) -> None:
+        """No probe is begun after `deadline`, and a change that has not had them all fails."""
+        self._program, self._trial, self._deadline = program, trial, deadline
         self._outcome, self._watch = _Outcome(), Watch(trial)
         self._ran: set[tuple[str, int]] = set()
         """The lines of the edited files that the original has run in some probe."""
+        self._told: list[tuple[Change, str]] = []
 
-    def difference(self, old: Change, new: Change, probes: Sequence[Probe]) -> str:
-        """One sentence on the first probe that tells `new` from `old`, if any does."""
+    def on(self, run: Run) -> str:
+        """One sentence on the first probe that tells `run`'s change, if any does."""
+        told = next((words for change, words in self._told if change == run.change), None)
+        if told is None:
+            told = self._difference(Change(), run.change, self._probes_for(run))
+            self._told.append((run.change, told))
+        return told
+
+    def on_other_side(self, old: Change, new: Change) -> str:
+        """The same for two programs in which one test has been reversed."""
+        most = 1 if self._program.is_export else None
+        return self._difference(old, new, ON_THE_OTHER_SIDE[:most])
+
+    def on_any_edit(self, run: Run) -> str:
+        """The same for the user's own edit, which may have touched any line or test."""
+        return (
+            self.on(run)
+            or self._unseen(run.change)
+            or self._at_boundaries(run)
+            or self._unfelt(run)
+        )
+
+    def _probes_for(self, run: Run) -> list[Probe]:
+        if self._program.is_export:
+            return OF_VALUES
+        given = tree_leaves([each for _, each in self._trial.arguments.named])
+        tensors = sum(isinstance(each, torch.Tensor) for each in given)
+        return [*all_probes(tensors, bool(traced_bodies.bodies_in(run.report)))]
+
+    def _difference(
+        self, old: Change, new: Change, probes: Sequence[Probe], in_compiled: bool = True
+    ) -> str:
         program = self._program
         is_edited = (old.texts, old.assignments) != (new.texts, new.assignments)
-        with silence(), program.changed(old, program.subject.eager) as original:
+        with self._in_time(old) as original:
             for call in program.unlike_calls():
                 program.turn_to(call, self._trial)
                 with self._noting_lines(new):
-                    errors = self._errors(original, probes)
+                    errors = [self._accident(original, each) for each in probes]
                 fit = [probe for probe, error in zip(probes, errors, strict=True) if not error]
                 if is_edited and fit == [GIVEN] and isinstance(errors[-1], EffectError):
                     return _UNTRIED
                 told = self._in_eager(original, new, fit) if is_edited else ""
-                if told := told or self._in_compiled(original, old, new, fit):
+                if in_compiled and not program.is_export:
+                    told = told or self._in_compiled(original, old, new, fit)
+                if told:
                     return told
+            return ""
+        return UNFINISHED
+
+    def _at_boundaries(self, run: Run) -> str:
+        program, boundaries = self._program, Boundaries(run.change, self._program.text_of)
+        with self._in_time(Change()) as original:
+            for call in program.unlike_calls():
+                program.turn_to(call, self._trial)
+                with program.changed(boundaries.watched, program.subject.eager) as watched:
+                    watch = functools.partial(self._accident, watched)
+                    near = [*boundaries.probes(self._probes_for(run), watch)]
+                fit = [each for each in near if not self._accident(original, each)]
+                if told := self._in_eager(original, run.change, fit):
+                    return told
+            return boundaries.doubt()
+        return UNFINISHED
+
+    def _unfelt(self, run: Run) -> str:
+        """A limit that no probe reaches could have been given any value."""
+        for number, other in dropped_numbers(run.change, self._program.text_of):
+            told = self._difference(Change(), other, self._probes_for(run), in_compiled=False)
+            if told in ("", UNFINISHED):
+                return told or f"It drops `{number}`, on which no call that was tried depends."
         return ""
 
-    def unseen(self, change: Change) -> str:
-        """One sentence on an edited statement that no probe has reached, if there is one."""
+    @contextlib.contextmanager
+    def _in_time(self, change: Change) -> Iterator[Variant]:
+        """Yields the program in eager, for a block that ends when the time is up."""
+        eager = self._program.subject.eager
+        with contextlib.suppress(OutOfTime), silence(), self._program.changed(change, eager) as it:
+            yield it
+
+    def _unseen(self, change: Change) -> str:
         for file, new in change.texts.items():
             old = self._program.text_of(file)
             for statement in old.statements_edited_in(new):
@@ -102,18 +174,15 @@ class Attack:
         finally:
             sys.settrace(earlier)
 
-    def _errors(self, original: Variant, probes: Sequence[Probe]) -> list[Exception | None]:
+    def _accident(self, original: Variant, probe: Probe) -> Exception | None:
         """A probe is of no use if the original fails in it, unless it means to raise there."""
-        errors: list[Exception | None] = []
-        for probe in probes:
-            with self._probing(probe, self._watch.over_run):
-                try:
-                    self._trial.run(original)
-                finally:
-                    self._trial.state.restore()
-            error = self._outcome.error
-            errors.append(None if error and _is_deliberate(error) else error)
-        return errors
+        with self._probing(probe, self._watch.over_run):
+            try:
+                self._trial.run(original)
+            finally:
+                self._trial.state.restore()
+        error = self._outcome.error
+        return None if error and _is_deliberate(error) else error
 
     def _in_eager(self, original: Variant, new: Change, probes: list[Probe]) -> str:
         with self._program.changed(new, self._program.subject.eager) as changed:
@@ -123,8 +192,6 @@ class Attack:
         return ""
 
     def _in_compiled(self, original: Variant, old: Change, new: Change, probes: list[Probe]) -> str:
-        if self._program.is_export:
-            return ""
         probes = [each for each in probes if each.in_compiled]
         found = [each for each in self._all_compiled(original, new, probes) if each[1]]
         # What differs with no change too is the compiler's doing.
@@ -151,16 +218,15 @@ class Attack:
         with self._probing(probe):
             comparer = RunComparer(self._trial, False, reference=original, float64_first=False)
             first = self._outcome
-            seen = comparer.observe(changed)
+            with self._probing(probe, self._watch.over_run) if changed.eager else nullcontext():
+                seen = comparer.observe(changed)
             second = self._outcome
             if first.error and second.error and probe.rows:
                 return {}  # Code after the `raise` is traced too, and may not take these sizes.
-            if found := _unlike_errors(first.error, second.error):
+            if found := differences.of_errors(first.error, second.error):
                 return found
-            found = _unlike_values(comparer, seen)
-            if not changed.eager:
-                limit = _SLIGHT_IN_HALVES if first.has_autocast else _SLIGHT
-                found = {k: v for k, v in found.items() if _share_off(k, comparer, seen) > limit}
+            slight = _SLIGHT_IN_HALVES if first.has_autocast else _SLIGHT
+            found = differences.of_values(comparer, seen, 0 if changed.eager else slight)
             if lines := [*unlike_lines(first.printed, second.printed)]:
                 comparer.observe(original)
                 if self._outcome.printed == first.printed:  # Otherwise it prints a time, say.
@@ -168,15 +234,15 @@ class Attack:
         return found
 
     @contextlib.contextmanager
-    def _probing(
-        self, probe: Probe, within: Callable[[], Any] = contextlib.nullcontext
-    ) -> Iterator[None]:
+    def _probing(self, probe: Probe, within: Callable[[], Any] = nullcontext) -> Iterator[None]:
         """A block in which each run of the program makes `probe`'s call."""
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
 
         def around(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             outcome = self._outcome = _Outcome()
             outcome.has_autocast = bool(autocast_now()) != (probe is AUTOCAST)
-            guard = contextlib.nullcontext() if probe is GIVEN else self._trial.effects_stopped()
+            guard = nullcontext() if probe is GIVEN else self._trial.effects_stopped()
             with printing() as printed:
                 try:
                     with guard, within():
@@ -202,42 +268,3 @@ def _is_deliberate(error: Exception) -> bool:
     code = last.tb_frame.f_code
     is_own = not (is_torch(code.co_filename) or is_jitlab(code.co_filename))
     return is_own and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-
-
-def _unlike_errors(first: Exception | None, second: Exception | None) -> Differences:
-    if second and not first:
-        return {"error": f"it raises, and the original does not: {first_line(second)}"}
-    if first and not second:
-        return {"error": f"it does not raise {first_line(first)}"}
-    said = [(type(each), NUMBER.sub("", first_line(each))) for each in (first, second) if each]
-    if first and second and said[0] != said[1]:
-        return {"error": f"it raises {first_line(second)}, and not {first_line(first)}"}
-    return {}
-
-
-def _unlike_values(comparer: RunComparer, seen: Observation) -> Differences:
-    verdicts = comparer.verdicts(seen)
-    verdicts.pop(GENERATORS, None)  # The compiler drops a draw that nothing uses.
-    found: Differences = {}
-    for key, each in verdicts.items():
-        if each.agreement == "different":
-            # The probe's result is a dict of what the user would call each value.
-            text = re.sub(r"""result\[(['"])(.*?)\1\]""", r"\2", each.text)
-            text = text.replace(" compiled", " with the change").replace("in eager", "without it")
-            found[key] = text[0].lower() + text[1:]
-    return found
-
-
-def _share_off(key: Any, comparer: RunComparer, seen: Observation) -> float:
-    """The largest difference over the largest value. A slight one may be rounding in a fused
-    kernel, within which no sample can see. An edit is held to the full rule in eager."""
-    pairs = comparer.pairs(comparer.eager, seen)
-    eager, compiled = pairs[key]
-    if not (comparable(eager, compiled) and eager.is_floating_point()):
-        return math.inf
-    is_gradient = "grad(" in key[1]
-    peers = [pair[0] for k, pair in pairs.items() if k == key or (is_gradient and "grad(" in k[1])]
-    tensors = [each for each in peers if isinstance(each, torch.Tensor)]
-    # The gradients that are sent back are near one, and saturation leaves only their rounding.
-    scale = max(0.05 * is_gradient, *(largest(magnitude(each)) for each in tensors))
-    return float(distance(compiled, eager).max()) / scale if scale else math.inf

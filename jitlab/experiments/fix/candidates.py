@@ -13,6 +13,7 @@ import torch
 
 from jitlab.core.findings._export_causes import OF_A_SIZE
 from jitlab.core.findings._library_advice import clean_modules
+from jitlab.core.measure.correctness.chance import EAGERS_NUMBERS
 from jitlab.core.measure.diagnosis.narrow import REMEDIES
 from jitlab.core.source.edits import Text
 from jitlab.core.source.locations import is_library
@@ -49,7 +50,9 @@ def _suggested_by_graphs(problem: Problem) -> Iterator[Candidate]:
         yield from with_settings({"backward_pass_autocast": "off"})
     if re.search(r"\blstm\(", code):
         yield from with_settings({ONEDNN: False})  # Its LSTM has no backward that can be traced.
-    if _has_module_hooks(problem):
+    if problem.runner.is_retyped:
+        yield from with_settings(EAGERS_NUMBERS)
+    if problem.finding.code == "mismatch" and _has_module_hooks(problem):
         yield with_options(guard_hooks=True)
     if any(graph.symbols for graph in graphs) or (graphs and problem.report.failures):
         yield with_options(dynamic=False)
@@ -73,32 +76,14 @@ def _export_arguments(problem: Problem) -> Iterator[Candidate]:
         yield from program.other_arguments(problem.run.change, problem.cause.kind in OF_A_SIZE)
 
 
-_BRANCH: list[Source] = [
-    shortcuts.dropped,
-    branches.where,
-    branches.cond,
-    branches.cond_over_the_rest,
-]
-_UNEXPLAINED: list[Source] = [operators.corrected, _suggested_by_graphs]
-_BEYOND_REMEDIES: dict[str, list[Source]] = {
-    "branch": _BRANCH,
-    "random-branch": _BRANCH,
-    "data-dependent-size": [sizes.from_item],
-    "pinned-dynamic": [values.arange],
-    "fixed-dim": [values.arange, sizes.from_shape, sizes.inferred],
-    "hook-skipped": [lambda _: iter([with_options(guard_hooks=True)])],
-    "unfused": [values.real_product],
-    "mismatch": _UNEXPLAINED,
-    "compile-error": _UNEXPLAINED,
-}
-"""By the kind of a cause, or else the code of its finding: changes that only a run can confirm."""
-
-
 def _sources(problem: Problem) -> Iterator[Source]:
+    """Each gives nothing for a problem that is not of its kind."""
     yield spellings.modernised
     yield from (functools.partial(remedies.followed, r) for r in remedies.remedies_of(problem))
-    table = _BEYOND_REMEDIES
-    yield from table.get(problem.cause.kind) or table.get(problem.finding.code, [])
+    yield from (shortcuts.dropped, branches.where, branches.cond, branches.cond_over_the_rest)
+    yield from (values.arange, sizes.from_item, sizes.from_shape, sizes.inferred)
+    if problem.finding.code in ("mismatch", "compile-error"):
+        yield from (operators.corrected, _suggested_by_graphs)
     if problem.runner.program.is_export:
         yield _export_arguments
     else:

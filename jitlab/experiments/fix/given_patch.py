@@ -42,7 +42,7 @@ def candidate_of(patch: str, program: Program) -> Candidate:
 def _loaded_file(name: str) -> str:
     """The file or cell that a diff calls `name`, among those that live functions are from."""
     functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
-    files = {original_file(each.__code__.co_filename) for each in functions}
+    files = set(map(original_file, {each.__code__.co_filename for each in functions}))
     files = {each for each in files if not (is_torch(each) or is_plumbing(each))}
     if number := re.fullmatch(r"(?:[ab]/)?In\[(\d+)\]", name):
         found = [f for f in files if (cell := cells.cell_of(f)) and cell.number == int(number[1])]
@@ -58,8 +58,8 @@ def _loaded_file(name: str) -> str:
 
 def _without_settings(old: Text, new: Text) -> tuple[Text, dict[str, object]]:
     """Takes out the new top-level statements that set one of torch's settings to a constant."""
-    known, settings, splices = set(map(ast.dump, old.tree.body)), dict[str, object](), []
-    for statement in (each for each in new.tree.body if ast.dump(each) not in known):
+    settings, splices = dict[str, object](), []
+    for statement in old.statements_added_in(new):
         match statement:
             case ast.Assign([ast.Attribute() as target], ast.Constant(value)):
                 if full_names(name := ast.unparse(target)) == [name]:

@@ -6,14 +6,11 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import torch
-
 from jitlab.core.progress import OnProgress
 from jitlab.core.report import Location
 from jitlab.core.report.experiments import Attempt
-from jitlab.core.torch_api.tensor_internals import tree_leaves
-from jitlab.experiments.fix import probes, rendering, traced_bodies
-from jitlab.experiments.fix.attack import Attack
+from jitlab.experiments.fix import rendering
+from jitlab.experiments.fix.attack import UNFINISHED, Attack
 from jitlab.experiments.fix.candidates import candidates_for, easings_for
 from jitlab.experiments.fix.change import Candidate, Change, Declined
 from jitlab.experiments.fix.problem import Problem
@@ -24,8 +21,13 @@ _DEEPEST = 8
 """The most changes in a row that may each leave a problem which the one before had hidden."""
 _OF_TRACING = {"graph-break", "not-compiled", "recompile", "recompile-limit"}
 """The findings that no backend has a part in."""
-_ON_THE_OTHER_SIDE = [probes.Probe(""), probes.OTHER_PHASE, probes.EMPTY, probes.ALL_TRAINED]
+_FOR_CHANGES = 2 / 3
+"""The part of the budget in which new changes are tried. The rest is left for attacking them."""
 _NO_GAIN = "It leaves as many graphs and breaks, and compiles no more of the work."
+
+
+StepKey = tuple[str, Location | None]
+"""What a change does, and where the finding is that it is for."""
 
 
 class Step(NamedTuple):
@@ -37,7 +39,7 @@ class Step(NamedTuple):
     alters: str = ""
 
     @property
-    def key(self) -> tuple[str, Location | None]:
+    def key(self) -> StepKey:
         return self.candidate.what, self.place
 
     def attempt(self, outcome: str, reason: str = "") -> Attempt:
@@ -56,22 +58,23 @@ class Planner:
 
     def __init__(self, runner: Runner, progress: OnProgress, budget_s: float) -> None:
         self._runner, self._progress = runner, progress
-        self._attack = Attack(runner.program, runner.trial)
         progress("Running compiled", None)
         self.first = runner.first_run()
         self.kept = self._offered = Plan(self.first)
-        self.ran_out, self._deadline = False, time.monotonic() + budget_s
+        self.ran_out, self._deadline = False, time.monotonic() + _FOR_CHANGES * budget_s
+        self._attack = Attack(runner.program, runner.trial, time.monotonic() + budget_s)
         self._is_quick = runner.program.makes_kernels and all(
             finding.code in _OF_TRACING for finding in self.first.problems.values()
         )
         self._runs = [self.first]
         self._found: dict[tuple[int, ProblemKey], Iterator[Candidate | Declined]] = {}
-        self._rejected: dict[tuple[str, Location | None], Attempt] = {}
-        self._inexact: dict[tuple[str, Location | None], str] = {}
-        self._unworkable: set[tuple[str, Location | None]] = set()
-        self._attacked: list[tuple[Change, str]] = []
+        self._rejected: dict[StepKey, Attempt] = {}
+        self._refuted: dict[StepKey, Attempt] = {}
+        """The steps at which a whole plan has failed a test. One that is "offered" does work."""
 
     def search(self) -> None:
+        # An attack takes as long as several tries, so the offer must not wait for one.
+        self._improved(self._improved(Plan(self.first), may_alter=False), may_alter=True)
         self.kept = start = self._tested(Plan(self.first), may_alter=False)
         self._offered = self._tested(start, may_alter=True)
         self.kept = self._eased(start)
@@ -86,8 +89,7 @@ class Planner:
         if reason := reason or ("" if is_gain(new, self.first) else _NO_GAIN):
             self._rejected[step.key] = step.attempt("failed", reason)
             return
-        alters = self._alters(step, new, self.first) or self._difference(new)
-        if alters := alters or self._attack.unseen(new.change):
+        if alters := self._alters(step, new, self.first) or self._attack.on_any_edit(new):
             self._offered = Plan(new, (step._replace(alters=alters),))
         else:
             self.kept = Plan(new, (step,))
@@ -124,7 +126,7 @@ class Planner:
     def _passed(self, plan: Plan, start: Plan) -> Plan | None:
         steps = plan.steps[len(start.steps) :]
         if not any(step.alters for step in steps) and (found := self._first_inexact(plan, steps)):
-            self._inexact[found[0].key] = found[1]
+            self._refuted[found[0].key] = found[0].attempt("offered", found[1])
             return None
         if not plan.run.is_quick:
             return plan
@@ -140,36 +142,22 @@ class Planner:
             ),
             steps[-1],
         )
-        self._unworkable.add(step.key)
-        self._rejected[step.key] = step.attempt("failed", reason)
+        self._refuted[step.key] = self._rejected[step.key] = step.attempt("failed", reason)
         return None
 
     def _first_inexact(self, plan: Plan, steps: tuple[Step, ...]) -> tuple[Step, str] | None:
         if not any(step.candidate.change.texts or step.code == "graph-break" for step in steps):
             return None  # These are options of the compiler, which trace the same code.
         self._progress("Looking for a call that tells the change", None)
-        if told := self._difference(plan.run):
+        if told := self._attack.on(plan.run):
             whole = (each for each in steps if not each.after.fault)
-            earlier = ((each, self._difference(each.after)) for each in whole)
-            return next((each for each in earlier if each[1]), (steps[-1], told))
+            earlier = ((each, self._attack.on(each.after)) for each in whole)
+            return next((e for e in earlier if e[1] not in ("", UNFINISHED)), (steps[-1], told))
         for step in steps:
             for old, new in step.candidate.other_sides() if step.candidate.other_sides else ():
-                tried = _ON_THE_OTHER_SIDE[: 1 if self._runner.program.is_export else None]
-                if told := self._attack.difference(old, new, tried):
-                    told = told.removeprefix(", ")
-                    return step, f"On the other side of the branch, {told[0].lower()}{told[1:]}"
+                if told := self._attack.on_other_side(old, new):
+                    return step, told
         return None
-
-    def _difference(self, run: Run) -> str:
-        for change, told in self._attacked:
-            if change == run.change:
-                return told
-        given = tree_leaves([each for _, each in self._runner.trial.arguments.named])
-        tensors = sum(isinstance(each, torch.Tensor) for each in given)
-        tried = [*probes.all_probes(tensors, bool(traced_bodies.bodies_in(run.report)))]
-        tried = probes.OF_VALUES if self._runner.program.is_export else tried
-        self._attacked.append((run.change, self._attack.difference(Change(), run.change, tried)))
-        return self._attacked[-1][1]
 
     def _eased(self, plan: Plan) -> Plan:
         """`plan`, with a change under which the breaks that are left cost less, if one helps."""
@@ -208,13 +196,14 @@ class Planner:
                 attempt = Attempt(candidate.what, "declined", candidate.reason, finding.code, place)
                 self._rejected[name] = attempt
                 continue
-            alters = candidate.alters or candidate.inexact or self._inexact.get(name)
-            if alters and not may_alter:
+            if name in self._refuted and self._refuted[name].outcome == "failed":
+                continue
+            if (alters := self._known_to_alter(candidate, name)) and not may_alter:
                 self._rejected[name] = Attempt(
                     candidate.what, "declined", alters, finding.code, place
                 )
                 continue
-            if name in self._unworkable or (new := self._try(candidate, run)) is None:
+            if (new := self._try(candidate, run)) is None:
                 continue
             step = Step(candidate, finding.code, place, new)
             reason, uncovered = objection(new, key, sound)
@@ -246,10 +235,13 @@ class Planner:
         return Plan(more.run, (*plan.steps, *more.steps))
 
     def _alters(self, step: Step, final: Run, sound: Run) -> str:
-        candidate = step.candidate
-        known = candidate.alters or candidate.inexact or self._inexact.get(step.key)
+        known = self._known_to_alter(step.candidate, step.key)
         lost = loss(final, sound) if step.code == "graph-break" else ""
-        return known or candidate.alters_if(final.report) or lost
+        return known or step.candidate.alters_if(final.report) or lost
+
+    def _known_to_alter(self, candidate: Candidate, key: StepKey) -> str:
+        refuted = self._refuted[key].reason if key in self._refuted else ""
+        return candidate.alters or candidate.inexact or refuted
 
     def _candidates(self, run: Run, key: ProblemKey) -> Iterable[Candidate | Declined]:
         """They are made once, and only as far as they are asked for."""

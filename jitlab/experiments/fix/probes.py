@@ -1,9 +1,10 @@
 """Calls that the user has not made, with which a change is attacked before it is kept."""
 
 import contextlib
+import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ from jitlab.core.trials.trial import Trial
 from jitlab.experiments.fix.made_up import OTHER_VALUES
 
 Mode = Callable[[Trial], contextlib.AbstractContextManager[Any]]
+Value = Callable[[int, torch.Tensor], torch.Tensor]
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 _FLAGS = "With every flag switched over"
+_OTHER_SIDE = "On the other side of the branch"
 _MOST_ALONE = 3
 """So many arguments are also varied one at a time."""
 
@@ -25,10 +28,8 @@ _MOST_ALONE = 3
 class Probe(NamedTuple):
     name: str
     """It begins a sentence."""
-    value: Callable[[torch.Tensor], torch.Tensor] | None = None
-    """What becomes of each tensor among the arguments."""
-    only: int | None = None
-    """The one tensor that `value` is for."""
+    value: Value | None = None
+    """What becomes of each tensor among the arguments, given its number."""
     rows: Callable[[int], list[int]] | None = None
     """Which rows are taken of each argument that is as long as the first."""
     mode: Mode = lambda trial: nullcontext()
@@ -37,6 +38,11 @@ class Probe(NamedTuple):
     all_trained: bool = False
     in_compiled: bool = True
     """Whether it is worth a compile of its own. An edit gets every probe in eager."""
+    can_be_blended: bool = False
+    """It has the given call's forms and finite values, so there are inputs between two such."""
+
+    def varied(self, number: int, tensor: torch.Tensor) -> torch.Tensor:
+        return self.value(number, tensor) if self.value else tensor
 
     def call(self, trial: Trial, fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
         """All that the varied call gives, by name. An absent gradient is None, and not zeros."""
@@ -61,21 +67,20 @@ class Probe(NamedTuple):
         with self.mode(trial), _flags_switched(trial) if self.other_flags else nullcontext():
             found["result"] = result = fn(*args, **kwargs)
         roots = differentiable(result, trial.state.objects)
-        found |= {f"{name}.requires_grad": True for name in roots}
+        found["what requires grad"] = ", ".join(roots) or "nothing"
+        gradients: Sequence[torch.Tensor | None] = [None] * len(leaves)
         if roots and leaves and not trial.runs_backward:
             sent = [cotangent(name, root) for name, root in roots.items()]
             with trial.backward_autocast():
                 gradients = trial.backward([*roots.values()], [*leaves.values()], sent)
-            found |= {f"grad({name})": each for name, each in zip(leaves, gradients, strict=True)}
-        return found
+        return found | {f"grad({n})": each for n, each in zip(leaves, gradients, strict=True)}
 
     def _argument(self, number: int, tensor: torch.Tensor, length: int | None) -> torch.Tensor:
         with torch.inference_mode(False), torch.enable_grad():
             new = tensor.detach().clone()
             if self.rows and tensor.dim() and len(tensor) == length:
                 new = new[self.rows(length or 0)]
-            if self.value and self.only in (None, number):
-                new = self.value(new)
+            new = self.varied(number, new)
             if not new.is_floating_point():
                 return new
             new.requires_grad_(tensor.requires_grad or self.all_trained)
@@ -84,9 +89,9 @@ class Probe(NamedTuple):
 
     def _vary_state(self, trial: Trial) -> None:
         """A statement has no arguments, and finds its inputs among the variables."""
-        for name, tensor in trial.state.tensors:
-            if self.value and _is_data(tensor) and name not in trial.state.buffers:
-                tensor.data = self.value(tensor.detach().clone())
+        for number, (name, tensor) in enumerate(trial.state.tensors):
+            if _is_data(tensor) and name not in trial.state.buffers:
+                tensor.data = self.varied(number, tensor.detach().clone())
 
 
 def _is_data(value: Any) -> bool:
@@ -140,46 +145,74 @@ def _double(trial: Trial) -> contextlib.AbstractContextManager[Any]:
     return nullcontext()
 
 
+def _in_all(change: Callable[[torch.Tensor], torch.Tensor]) -> Value:
+    return lambda _, tensor: change(tensor)
+
+
+def _in_one(only: int, change: Callable[[torch.Tensor], torch.Tensor]) -> Value:
+    return lambda number, tensor: change(tensor) if number == only else tensor
+
+
 def _cast(dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
     return lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
-GIVEN = Probe("In the given call")
-OF_VALUES = [GIVEN, *(Probe(f"For {name}", value) for name, value in OTHER_VALUES.items())]
+def _transposed_in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.mT.contiguous().mT if tensor.dim() > 1 else tensor
+
+
+GIVEN = Probe("In the given call", can_be_blended=True)
+OF_VALUES = [
+    GIVEN,
+    *(
+        Probe(f"For {name}", _in_all(change), can_be_blended=name != "a NaN")
+        for name, change in OTHER_VALUES.items()
+    ),
+]
 """These can use the given call's graphs."""
-OTHER_PHASE = Probe("With training and gradients switched over", mode=_other_phase)
 AUTOCAST = Probe("With autocast switched over", mode=_autocast)
-EMPTY = Probe("For an empty batch", rows=lambda length: [])
-ALL_TRAINED = Probe(
+_OTHER_PHASE = Probe("With training and gradients switched over", mode=_other_phase)
+_EMPTY = Probe("For an empty batch", rows=lambda length: [])
+_ALL_TRAINED = Probe(
     "If all arguments and parameters require grad", all_trained=True, in_compiled=False
 )
 _OF_FORMS = [
-    OTHER_PHASE,
+    _OTHER_PHASE,
     Probe("For a larger batch", rows=lambda length: [*range(length), *range(length)[::-1]]),
-    EMPTY,
+    _EMPTY,
     Probe("For a batch of one", rows=lambda length: [0][:length], in_compiled=False),
     AUTOCAST,
-    Probe("In float64", _cast(torch.float64), mode=_double, in_compiled=False),
-    Probe("For integers", _cast(torch.int64), in_compiled=False),
-    ALL_TRAINED,
+    Probe("In float64", _in_all(_cast(torch.float64)), mode=_double, in_compiled=False),
+    Probe("For integers", _in_all(_cast(torch.int64)), in_compiled=False),
+    Probe("For bools", _in_all(_cast(torch.bool)), in_compiled=False),
+    _ALL_TRAINED,
 ]
+ON_THE_OTHER_SIDE = [
+    Probe(_OTHER_SIDE),
+    *(
+        each._replace(name=f"{_OTHER_SIDE}, {each.name.lower()}")
+        for each in (_OTHER_PHASE, _EMPTY, _ALL_TRAINED)
+    ),
+]
+"""These are for two programs in which a test has been reversed."""
 
 
 def all_probes(tensors: int, has_traced_bodies: bool) -> Iterator[Probe]:
     """Those for a call with so many `tensors` among its arguments."""
+    alone = range(min(tensors, _MOST_ALONE) if tensors > 1 else 0)
     yield from OF_VALUES
-    for number in range(min(tensors, _MOST_ALONE) if tensors > 1 else 0):
-        for name in ("other values", "zeros"):
-            yield Probe(f"For {name} in argument {number + 1}", OTHER_VALUES[name], number)
+    for number, name in itertools.product(alone, ("other values", "zeros")):
+        value = _in_one(number, OTHER_VALUES[name])
+        yield Probe(f"For {name} in argument {number + 1}", value, can_be_blended=True)
     yield Probe(_FLAGS, other_flags=True)
     for name in ("other values", "a NaN"):
-        yield Probe(f"{_FLAGS} and {name}", OTHER_VALUES[name], other_flags=True)
+        yield Probe(f"{_FLAGS} and {name}", _in_all(OTHER_VALUES[name]), other_flags=True)
     if not has_traced_bodies:
         yield from _OF_FORMS
         return
     # Such a body raises while it is traced if its sides differ in form, or a float is a symbol.
     yield Probe("When a Python float changes", other_numbers=True)
-    yield Probe("For other strides", lambda t: t.mT.contiguous().mT if t.dim() > 1 else t)
-    for number in range(min(tensors, _MOST_ALONE) if tensors > 1 else 0):
-        yield Probe(f"With argument {number + 1} in float64", _cast(torch.float64), number)
+    yield Probe("For other strides", _in_all(_transposed_in_memory))
+    for number in alone:
+        yield Probe(f"With argument {number + 1} in float64", _in_one(number, _cast(torch.float64)))
     yield from (each._replace(in_compiled=True) if each.value else each for each in _OF_FORMS)

@@ -38,6 +38,8 @@ class Program:
         self.repeats = 1
         self.around: Around = lambda fn, args, kwargs: fn(*args, **kwargs)
         self.notes: list[str] = []
+        self._loaded_text = functools.cache(live_code.loaded_text)
+        self._live_functions = functools.cache(live_code.live_functions)
         if (target := find(fn)) and target.report().recompiles:
             self.subject, self.repeats = Subject(_repeating(fn)), _REPEATS
             self.subject.name, self.subject.roots = target.name, [(target.name, fn)]
@@ -65,7 +67,7 @@ class Program:
         return collections.ChainMap(subjects, *entered)
 
     def text_of(self, file: str) -> Text:
-        return self.own if self.own and self.own.file == file else live_code.loaded_text(file)
+        return self.own if self.own and self.own.file == file else self._loaded_text(file)
 
     def real_report(self) -> Report | None:
         """That of the user's own compiles, if all of them have one."""
@@ -86,7 +88,12 @@ class Program:
     def changed(self, change: Change, variant: Variant) -> Iterator[Variant]:
         """Yields `variant` with the change's edits, which are in place only within its stance."""
         with contextlib.ExitStack() as stack:
-            swaps = [stack.enter_context(live_code.prepared(t)) for t in change.texts.values()]
+            swaps = [
+                stack.enter_context(
+                    live_code.prepared(text, self._loaded_text(file), self._live_functions(file))
+                )
+                for file, text in change.texts.items()
+            ]
 
             @contextlib.contextmanager
             def stance() -> Iterator[None]:

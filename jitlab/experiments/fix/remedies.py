@@ -1,6 +1,7 @@
 """The changes that a finding's remedies and torch's own messages describe."""
 
 import ast
+import functools
 import importlib
 import logging
 import re
@@ -76,8 +77,8 @@ def followed(remedy: Remedy, problem: Problem) -> Iterator[Candidate]:
             values[name] |= earlier.get(_short(name), set())
         for candidate in with_settings(values, remedy.alters):
             is_put_off = any(name.endswith("reorderable_logging_functions") for name in values)
-            check = effects.overwritten_before_printing if is_put_off else candidate.alters_if
-            yield replace(candidate, alters_if=check)
+            check = functools.partial(effects.unsafe_to_put_off, problem.report)
+            yield replace(candidate, alters_if=check) if is_put_off else candidate
     elif remedy.options:
         yield with_options(remedy.alters, **{k: _value(v) for k, v in remedy.options.items()})
     for name, value in remedy.assignments.items():

@@ -1,5 +1,6 @@
 """One private run of a changed program, held against the original in eager."""
 
+import itertools
 import statistics
 from dataclasses import dataclass
 
@@ -9,19 +10,21 @@ from jitlab.core.capture.journal import report_of
 from jitlab.core.errors import first_line
 from jitlab.core.findings.breaks import is_deliberate
 from jitlab.core.findings.compile_warnings import numpy_draw
+from jitlab.core.measure.correctness.chance import EAGERS_NUMBERS, retyped
 from jitlab.core.measure.correctness.compare_runs import RunComparer
-from jitlab.core.measure.correctness.run_once import GENERATORS, Observation
+from jitlab.core.measure.correctness.run_once import Observation
 from jitlab.core.report import Finding, Report
 from jitlab.core.report.experiments import Tally
 from jitlab.core.report.report import families
+from jitlab.core.source.locations import place
 from jitlab.core.targets.explain_exceptions import explain_late
-from jitlab.core.torch_api import operator_log
 from jitlab.core.torch_api.compiled_calls import CompileCounter, cache_lookups
 from jitlab.core.torch_api.settings import patched
 from jitlab.core.trials.subject import Variant
 from jitlab.core.trials.trial import Trial, silence
+from jitlab.experiments.fix import differences
 from jitlab.experiments.fix.change import Change
-from jitlab.experiments.fix.eager_work import eager_work
+from jitlab.experiments.fix.eager_work import CompiledShare
 from jitlab.experiments.fix.printed import NUMBER, printing, unlike_lines
 from jitlab.experiments.fix.programs import Program
 
@@ -34,7 +37,7 @@ _NOT_PROBLEMS = (
 )
 """No change that `fix` knows is for these."""
 _NEEDLESS_RECOMPILES = ("new-size", "tied-sizes", "learning-rate")
-_TIMING_S = 0.05
+_TIMING_S, _MOST_TIMED = 0.05, 25
 
 ProblemKey = tuple[str, str, str]
 
@@ -51,6 +54,8 @@ class Run:
     compiled_share: float | None = None
     is_quick: bool = False
     """It made no kernels, so it has yet to be run with the program's own backend."""
+    callers: frozenset[tuple[str, int]] = frozenset()
+    """The files and lines that call the compiled code, and are not compiled themselves."""
 
     def tally(self) -> Tally:
         report, sizes = self.report, dict[object, int]()
@@ -71,7 +76,9 @@ class Runner:
     def __init__(self, program: Program, trial: Trial) -> None:
         self.program, self.trial = program, trial
         self._originals: list[_Original] = []
-        errors = []
+        self.is_retyped = False
+        """Inductor's own random numbers give the unchanged program a result of another form."""
+        self._share, errors = CompiledShare(trial), []
         for call in program.calls():
             program.turn_to(call, trial)
             trial.survey_again()
@@ -96,12 +103,17 @@ class Runner:
                 observed = self._observe(written)
             if hits and all(hits) and not self._fault(observed, Change()):
                 return Run(Change(), report, {}, "")
+        draws = self._is_random and "inductor" in self.trial.subject.backend
+        self.is_retyped = draws and bool(self._retyping(Change()))
         return self.run(Change())
+
+    @property
+    def _is_random(self) -> bool:
+        return any(each.comparer.random for each in self._originals)
 
     def run(self, change: Change, quick: bool = False) -> Run:
         # Inductor has a generator of its own, whose numbers could not be compared.
-        is_random = any(each.comparer.random for each in self._originals)
-        chance = {"torch._inductor.config.fallback_random": True} if is_random else {}
+        chance = EAGERS_NUMBERS if self._is_random else {}
         with patched(chance), self.program.compiled(change, quick) as (variant, journals):
             observed = self._observe(variant)
             error = observed[-1][0].error or observed[-1][0].backward_error
@@ -109,16 +121,19 @@ class Runner:
                 explain_late(error)
             with variant.stance():  # Without its edits, the graphs would seem to be of old code.
                 report = report_of(journals)
+            stacks = (first.frame.stack[:-1] for each in journals for first in each.compiles[:1])
+            callers = frozenset((each.file, place(each).line) for each in itertools.chain(*stacks))
             time_s = None if error else self._time_s(variant)
-            share = None if time_s is None else self._compiled_share(variant)
+            share = None if time_s is None or self.program.is_export else self._share.of(variant)
         fault = "" if change.alters and not error else self._fault(observed, change)
+        fault = fault or (self._retyping(change) if self.is_retyped else "")
         problems = _problems(report)
         if fault and not error and numpy_draw(report):
             fault = "Compiled, `np.random` draws other numbers, so its results cannot be compared."
         elif fault and not any(finding.severity == "error" for finding in problems.values()):
             code = "compile-error" if error else "mismatch"
             problems = {(code, "", ""): Finding(code, "error", fault)} | problems
-        return Run(change, report, problems, fault, time_s, share, quick)
+        return Run(change, report, problems, fault, time_s, share, quick, callers)
 
     def _observe(self, variant: Variant) -> list[tuple[Observation, str]]:
         """What each call gives and prints, up to the first that raises."""
@@ -136,25 +151,19 @@ class Runner:
         for original, (seen, printed) in zip(self._originals, observed, strict=False):
             self.program.turn_to(original.call, self.trial)
             with silence():
-                fault = original.difference(seen, bool(change.texts))
+                fault = differences.of_a_given_call(original.comparer, seen, bool(change.texts))
                 fault = fault or original.printed_difference(printed)
             if fault:
                 return f"{fault} That is in {original.call}." if self._originals[1:] else fault
         return ""
 
-    def _compiled_share(self, variant: Variant) -> float | None:
-        if self.trial.runs_backward or self.program.is_export or not operator_log.can_start():
-            return None
-        whole, left = map(self._eager_work, (self.program.subject.eager, variant))
-        return max(0.0, 1 - left / whole) if whole else None
-
-    def _eager_work(self, variant: Variant) -> float:
-        args, kwargs = self.trial.arguments.fresh()
-        try:
-            with variant.stance(), silence():
-                return eager_work(lambda: variant.fn(*args, **kwargs))
-        finally:
-            self.trial.state.restore()
+    def _retyping(self, change: Change) -> str:
+        """What has another dtype with the backend's own random numbers, which `run` leaves out."""
+        with self.program.compiled(change) as (variant, _):
+            observed = self._observe(variant)
+        pairs = zip(self._originals, observed, strict=False)
+        found = (retyped(original.comparer, seen) for original, (seen, _) in pairs)
+        return next((each.text for verdicts in found for each in verdicts.values()), "")
 
     def _time_s(self, variant: Variant) -> float | None:
         """The time of the last call, unless it fails or compiles when it is repeated."""
@@ -162,7 +171,7 @@ class Runner:
         args, kwargs = self.trial.arguments.fresh()
         with variant.stance(), silence(), CompileCounter() as compiles:
             try:
-                while not compiles.count and (not times or sum(times) < _TIMING_S):
+                while not compiles.count and sum(times) < _TIMING_S and len(times) < _MOST_TIMED:
                     times.append(self.trial.clock.time(lambda: variant.fn(*args, **kwargs)))
             except Exception:  # It has used something up, and so has no time to show.
                 times = []
@@ -181,23 +190,6 @@ class _Original:
     call: str
     comparer: RunComparer
     printed: str
-
-    def difference(self, seen: Observation, is_edited: bool) -> str:
-        if error := seen.error or seen.backward_error:
-            return f"It raises {first_line(error)}"
-        verdicts = self.comparer.verdicts(seen)
-        verdicts.pop(GENERATORS, None)  # Inductor drops a draw that nothing uses.
-        # An edit that gives a copy, or zeros for no gradient, is still worth offering.
-        for key, (eager, compiled) in self.comparer.pairs(self.comparer.eager, seen).items():
-            is_zeros = isinstance(eager, str) and torch.is_tensor(compiled) and not compiled.any()
-            if is_edited and (key[0] == "aliasing" or (key[0] == "gradient" and is_zeros)):
-                verdicts.pop(key, None)
-        judged = [*verdicts.values()]
-        wrong = [each.text for each in judged if each.agreement == "different"]
-        outputs = [each for each in judged if each.aspect == "output"]
-        if outputs and all(each.agreement == "not-comparable" for each in outputs):
-            wrong.append(f"Its results cannot be compared with eager's. {outputs[0].text}")
-        return "".join(wrong[:1])
 
     def printed_difference(self, printed: str) -> str:
         if not (differing := list(unlike_lines(self.printed, printed))):

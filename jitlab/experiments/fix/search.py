@@ -41,7 +41,7 @@ def fix(
 
     Each is tried in private. It is kept if you gain by it, and neither the given call nor any
     that jitlab makes up can tell it from the original code in eager. Nothing of yours is changed:
-    the result has the `patch`, and all that was tried. No new change is tried after `budget_s`.
+    the result has the `patch`, and all that was tried. It ends after about `budget_s`.
 
     Given a `patch`, which is a unified diff, it judges that alone by the same rules. With
     `torch.export.export` as `fn`, it is the export that is repaired.
@@ -80,7 +80,7 @@ def fix_recorded(
             result = _repair(program, allow_effects, progress, patch, BUDGET_S)
     except JitlabError as refusal:
         notes.append(str(refusal))
-    errors = [each for each in report.findings if each.code == "recompile-limit"]
+    errors = [each for each in report.findings if each.severity == "error"]
     if result.before and not result.before.problems and errors:
         result.before.problems = [each.code for each in errors]
         notes += [f"The recorded calls do not show this again: {each.message}" for each in errors]

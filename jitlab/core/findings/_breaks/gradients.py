@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from jitlab.core.findings._breaks.record import Record, Seen, calls, says
-from jitlab.core.findings._remedies import Code
+from jitlab.core.findings._remedies import DYNAMO, Code, setting
 from jitlab.core.report import Remedy
 from jitlab.core.report.causes import Replacement
 
@@ -110,6 +110,8 @@ def _make_once(seen: Seen) -> Iterator[Remedy]:
             remedy.text = "No module keeps it, so no optimizer can train it: use the plain tensor."
             yield remedy
     yield Remedy(_ONCE)
+    if seen.id == 264:
+        yield setting({f"{DYNAMO}.graph_break_on_nn_param_ctor": "False"})
 
 
 def _compiled_autograd(text: str) -> list[Remedy]:

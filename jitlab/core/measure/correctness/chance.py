@@ -22,6 +22,7 @@ from jitlab.core.torch_api import devices
 from jitlab.core.torch_api.options import backend_name
 from jitlab.core.trials.subject import Options, Variant
 
+EAGERS_NUMBERS = {"torch._inductor.config.fallback_random": True}
 _NOTE = (
     "The call has random ops, and Inductor draws other numbers than eager from the same seed. "
     "That is no bug. So your graph was compared with a fresh compile, and eager with a compile "
@@ -57,10 +58,8 @@ class Chance:
         unequal = comparer.unequal(comparer.eager, seen) - own_streams
         if not unequal:
             return comparer.verdicts(seen)
-        pairs = comparer.pairs(comparer.eager, seen, unequal).items()
-        if retyped := {key for key, pair in pairs if _differ_in_dtype(*pair)}:
-            return comparer.verdicts(seen, retyped)  # No draw explains that.
-        del pairs
+        if found := retyped(comparer, seen):
+            return found
         keys, apart = self._draw(unequal)
         if not keys:
             return comparer.verdicts(seen)
@@ -179,8 +178,14 @@ class Chance:
 
 def with_eagers_numbers(options: Options) -> Options:
     """Unlike an option, a setting goes together with any `mode` and any backend."""
-    fallback = {"torch._inductor.config.fallback_random": True}
-    return options | {"settings": {**(options.get("settings") or {}), **fallback}}
+    return options | {"settings": {**(options.get("settings") or {}), **EAGERS_NUMBERS}}
+
+
+def retyped(comparer: RunComparer, seen: Observation) -> dict[Key, Comparison]:
+    """The tensors that have another dtype than in eager, which no draw explains."""
+    pairs = {} if seen.error or seen.backward_error else comparer.pairs(comparer.eager, seen)
+    keys = {key for key, pair in pairs.items() if _differ_in_dtype(*pair)}
+    return comparer.verdicts(seen, keys) if keys else {}
 
 
 def _differ_in_dtype(eager: Any, compiled: Any) -> bool:

@@ -28,8 +28,16 @@ def decorator(parameters: Sequence[str], samples: Sequence[Sample]) -> str:
     ]
     arguments += [f"gradients={gradients}"] if any(gradients) else []
     arguments += [f"writes={writes}"] if writes else []
+    arguments += [f"open_sizes={found}"] if (found := open_sizes(parameters, samples)) else []
     listed = indented("".join(f"{each},\n" for each in arguments))
     return f"jitlab.repairs.contained({listed and chr(10) + listed})"
+
+
+def open_sizes(parameters: Sequence[str], samples: Sequence[Sample]) -> list[tuple[int, int]]:
+    """The sizes that do not follow from the arguments', each as a result's number and a dim."""
+    fake, results = _Fake(parameters, samples), (results_in(each.result) for each in samples)
+    sizes = (fake.sizes(list(each)) for each in zip(*results, strict=True))
+    return [(n, dim) for n, each in enumerate(sizes) for dim, size in enumerate(each) if not size]
 
 
 def _ends(samples: Sequence[Sample]) -> list[int | tuple[int]]:
@@ -39,6 +47,8 @@ def _ends(samples: Sequence[Sample]) -> list[int | tuple[int]]:
 
 def unsteadiness(parameters: Sequence[str], samples: Sequence[Sample]) -> str:
     """Why the operator is not exact, if only some calls write a tensor or use it."""
+    if any(each.has_own_leaf for each in samples):
+        return "A tensor that starts to require grad within them no longer does outside them."
     writes = [each.writes for each in samples]
     if sometimes := set.union(*writes) - set.intersection(*writes):
         return (
@@ -98,11 +108,15 @@ class _Fake:
         return f"torch.empty({sizes}, dtype={results[0].dtype}, device={place})"
 
     def _shape(self, results: list[torch.Tensor]) -> str:
-        if len({each.dim() for each in results}) == 1:
-            columns = zip(*(each.shape for each in results), strict=True)
-            if None not in (sizes := [next(self._formulas([*each]), None) for each in columns]):
-                return f"({', '.join(map(str, sizes))}{',' * (len(sizes) == 1)})"
-        raise Unfit("The shape of what they give does not follow from the arguments' shapes.")
+        sizes = [each or "0" for each in self.sizes(results)]
+        return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+
+    def sizes(self, results: list[torch.Tensor]) -> list[str | None]:
+        """The code of each size of one result, or None for one that only the data can give."""
+        if len({each.dim() for each in results}) > 1:
+            raise Unfit("What they give does not always have as many dimensions.")
+        columns = zip(*(each.shape for each in results), strict=True)
+        return [next(self._formulas([*each]), None) for each in columns]
 
     def _formulas(self, wanted: list[int]) -> Iterator[str]:
         if set(wanted) == {1}:

@@ -4,7 +4,7 @@ import ast
 import keyword
 import re
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,11 +53,12 @@ class Helper(ast.NodeTransformer):
         region: Region,
         visits: Sequence[Visit],
         lasting: Callable[[object], bool] | None,
-        test: str = "",
+        compiled: Mapping[str, str] = {},
     ) -> None:
         """Objects for which `lasting` holds are handed over as they are. With None, it is handed
-        only plain values, the shapes of tensors among them. `test` is computed by the caller."""
-        self.region, self.visits, self._lasting, self._test = region, visits, lasting, test
+        only plain values, the shapes of tensors among them. The caller computes each tensor whose
+        code is in `compiled`, which may have a name for it."""
+        self.region, self.visits, self._lasting, self._compiled = region, visits, lasting, compiled
         function = region.first.scope
         assert isinstance(function, ast.FunctionDef)
         self.name = names.of_helper(PREFIXES[bool(lasting)], region.first, region.text)
@@ -80,7 +81,7 @@ class Helper(ast.NodeTransformer):
 
     def _is_handed_over(self, node: ast.expr) -> bool:
         code, path = ast.unparse(node), _path(node)
-        if code == self._test and not self._own.intersection(names.read(node)):
+        if code in self._compiled and not self._own.intersection(names.read(node)):
             return all(map(has_plain_storage, self._values(code)))
         if path is None or path[0] in self._own:
             return False
@@ -102,7 +103,7 @@ class Helper(ast.NodeTransformer):
             return known
         name = code
         if not code.isidentifier():
-            name = "condition" if code == self._test else "_".join(re.findall(r"\w+", code)[-2:])
+            name = self._compiled.get(code) or "_".join(re.findall(r"\w+", code)[-2:])
             name = name.removeprefix("self_")
             taken = {*self.arguments, *self._own, *names.read(*self.region.nodes)}
             while name in taken or keyword.iskeyword(name) or not name.isidentifier():
@@ -114,8 +115,6 @@ class Helper(ast.NodeTransformer):
         for part in (part for value in self._values(code) for part in leaves(value)):
             if part is _FAILED:
                 raise Unfit(f"`{code}` does not always have a value there.")
-            if isinstance(part, torch.nn.RNNBase):
-                raise Unfit(f"Dynamo cannot even hand on `{code}`, which is an RNN.")
             is_fit = self._lasting and (_is_data(part) or self._lasting(part))
             if not (is_plain(part) or is_fit):
                 raise Unfit(f"An operator cannot be given `{code}` ({type(part).__name__}).")

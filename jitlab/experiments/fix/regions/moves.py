@@ -36,6 +36,7 @@ from jitlab.experiments.fix.rewrites.conditions import reversed_tests, tests_at
 
 _MOST_FRAMES, _MOST_CANDIDATES, _MOST_SAMPLED = 3, 2, 24
 _WIDTH = 50
+_OPEN_SIZES = {"capture_dynamic_output_shape_ops": True}
 _PURE = ("math", "cmath", "numpy", "scipy", "torch", "itertools", "functools", "operator", "re",
          "fractions", "statistics", "bisect", "copy", "collections", "builtins")  # fmt: skip
 """The packages whose functions read nothing but their arguments and a random generator."""
@@ -64,17 +65,24 @@ def contained(problem: Problem) -> Iterator[Candidate]:
     reasons: list[str] = []
     places = [problem.finding.culprit, *_callers(problem)]
     for text, statement in itertools.islice(_statements(problem, places), _MOST_FRAMES):
-        part = next((each.part for each in problem.cause.excerpts), None)
-        inner = [each for each in expressions_in(text, statement) if _holds(each, part)]
+        inner = [each for each in expressions_in(text, statement) if _holds(each, _part(problem))]
         # An operator's result is a tensor too, so that what needs its value must be within it.
         inner = [each for each in inner if not _is_tested(each)]
         regions = [*reversed(inner), *statements_around(text, statement)]
         with _visited(problem, text, statement) as visits:
-            made = _each(_operator, regions, visits, problem, reasons)
-            found = [*itertools.islice(made, _MOST_CANDIDATES)]
+            found = _best(_each(_operator, regions, visits, problem, reasons))
         yield from found
     if reasons:
         raise Declined("Run the lines as one operator", reasons[0])
+
+
+def _best(made: Iterator[Candidate]) -> list[Candidate]:
+    """Those whose results have known sizes come first, since any later code can take them."""
+    known, open_sized = list[Candidate](), list[Candidate]()
+    while len(known) < _MOST_CANDIDATES and (candidate := next(made, None)):
+        is_open = _OPEN_SIZES.items() <= candidate.change.options.get("settings", {}).items()
+        (open_sized if is_open else known).append(candidate)
+    return known + open_sized[:1]
 
 
 def _callers(problem: Problem) -> list[Location | None]:
@@ -85,7 +93,8 @@ def _callers(problem: Problem) -> list[Location | None]:
 
 def _statements(problem: Problem, places: list[Location | None]) -> Iterator[tuple[Text, Spot]]:
     for file, line in dict.fromkeys((each.file, each.line) for each in places if each):
-        if (text := problem.text_of(file)) and (statement := statement_at(text, line)):
+        text = None if (file, line) in problem.run.callers else problem.text_of(file)
+        if text and (statement := statement_at(text, line)):
             yield text, statement
 
 
@@ -133,9 +142,8 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
         return id(value) in trial.state.objects and hasattr(value, "__weakref__") and not is_array
 
     def helper_of(region: Region) -> Helper:
-        return Helper(
-            region, visits[region.statement.lineno], is_lasting, _test_of(region, problem)
-        )
+        compiled = {_test_of(region, problem): "condition"} | _operands_of(region, problem)
+        return Helper(region, visits[region.statement.lineno], is_lasting, compiled)
 
     helper = helper_of(region)
     sampler, parameters = Sampler(helper, trial), [*helper.arguments]
@@ -143,13 +151,19 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
     declaration.decorator(parameters, samples)  # It raises before more is sampled.
     samples += sampler.made_up()
     decorator, sides = declaration.decorator(parameters, samples), []
+    settings = dict(_OPEN_SIZES) if declaration.open_sizes(parameters, samples) else {}
+    given = (each for visit in helper.visits for each in leaves(helper.given(visit)))
+    if any(isinstance(each, torch.nn.RNNBase) for each in given):
+        settings["allow_rnn"] = True  # Dynamo would not even hand it on.
+    options = {"settings": settings} if settings else {}
     for old, test in reversed_tests(problem):
         if any(test in ast.walk(each) for each in region.nodes):
             other = helper_of(replace(region, reversed_test=ast.unparse(test))).written(decorator)
-            sides.append((old, old.then(Change({other.file: other.with_preamble("import torch")}))))
+            texts = {other.file: other.with_preamble("import torch")}
+            sides.append((old, old.then(Change(texts, options))))
     return Candidate(
         f"Run {_quoted(region)} as one operator within the graph",
-        Change({region.text.file: helper.written(decorator)}),
+        Change({region.text.file: helper.written(decorator)}, options),
         inexact=_caught(region, problem) or declaration.unsteadiness(parameters, samples),
         other_sides=lambda: sides,
     )
@@ -177,9 +191,33 @@ def _test_of(region: Region, problem: Problem) -> str:
     return ""
 
 
+def _operands_of(region: Region, problem: Problem) -> dict[str, str]:
+    """The computed arguments of the call at fault, if the region starts with that call.
+
+    Dynamo has traced them before it came to the call, so they can stay compiled.
+    """
+    first = region.nodes[0]
+    call = first.value if isinstance(first, ast.Assign | ast.Expr | ast.Return) else first
+    if not (isinstance(call, ast.Call) and ast.unparse(call) == _part(problem)):
+        return {}
+    parts = [
+        ast.unparse(n) for each in region.nodes for n in ast.walk(each) if isinstance(n, ast.expr)
+    ]
+    computed = [ast.unparse(each) for each in call.args if isinstance(each, ast.Call | ast.BinOp)]
+    return {code: "operand" for code in computed if parts.count(code) == 1}
+
+
+def _part(problem: Problem) -> str | None:
+    """The expression at fault."""
+    return next((each.part for each in problem.cause.excerpts), None)
+
+
 def _constant(region: Region, visits: Visits, problem: Problem) -> Candidate:
     if not any(isinstance(part, ast.Call) for each in region.nodes for part in ast.walk(each)):
         raise Unfit("It calls nothing.")
+    of_data = {each.name for each in problem.cause.operands if each.kind == "data-dependent"}
+    if of_data & region.inputs():
+        raise Unfit("It reads a number that comes from a tensor.")
     helper = Helper(region, visits[region.statement.lineno], None)
     compute, args = helper.function(), helper.given(helper.visits[0])
     state = Snapshot(Reach([(helper.name, compute), ("the arguments", args)]))
@@ -193,6 +231,9 @@ def _constant(region: Region, visits: Visits, problem: Problem) -> Candidate:
         state.restore()
     if acts or first == [None] or not all(map(_is_constant, first)):
         raise Unfit("It does more than compute a plain value.")
+    is_operand = ast.unparse(region.nodes[0]) in (_part(problem) or "")[1:]
+    if is_operand and all(map(torch.is_tensor, first)):
+        raise Unfit("It has been traced as it is.")
     if len(first) != len(second) or any(map(differs, first, second)):
         raise Unfit("It gives another value each time.")
     text = helper.written("jitlab.repairs.constant")

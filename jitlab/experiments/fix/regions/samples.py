@@ -37,6 +37,8 @@ class Sample(NamedTuple):
     sources: dict[int | tuple[int], set[tuple[int, int]]]
     """For each tensor of the result by its number, and for each argument by `(position,)`: the
     tensors that it is differentiable in, each as an argument's position and a number within it."""
+    has_own_leaf: bool
+    """The result requires grad for the sake of a tensor that is not among the arguments."""
 
 
 class Sampler:
@@ -120,7 +122,8 @@ class Sampler:
             ends |= {(n,): each for n, each in enumerate(tensors) if each}
             sources = {key: _sources(each, origins) for key, each in ends.items()}
             forms = tree_map_only(torch.Tensor, torch.Tensor.detach, result)
-            return Sample(args, described(own), forms, writes, sources)
+            has_own_leaf = any(id(t) not in origins for t in _trained_leaves(results_in(result)))
+            return Sample(args, described(own), forms, writes, sources, has_own_leaf)
 
 
 def _seeded(seed: int, lines: Lines, *args: Any) -> Any:
@@ -162,9 +165,12 @@ def _copied(value: Any, position: int, origins: dict[int, Any], all_trained: boo
 
 
 def _sources(ends: list[torch.Tensor], origins: dict[int, Any]) -> set[tuple[int, int]]:
+    return {origins[id(each)] for each in _trained_leaves(ends) if id(each) in origins}
+
+
+def _trained_leaves(ends: list[torch.Tensor]) -> list[torch.Tensor]:
     reached = [*ends, *(n.variable for n in autograd_nodes(ends) if hasattr(n, "variable"))]
-    found = [each for each in reached if each.is_leaf and each.requires_grad]
-    return {origins[id(each)] for each in found if id(each) in origins}
+    return [each for each in reached if each.is_leaf and each.requires_grad]
 
 
 def _as_tensors(result: Any) -> Any:

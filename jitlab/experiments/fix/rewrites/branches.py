@@ -18,11 +18,7 @@ from jitlab.experiments.fix import traced_bodies
 from jitlab.experiments.fix.change import Candidate, Declined, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
-from jitlab.experiments.fix.rewrites.conditions import (
-    is_scalar,
-    predicate,
-    tests_at,
-)
+from jitlab.experiments.fix.rewrites.conditions import choices_at, is_scalar, predicate
 
 _WHERE, _COND = "Use `torch.where`", "Use `torch.cond`"
 _WIDTH = 100
@@ -73,7 +69,7 @@ class _Branch:
 
 
 def _branches(problem: Problem, what: str) -> Iterator[_Branch]:
-    for text, spot in tests_at(problem):
+    for text, spot in choices_at(problem):
         node = spot.node
         if not isinstance(node, ast.If | ast.IfExp):
             return

@@ -30,6 +30,12 @@ def tests_at(problem: Problem) -> Iterator[tuple[Text, Spot]]:
             return
 
 
+def choices_at(problem: Problem) -> Iterator[tuple[Text, Spot]]:
+    """The same, if the test chooses between two ways to go on."""
+    if problem.cause.kind in ("branch", "random-branch", "empty-shortcut"):
+        yield from tests_at(problem)
+
+
 def reversed_tests(problem: Problem) -> Iterator[tuple[Change, ast.expr]]:
     """The changes so far and one that reverses the test at fault, with that test."""
     for text, spot in tests_at(problem):

@@ -1,6 +1,8 @@
 """Logging and appending, moved behind all of a function's tensor work and out of Dynamo's sight."""
 
 import ast
+import collections
+import functools
 import re
 from collections.abc import Iterator
 
@@ -15,6 +17,10 @@ _EFFECTS = re.compile(r"print|warn\w*|info|debug|error|log|append|extend")
 _PRINTS = re.compile(r"\s+(?:print|warnings\.warn)\((.*)")
 _PLAIN = re.compile(r"""(?<!f)("[^"]*"|'[^']*')|\w+=|[\w.]+\.(shape|dtype|size\(\))""")
 """The arguments that no write can change."""
+_CHECKS_VALUES = re.compile(
+    r"contained|assert|embedding|gather|scatter|index_|take|one_hot|multinomial|cross_entropy|"
+    r"nll_loss|ctc_loss|cholesky|linalg_(inv|solve|eig|svd)|inverse"
+)
 _WRITES = re.compile(r"[a-z]_$|\b(setitem|i(add|sub|mul|truediv|pow))\b")
 
 
@@ -51,7 +57,9 @@ def moved_to_the_end(problem: Problem) -> Iterator[Candidate]:
     body = indented("\n".join(lines))
     definition = f"@torch.compiler.disable\ndef {call}:\n{body}\n"
     splices += [_ending(tail[-1], call, text), text.before(text.outermost(spot.scope), definition)]
-    yield Candidate(_WHAT, edit(text, splices), alters_if=_overwritten_before_use)
+    passed = [each for each in tail if each not in effects]
+    check = functools.partial(_unsafe_to_move, passed, text)
+    yield Candidate(_WHAT, edit(text, splices), alters_if=check)
 
 
 def _is_effect(node: ast.AST) -> bool:
@@ -108,21 +116,49 @@ def _ending(last: ast.stmt, call: str, text: Text) -> Splice:
     return text.instead_of_block([last], f"{computed}\n{call}\nreturn {result}")
 
 
-def _overwritten_before_use(report: Report) -> str:
-    """Why a move behind the graph is unsafe, if the graph writes to any tensor."""
+def _operations(report: Report) -> Iterator[tuple[Node, Stage]]:
     for stage in (graph.stages["dynamo"] for graph in report.graphs if "dynamo" in graph.stages):
-        for node in (each for each in stage.nodes if _is_write(each, stage)):
+        yield from ((node, stage) for node in stage.nodes if node.op.startswith("call"))
+
+
+def _unsafe_to_move(passed: list[ast.stmt], text: Text, report: Report) -> str:
+    """Why a move behind the graph is unsafe, if it writes to any tensor or may raise on the way."""
+    code = "\n".join(map(text.of, passed))
+    for node, stage in _operations(report):
+        if _is_write(node, stage):
             return f"A tensor that {node.location} changes in place may then be used changed."
+        lines = (report.source_line(each).removeprefix("result =") for each in node.stack)
+        if _may_raise(node, stage) and any(each and each.strip() in code for each in lines):
+            return f"It is then not done in a call in which {node.location} raises."
     return ""
+
+
+def _may_raise(node: Node, stage: Stage) -> bool:
+    """Whether it does for some values, as a check, a factorisation or a lookup may."""
+    indices = (
+        each for each in stage.nodes if each.name in node.inputs[1:] and each.shape is not None
+    )
+    is_lookup = node.target.endswith("etitem") and any("int" in str(each.dtype) for each in indices)
+    return is_lookup or bool(_CHECKS_VALUES.search(node.target))
 
 
 def _is_write(node: Node, stage: Stage) -> bool:
     is_in_place = _WRITES.search(node.target) or "inplace = True" in _code_of(node, stage)
-    return node.op.startswith("call") and bool(is_in_place)
+    return bool(is_in_place)
 
 
-def overwritten_before_printing(report: Report) -> str:
-    """Why printing after the graph is unsafe, if the graph writes to what may have been printed."""
+def unsafe_to_put_off(before: Report, report: Report) -> str:
+    """Why printing after the graph is unsafe. `before` is of the program that prints at once."""
+    firsts = (g.stages["dynamo"] for g in before.graphs if "dynamo" in g.stages and not g.follows)
+    earlier = collections.Counter(node.target for stage in firsts for node in stage.nodes)
+    for node, stage in _operations(report):
+        earlier[node.target] -= 1
+        if earlier[node.target] < 0 and _may_raise(node, stage):
+            return f"Nothing is then shown in a call in which {node.location} raises."
+    return _overwritten_before_printing(report)
+
+
+def _overwritten_before_printing(report: Report) -> str:
     lines = [line for source in report.sources.values() for line in source.lines.values()]
     shown = [found[1] for line in lines if (found := _PRINTS.match(line))]
     if not any(re.search(r"[A-Za-z_]", _PLAIN.sub("", each)) for each in shown):

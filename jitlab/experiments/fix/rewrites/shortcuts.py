@@ -7,7 +7,7 @@ from jitlab.core.source.edits import Text
 from jitlab.experiments.fix.change import Candidate, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
-from jitlab.experiments.fix.rewrites.conditions import predicate, tests_at
+from jitlab.experiments.fix.rewrites.conditions import choices_at, predicate, tests_at
 
 _ALWAYS = (
     "The write then happens in every call, and raises for a tensor that autograd needs unchanged "
@@ -20,7 +20,7 @@ _ON_EMPTY = (
 
 
 def dropped(problem: Problem) -> Iterator[Candidate]:
-    for text, spot in tests_at(problem):
+    for text, spot in choices_at(problem):
         node = spot.node
         if not isinstance(node, ast.If) or node.orelse:
             return

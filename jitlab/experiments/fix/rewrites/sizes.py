@@ -4,14 +4,21 @@ import ast
 import re
 from collections.abc import Iterator
 
+from jitlab.core.source.edits import Text
+from jitlab.core.source.syntax import Spot
 from jitlab.experiments.fix.change import Candidate, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import names
 
 
+def _line_at_fault(problem: Problem, kind: str) -> tuple[Text | None, list[Spot]]:
+    found = problem.at(problem.finding.culprit) if problem.cause.kind == kind else None
+    return found or (None, [])
+
+
 def from_shape(problem: Problem) -> Iterator[Candidate]:
     """`len` and `int` must give a Python int, and a size read from the shape need not be one."""
-    text, spots = problem.at(problem.finding.culprit) or (None, [])
+    text, spots = _line_at_fault(problem, "fixed-dim")
     for node, _ in spots if text else ():
         assert text is not None
         match node:
@@ -33,7 +40,7 @@ def from_shape(problem: Problem) -> Iterator[Candidate]:
 
 def from_item(problem: Problem) -> Iterator[Candidate]:
     """`int` of a tensor needs its value while tracing, and `item` does not."""
-    text, spots = problem.at(problem.finding.culprit) or (None, [])
+    text, spots = _line_at_fault(problem, "data-dependent-size")
     for node, _ in spots:
         match node:
             case ast.Call(
@@ -45,7 +52,7 @@ def from_item(problem: Problem) -> Iterator[Candidate]:
 
 def inferred(problem: Problem) -> Iterator[Candidate]:
     """Where the number worked, `-1` gives the same. If that is taken, the input's size may."""
-    text, spots = problem.at(problem.finding.culprit) or (None, [])
+    text, spots = _line_at_fault(problem, "fixed-dim")
     own = re.findall(r"`(\w+\.shape\[\d+\])`", problem.cause.callee)
     for node, _ in spots:
         match node:

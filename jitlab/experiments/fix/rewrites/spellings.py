@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from jitlab.core.source.edits import Splice, Text
@@ -18,6 +19,10 @@ Spelling = Callable[[ast.Call, Text, Resolve], str | None]
 _FACTORIES = (
     torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn, torch.eye, torch.arange,
     torch.linspace, torch.from_numpy, torch.zeros_like, torch.ones_like,
+)  # fmt: skip
+_ARRAYS = (
+    np.array, np.asarray, np.zeros, np.ones, np.full, np.eye, np.arange, np.linspace, np.stack,
+    np.concatenate,
 )  # fmt: skip
 
 
@@ -37,26 +42,83 @@ def _forward_jacobian(call: ast.Call, text: Text, resolve: Resolve) -> str | Non
     return text.of(call).replace(text.of(call.func), "torch.func.jacrev", 1)
 
 
+def _typed_constructor(dtype: torch.dtype | None) -> Spelling:
+    """Dynamo takes a size for data in `torch.FloatTensor(x.size())`, and fails on an array.
+
+    One argument of no evident type may be a size, a count, data or a tensor to share memory with.
+    """
+
+    def spelling(call: ast.Call, text: Text, resolve: Resolve) -> str | None:
+        rest = ", ".join([*[f"dtype={dtype}"] * bool(dtype), 'device="cpu"'])
+        if len(call.args) != 1 or call.keywords:
+            return None
+        if _is_size(given := call.args[0]):
+            return f"torch.empty({text.of(given)}, {rest})"
+        if dtype and (isinstance(given, ast.List | ast.ListComp) or _is_array(given, resolve)):
+            return f"torch.as_tensor({text.of(given)}, {rest})"
+        return None
+
+    return spelling
+
+
+def _is_size(node: ast.expr) -> bool:
+    match node:
+        case ast.Subscript(inner, ast.Slice()):
+            return _is_size(inner)
+        case ast.Attribute(_, "shape") | ast.Call(ast.Attribute(_, "size"), [], []):
+            return True
+    return False
+
+
+def _is_array(node: ast.expr, resolve: Resolve) -> bool:
+    return isinstance(node, ast.Call) and any(resolve(node.func) is each for each in _ARRAYS)
+
+
+_TYPES = {
+    torch.FloatTensor: torch.float32, torch.DoubleTensor: torch.float64, torch.Tensor: None,
+    torch.HalfTensor: torch.float16, torch.LongTensor: torch.int64, torch.IntTensor: torch.int32,
+    torch.ByteTensor: torch.uint8, torch.BoolTensor: torch.bool,
+}  # fmt: skip
 _TABLE: list[tuple[object, str, Spelling]] = [
     (torch.autograd.Variable, "Write `x.detach()` for `Variable(x)`", _variable),
     (torch.func.jacfwd, "Write `jacrev` for `jacfwd`", _forward_jacobian),
+    *(
+        (kind, f"Give `torch.{kind.__name__}` its modern spelling", _typed_constructor(dtype))
+        for kind, dtype in _TYPES.items()
+    ),
 ]
 
 
 def modernised(problem: Problem) -> Iterator[Candidate]:
-    """Where the line at fault has such a call, all those of its class or function are replaced."""
-    place = problem.finding.culprit
-    text, spots = problem.at(place) or problem.at(problem.finding.location) or (None, [])
-    if text is None or not spots:
-        return
-    resolve = _resolver(text, problem)
-    for function, what, spelling in _TABLE:
-        if any(isinstance(n, ast.Call) and resolve(n.func) is function for n, _ in spots):
-            new, line = text, spots[0].node.lineno  # type: ignore[attr-defined]
-            while splice := next(_splices(new, line, function, spelling, resolve), None):
+    """Where the line at fault has such a call, all those of its class or function are replaced.
+
+    A call that is traced wrongly shows only in an error or a result, so then any line counts.
+    """
+    for text, line, suspects in _suspects(problem):
+        resolve = _resolver(text, problem)
+        called = [resolve(each.func) for each in suspects if isinstance(each, ast.Call)]
+        for function, what, spelling in _TABLE:
+            new, is_called = text, any(each is function for each in called)
+            while is_called and (
+                splice := next(_splices(new, line, function, spelling, resolve), None)
+            ):
                 new = new.edited([splice])
             if new != text:
                 yield Candidate(what, edit(new, []))
+
+
+def _suspects(problem: Problem) -> Iterator[tuple[Text, int, list[ast.AST]]]:
+    """The nodes that may be at fault, with their text and the first line of their definition."""
+    finding = problem.finding
+    found = [problem.at(finding.culprit) or problem.at(finding.location)]
+    if finding.code == "mismatch":
+        stages = (g.stages["dynamo"] for g in problem.report.graphs if "dynamo" in g.stages)
+        places = (place for stage in stages for node in stage.nodes for place in node.stack)
+        found += map(problem.at, {(each.file, each.function): each for each in places}.values())
+    for text, spots in filter(None, found):
+        for whole in (each.node for each in spots[:1] if isinstance(each.node, ast.stmt)):
+            is_anywhere = finding.code in ("mismatch", "compile-error")
+            yield text, whole.lineno, [*ast.walk(whole)] if is_anywhere else [s.node for s in spots]
 
 
 def _splices(
