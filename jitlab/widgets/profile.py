@@ -5,6 +5,7 @@ import textwrap
 
 from jitlab.core.report import Location, Profile
 from jitlab.core.report.measurements import LineTime, ProfileRow, program_of
+from jitlab.core.source.expressions import spelled
 from jitlab.widgets.markup import details, tag
 from jitlab.widgets.measured import Cell, KernelName, Row, Sheet, number
 from jitlab.widgets.memory import add_memory
@@ -76,7 +77,14 @@ def _row(row: ProfileRow, with_graph: bool) -> Row:
         "bytes (est.)": number(row.nbytes or None, nbytes),
         "FLOPs (est.)": number(row.flops or None, amount),
         "lines": textwrap.shorten(_places(row.locations), 44, placeholder=" …"),
+        "module": _module(row.modules),
     }
+
+
+def _module(paths: list[str]) -> str:
+    """The last of them, without the model's name, which they all have."""
+    names = [spelled(path).partition(".")[2] or spelled(path) for path in paths]
+    return names[-1] + (", …" if names[1:] else "") if names else ""
 
 
 def _places(locations: list[Location]) -> str:

@@ -112,6 +112,22 @@ def test_the_costliest_cause_is_first_with_its_share_of_the_products(shell, step
     assert second.cost.eager_share < 0.05 and not first.cost.measured
 
 
+@pytest.mark.parametrize("first", ["x = x.sin()", "pass"])
+def test_a_break_costs_the_graphs_beyond_the_one_that_the_call_would_have(shell, first):
+    report = shell.jit(f"""
+        def _inner(x):
+            x = x.cos()
+            print(end="")
+            return x.exp()
+        def f(x):
+            {first}
+            return _inner(x)
+        f(torch.ones(2))
+    """)
+    [cause] = causes(report)
+    assert f"; {len(report.graphs) - 1} more graph" in cause.cost.text
+
+
 def test_after_a_profile_the_cost_is_measured_time(shell):
     shell.jit(TWO_BREAKS.format(steps=9))
     shell.run("profile = %jit_profile f(w, w)", may_fail=False)

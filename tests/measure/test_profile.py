@@ -1,5 +1,6 @@
 import json
 import time
+from collections import OrderedDict
 
 import msgspec
 import pytest
@@ -107,6 +108,14 @@ def test_operators_outside_any_program_have_rows():
     (row,) = result.kernels
     assert (row.name, row.kind, row.calls, row.flops) == ("aten::mm", "eager", 2, 2 * 2 * 8**3)
     assert [row.calls for row in result.rows if row.kind == "guards"] == [2]
+
+
+def test_a_kernels_row_names_its_module():
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4))
+    net = jitlab.jit(torch.nn.Sequential(OrderedDict(body=layers)), backend="jitlab")
+    result = jitlab.profile(net, (torch.ones(8, 8),), budget_s=0.02)
+    named = {path.partition(".")[2] for row in result.kernels for path in row.modules}
+    assert named == {"body.0", "body.1"} and "body[1]" in repr(result)
 
 
 def test_source_text_stays_text():

@@ -12,6 +12,7 @@ def cost_of_break(family: Sequence[Break], report: Report) -> Cost | None:
     """The cost of a break, which is the first of `family`, and of those that follow from it."""
     sites = {found.site for found in family}
     graphs = [graph for graph in report.graphs if graph.follows in sites]
+    graphs = [graph for graph in graphs if graph.frame != _first_frame(graph, report)]
     counted = [found.eager_share for found in family if found.eager_share is not None]
     # The operations after a break would be compiled without it too, but only once.
     again = {each.graph for each in report.recompiles}
@@ -33,6 +34,13 @@ def cost_of_break(family: Sequence[Break], report: Report) -> Cost | None:
         parts.append(f"{len(graphs)} more {noun}{repeats}")
     cost.text = "; ".join(parts)
     return cost if parts else None
+
+
+def _first_frame(graph: Graph, report: Report) -> str:
+    """The frame of a call's first graph. The call would have that graph without any break too."""
+    call = graph.target, graph.entered
+    own = (each for each in report.graphs if (each.target, each.entered or each.function) == call)
+    return next(own, graph).frame
 
 
 def _measured_share(share: float | None, target: str | None, report: Report) -> float | None:

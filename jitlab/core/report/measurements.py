@@ -310,6 +310,8 @@ class ProfileRow(Data):
     flops: int | None = None
     locations: list[Location] = []
     code: str = ""
+    modules: list[str] = []
+    """The dotted paths of the modules whose work a kernel does."""
 
 
 class LineTime(Data):

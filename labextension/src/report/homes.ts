@@ -1,7 +1,8 @@
 /** Where in the model each node belongs, which is what a diagram folds by. */
 
+import { places, shortPath } from "./format";
 import { isOperation, isWithin, nodesOf, once, stagesOf } from "./lookup";
-import type { Graph, Location, Node, Stage } from "./types";
+import type { Graph, Kernel, Location, Node, Stage } from "./types";
 
 const DECORATOR = /wrap|inner|decorat|^</;
 
@@ -61,10 +62,20 @@ export function commonHome(paths: string[]): string {
   return common;
 }
 
-/** Whether all of a graph's code is a library's. Its nodes are then all located at the user's call. */
-export const isLibraryGraph = once((graph: Graph) => {
-  const operations = graph.stages.dynamo?.nodes.filter(isOperation) ?? [];
-  return operations.every(
-    ({ location, stack }) => stack.length && stack.every(({ file }) => file !== location?.file),
-  );
-});
+/** Whether a traced node's code is all a library's. Its location is then only the user's call. */
+export function isLibraryNode({ stages }: Graph, origin: string | null | undefined): boolean {
+  const node = stages.dynamo && nodesOf(stages.dynamo).get(origin ?? "");
+  return Boolean(node?.stack.length && node.stack.every((at) => at.file !== node.location?.file));
+}
+
+/** The user's own lines that a kernel computes, and for a library's code the last module. */
+export function kernelSource(graph: Graph | undefined, kernel: Kernel): string {
+  const traced = graph?.stages.dynamo && nodesOf(graph.stages.dynamo);
+  const nodes = kernel.origins.flatMap((name) => traced?.get(name) ?? []).filter(isOperation);
+  const inLibrary = nodes.filter(({ name }) => graph && isLibraryNode(graph, name));
+  const modules = inLibrary.flatMap(({ module }) => module || []);
+  if (!modules.length) return places(kernel.locations);
+  const own = nodes.flatMap((node) => (inLibrary.includes(node) ? [] : (node.location ?? [])));
+  const module = shortPath(modules.at(-1) as string) + (new Set(modules).size > 1 ? ", …" : "");
+  return [places(own), module].filter(Boolean).join("; ");
+}

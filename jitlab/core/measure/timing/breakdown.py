@@ -197,9 +197,16 @@ def _kernel_rows(
                 flops=round((counted_flops or flops) * count) or None,
                 locations=kernel.locations,
                 code=kernel.code,
+                modules=_modules(kernel, graph),
             )
         )
     return rows
+
+
+def _modules(kernel: Kernel, graph: Graph | None) -> list[str]:
+    traced = graph.stages["dynamo"].nodes if graph and "dynamo" in graph.stages else []
+    own = (node for node in traced if node.name in kernel.origins and node.op != "placeholder")
+    return list(dict.fromkeys(node.module for node in own if node.module))
 
 
 def _rough_flops(kernel: Kernel, graph: Graph | None) -> int:

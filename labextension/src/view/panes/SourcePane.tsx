@@ -61,7 +61,11 @@ export function SourcePane() {
           items={listing.rows}
           height={LINE_HEIGHT}
           width={listing.width}
-          mark={(row) => (row.key ? relatives.mark(row.key) : undefined)}
+          mark={(row) =>
+            row.key === undefined
+              ? undefined
+              : row.keys.map((key) => relatives.mark(key)).find(Boolean)
+          }
           focus={listing.indexes.get(relatives.line ?? "")}
           start={listing.indexes.get(start ?? "")}
           canPick={(row) => Boolean(row.key && row.text.trim())}

@@ -10,6 +10,8 @@ export interface Line {
   file: string;
   line: number;
   key: string;
+  /** Its keys under each name of its file. A measuring magic's statement has a second one. */
+  keys: string[];
   text: string;
   coloured(): ComponentChildren;
 }
@@ -37,22 +39,34 @@ export interface Listing {
 function listing(report: Report, id: string, sources: [string, Source][]): Listing {
   const rows: Listing["rows"] = [];
   const indexes = new Map<string, number>();
+  const byText = new Map<string, Line>();
   let last = 10;
   for (const [file, { cell, lines }] of sources) {
-    if (sources.length > 1) rows.push({ file, text: fileName(file, cell) });
+    let heading = sources.length > 1;
     const [numbers, texts] = [Object.keys(lines).map(Number), Object.values(lines)];
     const coloured = highlighter(texts, "python");
     for (const [index, line] of numbers.entries()) {
-      if (index && numbers[index - 1] !== line - 1) rows.push({ file, text: "" });
-      const key = lineKey({ file, line });
-      indexes.set(key, rows.length);
-      rows.push({ file, line, key, text: texts[index] ?? "", coloured: () => coloured(index) });
+      const [key, text] = [lineKey({ file, line }), texts[index] ?? ""];
+      const typed = `${cell ?? file}:${line}:${text}`;
+      const drawn = byText.get(typed);
+      if (drawn) {
+        indexes.set(key, indexes.get(drawn.key) as number);
+        drawn.keys.push(key);
+        if (graphsByLine(report).has(key)) Object.assign(drawn, { file, key });
+        continue;
+      }
+      if (heading) rows.push({ file, text: fileName(file, cell) });
+      else if (index && numbers[index - 1] !== line - 1) rows.push({ file, text: "" });
+      heading = false;
+      const row = { file, line, key, keys: [key], text, coloured: () => coloured(index) };
+      indexes.set(key, rows.push(row) - 1);
+      byText.set(typed, row);
       last = Math.max(last, line);
     }
   }
   return {
     id,
-    name: sources.map(([file, { cell }]) => fileName(file, cell)).join(", "),
+    name: [...new Set(sources.map(([file, { cell }]) => fileName(file, cell)))].join(", "),
     rows,
     indexes,
     traced: [...indexes.keys()].filter((key) => graphsByLine(report).has(key)).length,

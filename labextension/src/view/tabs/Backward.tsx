@@ -8,7 +8,7 @@ import {
   sum,
   tensorType,
 } from "../../report/format";
-import { isLibraryGraph } from "../../report/homes";
+import { isLibraryNode } from "../../report/homes";
 import { makerOf, nodesOf } from "../../report/lookup";
 import type { Graph, Saved } from "../../report/types";
 import { GraphPane } from "../graph/GraphPane";
@@ -90,7 +90,8 @@ function SavedTensors({ graph }: { graph: Graph }) {
   const where = (each: Saved) => {
     const module = each.is_input ? "" : shortPath(makerOf(graph, each)?.module ?? "");
     // All of a library's model is at the one line that calls it.
-    const line = module && isLibraryGraph(graph) ? null : each.location;
+    const line =
+      module && isLibraryNode(graph, makerOf(graph, each)?.origin) ? null : each.location;
     return [line && place(line), module].filter(Boolean).join(", ");
   };
   return (

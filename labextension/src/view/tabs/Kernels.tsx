@@ -1,6 +1,6 @@
-import { amount, bytes, exampleSizes, places, seconds, shortPath, sum } from "../../report/format";
-import { isLibraryGraph } from "../../report/homes";
-import { graphById, kernelsOf, kernelTimes, nodesOf } from "../../report/lookup";
+import { amount, bytes, exampleSizes, seconds, sum } from "../../report/format";
+import { kernelSource } from "../../report/homes";
+import { graphById, kernelsOf, kernelTimes } from "../../report/lookup";
 import type { Graph, Kernel, Report } from "../../report/types";
 import { KernelBadges, KernelCode, languageName } from "../panes/KernelCode";
 import { useShownKernel } from "../panes/KernelPane";
@@ -53,16 +53,6 @@ function whyNoKernels(graph: Graph): string {
   );
 }
 
-/** Its lines. In a library's model all kernels share the line of the call, so there its module. */
-export function sourceOf(report: Report, kernel: Kernel): string {
-  const graph = graphById(report, kernel.graph);
-  const dynamo = graph?.stages.dynamo;
-  if (!dynamo || !isLibraryGraph(graph)) return places(kernel.locations);
-  const modules = kernel.origins.flatMap((name) => nodesOf(dynamo).get(name)?.module || []);
-  const last = shortPath(modules.at(-1) ?? "");
-  return last ? last + (new Set(modules).size > 1 ? ", …" : "") : places(kernel.locations);
-}
-
 function columnsFor(report: Report): Column<Kernel>[] {
   const kernels = kernelsOf(report);
   const times = kernelTimes(report);
@@ -88,7 +78,11 @@ function columnsFor(report: Report): Column<Kernel>[] {
     },
     { name: "Phase", width: "68px", value: (kernel) => kernel.phase },
     { name: "Kind", width: "76px", value: languageName },
-    { name: "From", width: "minmax(60px, 1.6fr)", value: (kernel) => sourceOf(report, kernel) },
+    {
+      name: "From",
+      width: "minmax(60px, 1.6fr)",
+      value: (kernel) => kernelSource(graphById(report, kernel.graph), kernel),
+    },
     kernels.some((kernel) => kernel.nbytes !== null) && {
       name: "≈ Bytes",
       width: "64px",

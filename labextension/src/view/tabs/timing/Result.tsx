@@ -9,7 +9,6 @@ import { Place } from "../../parts/Place";
 import { Prose } from "../../parts/Prose";
 import { useSorting } from "../../parts/Table";
 import { useStore } from "../../store";
-import { sourceOf } from "../Kernels";
 import { Chart } from "./Chart";
 import { MemoryView } from "./MemoryView";
 
@@ -131,7 +130,7 @@ function Figures({ header, rows, totals, bars }: Table) {
       store.selectKernel(kernel);
       store.tab.value = "kernels";
     };
-    const title = `Show its code and source: ${sourceOf(report, kernel)}`;
+    const title = "Show its code and source";
     return (
       <button type="button" class="link mono" title={title} onClick={show}>
         {cell.text}
