@@ -78,6 +78,22 @@ def test_a_planted_change_of_each_kind_is_named_and_nothing_else(program):
         assert finding.message.endswith(f"What differs: {words}."), name
 
 
+def test_a_planted_change_under_the_own_backend(program):
+    job = JOB.replace("options={}", "backend='jitlab', options={}")
+    program.start(JOB)
+    assert "the backend is jitlab, and was inductor." in misses(program.start(job))[0].message
+    option = (
+        ("options={}", "options={'freezing': True}"),
+        "one of the backend's options has changed",
+    )
+    for edit, words in [option, *map(PLANTED.get, ["autograd setting", "mode", "size", "line"])]:
+        assert program.start(job).graphs[0].cache.state == "hit"
+        [finding] = misses(program.start(job.replace(*edit)))
+        assert finding.message.endswith(f"What differs: {words}.")
+    program.start(job := job.replace("ones(2, 4)", "ones(2, 4, requires_grad=True)"))
+    assert "or its backward was never run" in misses(program.start(job))[0].message
+
+
 def test_a_line_that_makes_no_operation(program):
     program.start(JOB)
     [finding] = misses(program.start(JOB.replace("steps = 1", "steps = 2")))

@@ -53,6 +53,13 @@ def test_repeated_blocks_live_and_in_a_log_and_the_remedy_as_it_is_shown(program
     assert sum(node.op.startswith("call") for node in graph.stages["dynamo"].nodes) == 5
 
 
+def test_blocks_that_would_not_share_a_graph_are_not_offered(program):
+    model = MODEL.replace(".sin()", ".sin() * self.index")
+    model += "for index, block in enumerate(net.blocks):\n    block.index = index\n"
+    finding = slow(program.start(f"{model}torch.compile(net, backend='eager')(x)"))
+    assert "9 like blocks" in finding.message and "for block" not in finding.fix
+
+
 def test_an_unrolled_loop(program, logged):
     job = """
     def step(x):

@@ -203,7 +203,7 @@ class CacheLog:
     announced: list[str] = field(default_factory=list)
     """The cache of each lookup that torch's events have told of."""
     components: dict[str, Component] = field(default_factory=dict)
-    """The parts of the first key of Inductor's."""
+    """The parts of the backend's first key."""
     autograd_config: str = ""
     """AOTAutograd's settings, as JSON."""
     torch_version: str = ""

@@ -15,7 +15,9 @@ _WORDS = {
     "entry": "its entry is gone or damaged, though its key is the same",
     "no-backward": "nothing, but its backward was never run, and AOTAutograd stores a graph that "
     "has a backward only after that",
-    "graph": "the same traced operations have given Inductor another graph, so a constant tensor, "
+    "entry-or-backward": "nothing, so its entry is gone, or its backward was never run and "
+    "AOTAutograd stored none",
+    "graph": "the same traced operations have been lowered to another graph, so a constant tensor, "
     "a decomposition or a custom operator has changed",
     "unknown": "jitlab could not tell",
 }
@@ -71,14 +73,14 @@ def _barred(lookup: CacheLookup, graphs: list[Graph], report: Report) -> Finding
         message += f" The cause is {settings}."
     elif lookup.location:
         message += f" The cause is {quoted(report.source_line(lookup.location), 'this line')}."
-    message += f" torch says: {sentence(lookup.reason).rstrip('.')}."
+    message += f" Its reason: {sentence(lookup.reason).rstrip('.')}."
     finding = _finding("warning" if is_inductors else "info", message, graphs)
     finding.location, finding.cost = lookup.location or finding.location, spared
-    finding.remedies = list(_for_bypass(lookup))
+    finding.remedies = list(_for_bypass(lookup, graphs[0].backend))
     return finding
 
 
-def _for_bypass(lookup: CacheLookup) -> Iterator[Remedy]:
+def _for_bypass(lookup: CacheLookup, backend: str) -> Iterator[Remedy]:
     name = next(iter(lookup.settings), "")
     if name.endswith(("_pass", "_passes")):
         base = "CustomSchedulerPass" if "fusion" in name else "CustomGraphPass"
@@ -92,7 +94,7 @@ def _for_bypass(lookup: CacheLookup) -> Iterator[Remedy]:
         )
     elif name:
         yield Remedy(f"Leave `{name}` at its default.")
-    elif lookup.location:
+    elif lookup.location and backend == "inductor":
         yield Remedy(
             "Wrap the call in a `torch.library.custom_op`, which the cache takes, or write it with "
             "torch's own operations."
@@ -154,7 +156,7 @@ def _for_miss(changes: list[CacheChange]) -> Iterator[Remedy]:
             "If the size varies from start to start, call `torch._dynamo.mark_dynamic` on it "
             "before the first call. One entry then serves all sizes from 2 up."
         )
-    if kinds & {"folder", "entry"}:
+    if kinds & {"folder", "entry", "entry-or-backward"}:
         yield KEEP_THE_CACHE
-    if "no-backward" in kinds:
+    if kinds & {"no-backward", "entry-or-backward"}:
         yield Remedy("If you need no gradient, make the call under `torch.no_grad()`.")

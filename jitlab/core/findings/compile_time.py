@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from jitlab.core.report.startup import MOST_TRACING_S, TimeShare
 _LONG_S = 10.0
 _WORTH_CUTTING, _WORTH_TELLING = 0.2, 0.05
 """These are parts of the whole time."""
-_MANY_BLOCKS, _MANY_STEPS = 3, 8
+_MANY_BLOCKS = 3
 _MOST_TOLD = 3
 
 Cut = tuple[float, Remedy]
@@ -33,7 +34,7 @@ def rule(report: Report) -> Iterator[Finding]:
         phases.update(graph.phases)
     modules = _joined(share for graph in graphs for share in graph.time_by_module)
     lines = _joined(share for graph in graphs for share in graph.time_by_line)
-    cuts = [*_blocks(modules), *_loops(lines, report), *_recompiles(report)]
+    cuts = [*_blocks(modules, graphs), *_loops(lines, report), *_recompiles(report)]
     cuts += [*_autotuning(phases["autotuning"]), *_plain_python(graphs)]
     cuts = sorted((cut for cut in cuts if cut[0] >= _WORTH_CUTTING * total), key=lambda c: -c[0])
     if total < long_s and not cuts:
@@ -78,8 +79,20 @@ def _estimates(kind: str, shares: list[tuple[str, TimeShare]], least: float) -> 
     return f" Estimated by {kind}: {listed(told[:_MOST_TOLD])}." if told else ""
 
 
-def _blocks(modules: list[TimeShare]) -> Iterator[Cut]:
-    blocks = [share for share in modules if share.repeats >= _MANY_BLOCKS]
+def _most_values(blocks: str, graphs: list[Graph]) -> int:
+    """The most values that one guarded attribute has among the blocks, as a layer's index does."""
+    attribute = re.compile(rf"{re.escape(blocks)}\[\d+\](.+)")
+    values = collections.defaultdict(set)
+    for guard in (guard for graph in graphs for guard in graph.guards):
+        if guard.kind == "EQUALS_MATCH" and (found := attribute.fullmatch(guard.source)):
+            values[found[1]].add(guard.code.rpartition(" == ")[2])
+    return max(map(len, values.values()), default=1)
+
+
+def _blocks(modules: list[TimeShare], graphs: list[Graph]) -> Iterator[Cut]:
+    # Compiled on its own, a block would get a graph for each value.
+    alike = (share for share in modules if share.repeats >= _MANY_BLOCKS)
+    blocks = [share for share in alike if _most_values(share.name, graphs) <= share.repeats / 2]
     if not blocks:
         return
     saved_s = sum(share.seconds * (1 - 1 / share.repeats) for share in blocks)
@@ -95,7 +108,7 @@ def _blocks(modules: list[TimeShare]) -> Iterator[Cut]:
 
 
 def _loops(lines: list[TimeShare], report: Report) -> Iterator[Cut]:
-    if repeated := [share for share in lines if share.repeats >= _MANY_STEPS]:
+    if repeated := [share for share in lines if share.repeats > 1]:
         first, seconds = repeated[0], sum(share.seconds for share in repeated)
         line = quoted(report.source_line(first.location), "The line")
         text = (

@@ -8,7 +8,7 @@ CacheName = Literal["AOTAutograd", "Inductor"]
 CacheState = Literal["hit", "miss", "bypass", "off"]
 ChangeKind = Literal[
     "setting", "version", "size", "inputs", "line", "removed-line", "value", "graph", "range",
-    "folder", "entry", "no-backward", "not-stored", "unknown",
+    "folder", "entry", "no-backward", "entry-or-backward", "not-stored", "unknown",
 ]  # fmt: skip
 MOST_TRACING_S = 0.1
 """Tracing that takes longer than this for each operation is busy with other Python."""
@@ -20,7 +20,7 @@ class CacheLookup(Data):
     cache: CacheName
     state: CacheState
     reason: str = ""
-    """For a bypass, torch's own words."""
+    """For a bypass, the cache's own words."""
     settings: list[str] = []
     """The full names of the settings behind a bypass, or of those that switch the cache off."""
     location: Location | None = None
@@ -61,5 +61,5 @@ class TimeShare(Data):
     seconds: float
     operations: int
     repeats: int = 1
-    """How many blocks are alike, or how many times one module ran the line."""
+    """How many blocks are alike, or how many times one module ran the line, if that is many."""
     location: Location | None = None

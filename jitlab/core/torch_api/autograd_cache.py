@@ -27,6 +27,7 @@ from torch._inductor.output_code import OutputCode
 from torch._logging._internal import trace_structured
 
 from jitlab.core.torch_api import dynamo, frames
+from jitlab.core.torch_api.cache_records import OWN_KEY
 
 Call = Callable[[list[Any]], Any]
 Describe = Callable[[Sequence[Any]], Mapping[str, Any]]
@@ -103,7 +104,7 @@ class CachedCompile:
         }
         texts = {name: repr(value) for name, value in parts.items()}
         lines = [f"[{digest(text)}] {name}: {text[:200]}" for name, text in texts.items()]
-        key = f"jitlab{digest(lines)}"
+        key = OWN_KEY + digest(lines)
         _delete_damaged_entries(key)
         return key, lines
 

@@ -41,10 +41,35 @@ _PRINTED_TARGET = re.compile(r"(?<= target) .*?\. \s*(?=\w+ module:)", re.DOTALL
 _CONTEXT_FN = "SAC context_fn"
 
 _COMPONENT = re.compile(r"\[(\w+)\] (\w+)(?:\[(.*?)\])?: (.*)", re.DOTALL)
-GRAPH_COMPONENT, TORCH_COMPONENT, SYSTEM_COMPONENT = "gm", "torch_version", "system_info"
-TRITON_COMPONENT = "user_defined_triton_source"
-_FOLLOW_THE_GRAPH = ("example_inputs", "fx_kwargs", "inputs_to_check", "var_to_hint_override")
+GRAPH_COMPONENT = "gm"
+_FOLLOW_THE_GRAPH = (
+    "example_inputs", "fx_kwargs", "inputs_to_check", "var_to_hint_override", "graph", "inputs",
+)  # fmt: skip
+OWN_KEY = "jitlab"
+"""The keys that jitlab's backend gives to AOTAutograd's cache begin so."""
+_KNOWN_OTHERWISE = ("listings", "weights", "ranges", "guards", "grad_enabled", "autocast")
+"""What these parts of such a key hold is told in more detail by the graph and its guards."""
+ALL_SETTINGS = "one of the compiler's settings"
+VERSIONS = {
+    "torch_version": "torch's source",
+    "system_info": "the GPU's model, CUDA or Triton",
+    "user_defined_triton_source": "the source of a Triton kernel",
+    "generator": "jitlab's kernel generator",
+    "compiler": "the C compiler",
+    "processor": "the processor",
+    "gpus": "the GPU's model",
+    "python": "Python",
+}
+"""The parts of a key that are of the installation or the machine, and the words for each."""
 _PUBLIC_NAMES = {
+    "attention": "the choice of attention kernels",
+    "einsum": "torch.backends.opt_einsum",
+    "kernel_cache": "JITLAB_CACHE_DIR",
+    "libraries": "the use of oneDNN or cuDNN",
+    "linear": "TORCH_LINEAR_FLATTEN_3D",
+    "options": "one of the backend's options",
+    "settings": ALL_SETTINGS,
+    "threads": "torch.get_num_threads()",
     "cache_key_tag": CACHE_KEY_TAG,
     "cpp_runtime_thread_count": "torch.get_num_threads()",
     "cuda_matmul_settings": "torch.backends.cuda.matmul",
@@ -59,7 +84,7 @@ SWITCHED_OFF = "fx_graph_cache_disabled"
 
 
 class Component(NamedTuple):
-    """One part of the key of Inductor's cache."""
+    """One part of a cache's key."""
 
     digest: str
     text: str
@@ -80,8 +105,9 @@ def read_lookup(record: Record) -> tuple[LoggedLookup, dict[str, Component]]:
     reason = " ".join(_PRINTED_TARGET.sub(". ", fields.get("cache_bypass_reason") or "").split())
     lookup = CacheLookup(cache, name.rpartition("_")[2], reason)
     failed_guard = fields.get("cache_status_detailed") == "guard_miss"
-    lines = fields.get("components") or () if cache == "Inductor" else ()
-    return LoggedLookup(lookup, fields.get("key") or "", failed_guard), _components(lines)
+    key = fields.get("key") or ""
+    lines = fields.get("components") or () if cache == "Inductor" or key.startswith(OWN_KEY) else ()
+    return LoggedLookup(lookup, key, failed_guard), _components(lines)
 
 
 def _components(lines: Iterable[str]) -> dict[str, Component]:
@@ -99,7 +125,7 @@ def _component(line: str) -> tuple[str, Component] | None:
 
 
 def _read_component(line: str) -> tuple[str, Component] | None:
-    if (found := _COMPONENT.match(line)) is None:
+    if (found := _COMPONENT.match(line)) is None or found[2] in _KNOWN_OTHERWISE:
         return None
     digest, field, item, text = found.groups()
     if field in (GRAPH_COMPONENT, *_FOLLOW_THE_GRAPH):

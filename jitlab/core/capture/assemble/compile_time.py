@@ -11,6 +11,8 @@ from jitlab.core.report.startup import MOST_TRACING_S, TimeShare
 from jitlab.core.source.locations import is_torch
 
 _MOST_SHARES = 8
+_MANY_STEPS = 8
+"""A line may well hold one operation a few times, as `a + b + c` does."""
 _SMALLEST_BLOCK = 2
 """Modules with fewer operations are not called blocks, however many are alike."""
 
@@ -99,7 +101,7 @@ def _by_module(operations: list[_Operation], depth: int, total: int) -> Iterator
         children[each.path[depth : depth + 1]].append(each)
     name = _spelt(operations[0].path[:depth]) if operations else ""
     if (own := children.pop((), None)) and name:
-        yield _share(name, own)
+        yield _share(f"{name}.forward" if children else name, own)
     alike = collections.defaultdict(list)
     for key, child in children.items():
         work = [(o.path[depth + 1 :], o.node.target, o.node.shape) for o in child if o.is_telling]
@@ -134,4 +136,5 @@ def _by_line(operations: list[_Operation]) -> Iterator[TimeShare]:
     for line, made in lines.items():
         runs = collections.Counter((o.node.target, o.path, *o.node.stack) for o in made)
         seconds = sum(each.seconds for each in made)
-        yield TimeShare(str(line), seconds, len(made), min(runs.values()), line)
+        steps = min(runs.values())
+        yield TimeShare(str(line), seconds, len(made), steps if steps >= _MANY_STEPS else 1, line)

@@ -6,13 +6,7 @@ from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.startup.fingerprint import BACKEND, MODES, Fingerprint, Subject
 from jitlab.core.report.startup import CacheChange, ChangeKind
 from jitlab.core.source.locations import place
-from jitlab.core.torch_api.cache_records import (
-    GRAPH_COMPONENT,
-    SYSTEM_COMPONENT,
-    TORCH_COMPONENT,
-    TRITON_COMPONENT,
-    Component,
-)
+from jitlab.core.torch_api.cache_records import ALL_SETTINGS, GRAPH_COMPONENT, VERSIONS, Component
 
 _MOST_COMPARED = 16
 _MOST_CHANGES = 20
@@ -44,7 +38,10 @@ def _differences(old: Fingerprint, subject: Subject) -> list[CacheChange]:
     found = list(_settings(old.settings, now.settings))
     if backend := [each for each in found if each.name == BACKEND]:  # So has another backend.
         return backend
-    found += [*_settings(old.components, now.components), *_sizes(old, subject)]
+    is_named = any(each.name not in MODES for each in found)
+    parts = _settings(old.components, now.components)
+    found += [each for each in parts if not (is_named and each.name == ALL_SETTINGS)]
+    found += _sizes(old, subject)
     if old.wiring != now.wiring:
         found += _values(old, subject)
         # A new size, value or mode changes the operations of the lines that read it.
@@ -55,12 +52,8 @@ def _differences(old: Fingerprint, subject: Subject) -> list[CacheChange]:
 
 def _settings(old: dict[str, Component], now: dict[str, Component]) -> Iterator[CacheChange]:
     for name in (name for name in now if name in old and old[name].digest != now[name].digest):
-        if name == TORCH_COMPONENT:
-            yield CacheChange("version", "torch's source")
-        elif name == SYSTEM_COMPONENT:
-            yield CacheChange("version", "the GPU's model, CUDA or Triton")
-        elif name == TRITON_COMPONENT:
-            yield CacheChange("version", "the source of a Triton kernel")
+        if name in VERSIONS:
+            yield CacheChange("version", VERSIONS[name])
         elif name != GRAPH_COMPONENT:
             values = old[name].text, now[name].text
             yield CacheChange("setting", name, *(values if all(values) else ()))
@@ -132,23 +125,30 @@ def _others(old: Fingerprint, subject: Subject, compiled: CompileLog) -> list[Ca
     """Why the same operations missed under the same settings."""
     now, lookups = subject.fingerprint, compiled.cache.lookups
     missed = [each for each in lookups if each.lookup.state == "miss"]
+    moved = (key for key in now.symbols if old.symbols.get(key) not in (None, now.symbols[key]))
+    sizes = [CacheChange("range", subject.name(k), old.symbols[k], now.symbols[k]) for k in moved]
     if old.folder != now.folder:
         return [CacheChange("folder")]
     if any(each.failed_guard for each in missed):
-        moved = (key for key in now.symbols if old.symbols.get(key) not in (None, now.symbols[key]))
-        sizes = [
-            CacheChange("range", subject.name(k), old.symbols[k], now.symbols[k]) for k in moved
-        ]
         return sizes or [CacheChange("unknown")]
     if unasked := [each.lookup.cache for each in missed if each.lookup.cache not in old.keys]:
         return [CacheChange("not-stored", unasked[0])]
     if all(old.keys.get(cache, key) == key for cache, key in now.keys.items()):
-        has_backward = any(each.stage == "backward" for each in compiled.graphs.aten)
-        has_forward_entry = any(each.lookup.state == "hit" for each in lookups)
-        return [CacheChange("no-backward" if has_backward and has_forward_entry else "entry")]
+        return _no_entry(compiled)
     graphs = {each.components.get(GRAPH_COMPONENT) for each in (old, now)}
     if len(graphs - {None}) > 1:
         return [CacheChange("graph")]
     # AOTAutograd's key holds the names of the variables.
     renamed = [line for line in now.operations if line not in old.operations]
-    return _at("line", renamed, subject) or [CacheChange("unknown")]
+    return _at("line", renamed, subject) or sizes or [CacheChange("unknown")]
+
+
+def _no_entry(compiled: CompileLog) -> list[CacheChange]:
+    """Why the very keys of the last start have missed."""
+    states = {(each.lookup.cache, each.lookup.state) for each in compiled.cache.lookups}
+    if any(state == "bypass" for _, state in states):  # It cannot be stored, as the bypass tells.
+        return []
+    if ("Inductor", "miss") in states or all(g.stage != "backward" for g in compiled.graphs.aten):
+        return [CacheChange("entry")]
+    # Only a hit of Inductor's shows that the cache has not been emptied.
+    return [CacheChange("no-backward" if ("Inductor", "hit") in states else "entry-or-backward")]

@@ -42,7 +42,7 @@ class Fingerprint(Struct):
     """Of the cache's folder. It is empty for a log."""
     torch_version: str
     components: dict[str, Component]
-    """The parts of Inductor's key."""
+    """The parts of the backend's key."""
     settings: dict[str, Component]
     """The backend, the modes and AOTAutograd's settings."""
     inputs: dict[str, dict[str, str]]
