@@ -215,6 +215,10 @@ def test_the_history_is_private_bounded_and_safe_when_damaged(program, monkeypat
         max(history.folder().iterdir()).write_bytes(damaged)
         assert program.start(job.replace("ones(2,", f"ones({size},")).findings == []
     assert len(list(history.folder().iterdir())) == 2
+    abandoned, in_progress = (history.folder() / f".jitlab-{name}.tmp" for name in "ab")
+    abandoned.touch(), in_progress.touch(), os.utime(abandoned, (0, 0))
+    program.start(job)
+    assert in_progress.exists() and not abandoned.exists()
     monkeypatch.setenv("JITLAB_CACHE_DIR", str(program.path))  # No folder can be made there.
     assert program.start(job).findings == []
 

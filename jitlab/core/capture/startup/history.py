@@ -25,6 +25,7 @@ from jitlab.core.torch_api import inductor
 MOST_FILES, MOST_BYTES = 500, 100_000
 """The folder holds that many files, each of at most that size."""
 _MOST_UNPACKED = 200 * MOST_BYTES
+_LONGEST_WRITE_S = 60
 _NAME = re.compile(r"(?P<written>\d{20})-(?P<code>\w+)-(?P<start>\w+)")
 _log = logging.getLogger(__name__)
 
@@ -95,8 +96,10 @@ def _read(path: Path) -> Fingerprint | None:
 def _keep(path: Path, fingerprint: Fingerprint) -> None:
     if len(content := zlib.compress(msgspec.json.encode(fingerprint), 3)) <= MOST_BYTES:
         write_whole(path, content)
-    # The draft of a writer that was killed sorts first, with the oldest files.
+    # A draft sorts with the oldest files. Its writer is still at work, or was killed long ago.
     newest_first = sorted((each.name for each in path.parent.iterdir()), reverse=True)
     for name in itertools.islice(newest_first, MOST_FILES, None):
         with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
-            path.with_name(name).unlink()
+            file = path.with_name(name)
+            if _NAME.fullmatch(name) or file.stat().st_mtime < time.time() - _LONGEST_WRITE_S:
+                file.unlink()
