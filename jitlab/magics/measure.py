@@ -242,7 +242,12 @@ class MeasureMagics(Magics):
     @magic_arguments()
     @_BACKWARD
     @argument("--goal", default="time", help="What to make least: time, memory or compile.")
-    @_BUDGET
+    @argument(
+        "--budget",
+        type=float,
+        metavar="SECONDS",
+        help="Time to spend. Default: 120, and 600 for the goal compile.",
+    )
     @argument(
         "--try",
         dest="added",
@@ -269,7 +274,7 @@ class MeasureMagics(Magics):
             %jit_tune --backward --goal memory model(x)
             %jit_tune --pin '--dynamic' --try '-o cpp_wrapper=true' [model(x) for x in batches]
         """
-        from jitlab.experiments.tune.search import BUDGET_S, tune
+        from jitlab.experiments.tune.search import tune
         from jitlab.magics._cell import compile_options
         from jitlab.magics.jit import parse_line
 
@@ -284,7 +289,7 @@ class MeasureMagics(Magics):
                 *request.call(),
                 options.backward,
                 options.goal,
-                BUDGET_S if options.budget is None else options.budget,
+                options.budget,
                 candidates=added,
                 pin=pinned,
                 allow_effects=options.allow_effects,

@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from jitlab.core.report import Bench, Check, Profile
 from jitlab.core.report.experiments import Tuning, TuningRow
-from jitlab.core.report.measurements import Losses, Machine, ProfileRow
+from jitlab.core.report.measurements import Losses, Machine, ProfileRow, Timing, trusted
 from jitlab.core.report.memory import Memory, MemoryTrace
 from jitlab.widgets.profile import short_name, slowest_lines
 from jitlab.widgets.units import nbytes, roughly, seconds
@@ -34,9 +34,15 @@ def figures(result: Bench | Check | Profile | Tuning) -> list[go.Figure]:
         drawn = [_drift(result)] if result.drift else []
         return drawn + ([_losses(result.losses, result.first_bad_step)] if result.losses else [])
     if isinstance(result, Bench):
-        return [_sweep(result) if result.sweep else _timings(result)] if result.timings else []
+        if result.sweep:
+            return [_sweep(result)]
+        timings = trusted(result.baseline, result.timings.values())
+        return [_timings(timings)] if timings and result.timings else []
     if isinstance(result, Tuning):
-        return [_trade_offs(result)]
+        if started := [row for row in result.rows if row.starts]:
+            return [_starts(started)]
+        timed = [row for row in result.rows if row.median_s and not row.withheld]
+        return [_trade_offs(timed, result.best)] if timed else []
     drawn = [_rows(result)]
     if result.lines:
         drawn.append(_lines(result))
@@ -134,8 +140,7 @@ def _by_step(figure: go.Figure, first_bad_step: int | None) -> go.Figure:
     return figure.update_layout(xaxis={"title": {"text": "step"}})
 
 
-def _timings(bench: Bench) -> go.Figure:
-    timings = [each for each in (bench.baseline, *bench.timings.values()) if each.median_s]
+def _timings(timings: list[Timing]) -> go.Figure:
     figure = _figure("Time per call: the median, and each round", 110 + 44 * len(timings))
     colours = itertools.chain([_GREY], itertools.cycle(_COLOURS))
     for row, (timing, colour) in enumerate(zip(timings, colours, strict=False)):
@@ -168,11 +173,12 @@ def _sweep(bench: Bench) -> go.Figure:
     figure = _figure("Time per call by size", 340)
     series = [[point.baseline for point in bench.sweep]]
     series += [[point.timings[name] for point in bench.sweep] for name in bench.timings]
+    shown = [trusted(point.baseline, point.timings.values()) for point in bench.sweep]
     colours = itertools.chain([_GREY], itertools.cycle(_COLOURS))
     for index, (timings, colour) in enumerate(zip(series, colours, strict=False)):
         figure.add_scatter(
             x=[point.size for point in bench.sweep],
-            y=[timing.median_s or None for timing in timings],
+            y=[t.median_s if t in own else None for t, own in zip(timings, shown, strict=True)],
             name=_plain(timings[0].name),
             mode="lines+markers",
             line={"color": colour},
@@ -195,12 +201,11 @@ def _sweep(bench: Bench) -> go.Figure:
     )
 
 
-def _trade_offs(tuning: Tuning) -> go.Figure:
-    figure = _figure(
-        "Time and peak memory of each way to compile; a larger dot compiles for longer", 360
-    )
-    timed = [row for row in tuning.rows if row.median_s]
-    longest = max((row.compile_s or 0 for row in timed), default=0) or 1
+def _trade_offs(rows: list[TuningRow], best: TuningRow | None) -> go.Figure:
+    """Names are long and points lie close, so each name stands in a column, with a line to it."""
+    height = max(320, 120 + 26 * len(rows))
+    figure = _figure("Time and peak memory; a larger dot compiles for longer", height)
+    longest = max(row.compile_s or 0 for row in rows) or 1
     kinds = {
         "best": _COLOURS[2],
         "trade-off": _COLOURS[0],
@@ -211,28 +216,57 @@ def _trade_offs(tuning: Tuning) -> go.Figure:
     def kind_of(row: TuningRow) -> str:
         if row.outcome != "match":
             return "not a match"
-        return "best" if row == tuning.best else "trade-off" if row.is_trade_off else "other"
+        return "best" if row == best else "trade-off" if row.is_trade_off else "other"
 
     for kind, colour in kinds.items():
-        if rows := [row for row in timed if kind_of(row) == kind]:
+        if own := [row for row in rows if kind_of(row) == kind]:
             figure.add_scatter(
-                x=[row.median_s for row in rows],
-                y=[row.peak_nbytes or 0 for row in rows],
+                x=[row.median_s for row in own],
+                y=[row.peak_nbytes or 0 for row in own],
                 name=kind,
                 mode="markers",
                 marker={
                     "color": colour,
-                    "size": [8 + 16 * ((r.compile_s or 0) / longest) ** 0.5 for r in rows],
+                    "size": [8 + 16 * ((r.compile_s or 0) / longest) ** 0.5 for r in own],
                 },
-                hovertext=[
-                    f"{_plain(r.name)}: compiled in {seconds(r.compile_s or 0)}" for r in rows
-                ],
+                hovertext=[f"{_plain(r.name)}: {seconds(r.median_s or 0)}" for r in own],
                 hoverinfo="text",
             )
-    memory = {"ticksuffix": "B", "exponentformat": "SI", "rangemode": "tozero"}
+    slowest = max(row.median_s or 0 for row in rows)
+    top = 1.15 * (max(row.peak_nbytes or 0 for row in rows) or 1)
+    ordered = sorted(rows, key=lambda row: (row.peak_nbytes or 0, -(row.median_s or 0)))
+    for index, row in enumerate(ordered):
+        figure.add_annotation(
+            x=row.median_s, y=row.peak_nbytes or 0, text=_plain(row.name), xanchor="left",
+            ax=1.15 * slowest, axref="x", ay=top * (index + 0.5) / len(rows), ayref="y",
+            arrowhead=0, arrowwidth=0.5, arrowcolor=_GREY, font={"color": kinds[kind_of(row)]},
+        )  # fmt: skip
+    memory = {"ticksuffix": "B", "exponentformat": "SI", "range": [-0.05 * top, top]}
     return figure.update_layout(
-        xaxis={**_TIME, "rangemode": "tozero"}, yaxis=memory, showlegend=True
+        xaxis={**_TIME, "range": [0, 1.15 * slowest]},
+        yaxis=memory,
+        margin_r=20 + 7 * max(len(row.name) for row in rows),
+        legend={"orientation": "h"},
+        showlegend=True,
     )
+
+
+def _starts(rows: list[TuningRow]) -> go.Figure:
+    what = "CPU time" if rows[0].starts[0].busy else "Time"
+    figure = _figure(f"{what} to the first result, in a new process", 120 + 44 * len(rows))
+    for index, name in enumerate(("cold start", "second start")):
+        times = [row.starts[index].trusted_s for row in rows]
+        figure.add_bar(
+            x=times,
+            y=list(range(len(rows))),
+            name=name,
+            orientation="h",
+            marker={"color": _COLOURS[index]},
+            text=list(map(seconds, times)),
+            hoverinfo="name+text",
+        )
+    _label_rows(figure, [row.name for row in rows])
+    return figure
 
 
 def _rows(profile: Profile) -> go.Figure:

@@ -19,6 +19,7 @@ from jitlab.core.report import Evidence, Report
 from jitlab.core.report.experiments import EditedFile
 from jitlab.core.report.redaction import without_elements
 from jitlab.widgets import snapshot
+from jitlab.widgets.progress import progress_sent_to
 
 _WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
 _MEASURING_MAGICS = {
@@ -126,7 +127,11 @@ class Inspector(anywidget.AnyWidget):
         feed, shell = self._feed(), get_ipython()
         if feed is None or shell is None:
             raise UsageError("This report's targets are gone. Run their cell again.")
-        with capture_output():
+
+        def tell(text: str) -> None:
+            self.send({"id": request["id"], "progress": text})
+
+        with capture_output(), progress_sent_to(tell):
             if request["measure"] == "fix" and feed.repair:
                 result = feed.repair()
             else:

@@ -1,8 +1,10 @@
 """A line that says what a slow step is doing, and goes away when it is done."""
 
+import contextlib
 import contextvars
 import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from IPython.core.getipython import get_ipython
@@ -13,6 +15,17 @@ from jitlab.widgets.markup import panel, prose, tag
 
 _PATIENCE_S = 1.0
 _TICK_S = 0.25
+_receiver = contextvars.ContextVar[Callable[[str], None] | None]("receiver", default=None)
+
+
+@contextlib.contextmanager
+def progress_sent_to(receive: Callable[[str], None]) -> Iterator[None]:
+    """Within the block, each progress line goes to `receive` as text, and not to the cell."""
+    token = _receiver.set(receive)
+    try:
+        yield
+    finally:
+        _receiver.reset(token)
 
 
 class Progress:
@@ -57,7 +70,9 @@ class Progress:
         if bundle == self._shown:
             return
         self._shown = bundle
-        if self._output is None:
+        if receive := _receiver.get():
+            receive(bundle.get("text/plain", ""))
+        elif self._output is None:
             self._output = display(bundle, raw=True, display_id=True)
         else:
             self._output.update(bundle or {"text/plain": "", "text/html": ""}, raw=True)

@@ -16,7 +16,7 @@ _RECOMPILING = {
 }
 
 
-def add_split(sheet: Sheet, split: Split) -> None:
+def add_split(sheet: Sheet, split: Split, with_times: bool = True) -> None:
     def row(name: str, time_s: float, **more: str) -> Row:
         share = number(time_s / split.total_s, "{:.0%}".format)
         return {"": name, "time": number(time_s, seconds), "share": share, **more}
@@ -27,7 +27,7 @@ def add_split(sheet: Sheet, split: Split) -> None:
     ]
     rows.append(row("eager code and guards", split.eager_s))
     rows.append(row("compiling", split.compiling_s) if split.compiling_s else _NO_COMPILING)
-    sheet.add_table(rows, bars="time")
+    sheet.add_table(rows if with_times else [], bars="time")
     text = _RECOMPILING[split.recompiling]
     if split.warm_up_compiles:
         compiles = count(split.warm_up_compiles, "compile")

@@ -128,7 +128,8 @@ def test_each_tab_and_the_buttons_that_need_a_kernel(lab):
     for button in ("Profile", "Benchmark"):
         timing.get_by_role("button", name=button).click()
         result = timing.get_by_role("region", name=button)
-        expect(result.locator(".chart .trace").first).to_be_attached()
+        chart_or_reason = result.locator(".chart .trace").or_(result.get_by_text("too busy"))
+        expect(chart_or_reason.first).to_be_attached()
     expect(timing.get_by_role("alert")).to_have_count(0)
 
     kernels = show_tab(inspector, "Kernels")
@@ -154,6 +155,22 @@ def test_the_timing_tab_shows_each_result_the_newest_first(lab):
         ["Call: torch.neg(v), with args[0]: float32[3]", "Call: twice(v).sum(), with v: float32[3]"]
     )
     expect(timing).not_to_contain_text("No run times yet")
+
+
+def test_the_timing_tab_tells_what_tune_is_doing(lab):
+    lab.execute("""
+        import time
+        def slowly(graph, inputs):
+            time.sleep(3)
+            return graph
+    """)
+    index = lab.execute("%%jit --backend slowly\ndef half(v):\n    return v / 2\nv = torch.ones(3)")
+    timing = show_tab(lab.inspector(index), "Timing")
+    timing.get_by_label("Call to measure").fill("--budget 0.001 half(v)")
+    timing.get_by_role("button", name="Tune").click()
+    expect(timing.get_by_role("status")).to_contain_text("Trying default")
+    expect(timing.get_by_role("region", name="Tuning")).to_contain_text("%%jit half")
+    expect(timing.get_by_role("status")).to_have_count(0)
 
 
 def test_a_waiting_inspector_fills_in(lab):

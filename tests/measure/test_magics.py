@@ -5,6 +5,7 @@ import json
 import pytest
 
 from jitlab.core.errors import UsageError
+from jitlab.core.report.measurements import Timing
 from jitlab.magics.calls import parse_call
 
 PLOTLY = "application/vnd.plotly.v1+json"
@@ -105,7 +106,8 @@ def test_a_result_is_in_a_cells_report_once_and_the_newest_comes_first(shell):
     assert [result.call.text for result in results] == ["f(x)", "g(x)", "g(f(x))"]
 
 
-def test_jit_bench_shows_a_table_and_a_chart(notebook):
+def test_jit_bench_shows_a_table_and_a_chart(notebook, monkeypatch):
+    monkeypatch.setattr(Timing, "is_withheld", False)  # The machine may be busy.
     ran = notebook.run("%jit_bench --backend eager,aot_eager f(x) --backward --budget 0.05")
     table, chart = ran.displays
     assert "forward and backward" in table["text/plain"] and "<table>" in table["text/html"]

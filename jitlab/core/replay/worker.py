@@ -25,7 +25,7 @@ from jitlab.core.torch_api import pickling
 
 T = TypeVar("T")
 
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JITLAB_CACHE_DIR")
+CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JITLAB_CACHE_DIR")
 _LOGGING = ("TORCH_TRACE", "TORCH_LOGS", "TORCH_LOGS_OUT", "TORCH_COMPILE_DEBUG")
 _VARIABLES = {
     "TRITON_INTERPRET": "0",
@@ -51,7 +51,7 @@ class Worker:
         self._temporary = tempfile.TemporaryDirectory(prefix="jitlab-", ignore_cleanup_errors=True)
         self.folder = Path(self._temporary.name)
         self._environment = {k: v for k, v in os.environ.items() if k not in _LOGGING} | _VARIABLES
-        self._environment |= {cache: str(self.folder / cache) for cache in _CACHES}
+        self._environment |= {cache: str(self.folder / cache) for cache in CACHES}
         self._environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
         self._environment |= ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | dict(variables or {})
         self._connection, theirs = Pipe()

@@ -73,6 +73,27 @@ class Repair(Shown):
         return [attempt for attempt in self.attempts if attempt.outcome == outcome]
 
 
+class Start(Data):
+    """The time from compiling a call in a new process to its first result."""
+
+    time_s: float
+    cpu_s: float
+    """Of the process, and of the compilers that it ran."""
+    busy: bool = False
+    """This start, or one that it is compared with, had to wait for a core."""
+
+    @property
+    def trusted_s(self) -> float:
+        return self.cpu_s if self.busy else self.time_s
+
+
+class Recipe(Data):
+    """Code that puts a row into effect. Its label says when and where to run it."""
+
+    label: str
+    code: str
+
+
 class TuningRow(Data):
     """One way to compile a call."""
 
@@ -85,23 +106,41 @@ class TuningRow(Data):
     """The default's median over this one's, in the same rounds."""
     peak_nbytes: int | None = None
     compile_s: float | None = None
+    """As it was measured in this process, with whatever the disk caches held."""
     graphs: int = 0
     blocks: str = ""
-    """The `ModuleList` that is the target, if the whole is not compiled."""
+    """The container whose blocks are compiled, if the whole is not."""
     gives_up: str = ""
     error: str = ""
     is_trade_off: bool = False
     """No other row that matches eager is better in time, memory and compile time together."""
+    interval: tuple[float, float] | None = None
+    """The speed-up's 95% confidence interval."""
+    busy: bool = False
+    """Waiting for a core has widened `interval`."""
+    withheld: bool = False
+    """The machine was too busy for a verdict, so no view shows `median_s` or `speedup`."""
+    saved_s: float = 0.0
+    """How long Inductor once took over what it has now read from its disk cache."""
+    is_eager: bool = False
+    cold: Start | None = None
+    """The start of a new process with empty disk caches."""
+    second: Start | None = None
+    """The start of a new process with the caches that an earlier one has left."""
+
+    @property
+    def starts(self) -> tuple[Start, ...]:
+        return (self.cold, self.second) if self.cold and self.second else ()
 
 
 class Tuning(Charted):
-    """A search of the ways to compile a call. The first row is the present one."""
+    """A search of the ways to compile a call. The first row is the present way."""
 
     target: str
     goal: Literal["time", "memory", "compile"] = "time"
     rows: list[TuningRow] = []
     best: TuningRow | None = None
-    """None if no row matches eager."""
+    """The best way to compile. It is None if no row matches eager."""
     speedup: float | None = None
     """The best's over the default's, when the two were timed again."""
     interval: tuple[float, float] | None = None
@@ -115,3 +154,12 @@ class Tuning(Charted):
     notes: list[str] = []
     location: Location | None = None
     call: Call | None = None
+    busy: bool = False
+    """Waiting for a core has widened `interval`."""
+    undecided: bool = False
+    """Another row looked better than the default, and the machine was too busy to tell."""
+    eager_wins: bool = False
+    """Eager is measurably better than `best`."""
+    recipes: list[Recipe] = []
+    caveats: list[str] = []
+    """What could not be put back or measured, and what disturbed the timing."""

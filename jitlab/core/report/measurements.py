@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -245,6 +245,18 @@ class Timing(Data):
     """Waiting for a core has widened `interval`. Then "no-difference" means "could not tell"."""
     split: Split | None = None
     """For a call that has Python around its compiled code."""
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether the machine was too busy for a verdict. No view then shows its times."""
+        return self.busy and self.verdict == "no-difference"
+
+
+def trusted(baseline: Timing, others: Iterable[Timing]) -> list[Timing]:
+    """The timings to show figures for. The baseline's are no better than those beside it."""
+    timed = [each for each in others if each.median_s]
+    kept = [each for each in timed if not each.is_withheld]
+    return [baseline, *kept] if baseline.median_s and (kept or not timed) else kept
 
 
 class SweepPoint(Data):

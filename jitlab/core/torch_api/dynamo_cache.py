@@ -164,6 +164,30 @@ def stop_watching(guard_builders: list[Any]) -> None:
             finalizer.detach()
 
 
+def tolerate_deleted_globals() -> None:
+    """Let Dynamo's clean-up of the present graphs pass over a global that is gone already.
+
+    IPython empties its namespace at `%reset` and at exit, and the graphs may be freed after that.
+    """
+    from torch._dynamo.utils import CleanupManager
+
+    for hooks in list(CleanupManager.instance.values.values()):
+        for hook in hooks:
+            if not isinstance(hook, _Tolerant):
+                hook.__class__ = _tolerant(hook.__class__)
+
+
+class _Tolerant:
+    def __call__(self: Any, *args: Any) -> None:
+        self.scope.setdefault(self.name, None)
+        super().__call__(*args)  # type: ignore[misc]
+
+
+@functools.cache
+def _tolerant(hook_class: type) -> type:
+    return type(hook_class.__name__, (_Tolerant, hook_class), {})
+
+
 def start_afresh(code: CodeType) -> None:
     """Drop the sizes that Dynamo has seen for `code` and, unless it is in use, all else."""
     from torch._C._dynamo.eval_frame import reset_code

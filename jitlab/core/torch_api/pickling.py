@@ -15,7 +15,7 @@ _RULES = ("_abstract_fn", "_backward_fn", "_setup_context_fn")
 
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    Pickler(file).dump(value)
     return file.getvalue()
 
 
@@ -28,7 +28,7 @@ def provider(namespace: str, name: str) -> Any:
     return sys.modules[module] if module.startswith("torch.") else definition
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, OpOverload):
             return getattr, (value.overloadpacket, value._overloadname)

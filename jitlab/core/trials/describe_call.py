@@ -28,6 +28,11 @@ def typed_as(text: str) -> Iterator[None]:
         _typed.reset(token)
 
 
+def is_typed() -> bool:
+    """Whether a call's text is the user's own, and so can be run."""
+    return bool(_typed.get())
+
+
 def describe_call(subject: Subject, arguments: Arguments) -> Call:
     named = arguments.named
     words = (f"{name}={v!r}" if _is_brief(v) else name for name, v in named)

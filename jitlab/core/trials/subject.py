@@ -36,7 +36,7 @@ from jitlab.core.targets.target import (
     find,
     scratch,
 )
-from jitlab.core.torch_api import compiled_calls, entrances, frames, graph_runs
+from jitlab.core.torch_api import compiled_calls, dynamo_cache, entrances, frames, graph_runs
 from jitlab.core.torch_api.entrances import Entrance
 from jitlab.core.torch_api.options import backend_name
 
@@ -266,7 +266,7 @@ class Subject:
         compilers: dict[Part, Entrance | None] = {}
         fn, made = self.fn, []
         for part in self.parts:
-            changed = self._options_for(part, options)
+            changed = self.options_for(part, options)
             if part.target:
                 made.append(own := self._new_target(part.target.subject, changed, history))
                 runs[part.target] = own.call
@@ -289,7 +289,8 @@ class Subject:
         name = self.backend if options == self.options else backend_name(options)
         return Variant(name, fn, stance, made)
 
-    def _options_for(self, part: Part, options: Options) -> Options:
+    def options_for(self, part: Part, options: Options) -> Options:
+        """The options of one part, when `options` stand for `self.options`."""
         changed = {k: v for k, v in options.items() if self.options.get(k) != v}
         if _backend(options) == _backend(self.options) and "options" not in changed:
             return part.options | changed
@@ -351,6 +352,8 @@ class Subject:
     def close(self) -> None:
         self.forget_variants()
         self._scratch.close()
+        if any(part.entrance for part in self.parts):
+            dynamo_cache.tolerate_deleted_globals()
         if self.against:
             self.against.close()
 
@@ -409,10 +412,15 @@ def _plain(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn if container_of(fn) else compiled_calls.uncompiled(fn) or fn
 
 
+def users_variables() -> list[tuple[str, Any]]:
+    """The locals, and then the globals, of the user's running code."""
+    frame = next((f for f in frames.running() if not is_library(f.f_code.co_filename)), None)
+    return [*frame.f_locals.items(), *frame.f_globals.items()] if frame else []
+
+
 def variable_name(value: Any) -> str | None:
     """What the user's running code calls `value`. Two modules of one class need telling apart."""
-    frame = next((f for f in frames.running() if not is_library(f.f_code.co_filename)), None)
-    variables = [*frame.f_locals.items(), *frame.f_globals.items()] if frame else []
+    variables = users_variables()
     return next((n for n, each in variables if each is value and not n.startswith("_")), None)
 
 

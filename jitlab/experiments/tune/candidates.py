@@ -4,18 +4,26 @@ import collections
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from jitlab.core.report import Graph
-from jitlab.core.torch_api.options import backend_name, inductor_modes
+from jitlab.core.torch_api.options import backend_name, for_torch, inductor_modes, settings_of
 from jitlab.core.torch_api.settings import full_names
 from jitlab.core.trials.subject import Options
 from jitlab.experiments.spelling import flags_of, merged
 
 _FEWEST_BLOCKS = 3
 _MEMORY_BUDGETS = (0.25, 0.5)
+_FROZEN = (
+    "Frozen weights ignore later updates: after an optimizer's step or `load_state_dict`, results "
+    "are wrong, with no error. They work only without gradients."
+)
+_FROZEN_BY_JITLAB = (
+    "Frozen weights follow changes by torch's own operators. After a write through NumPy, `.data` "
+    "or native code, results can be stale, with no error."
+)
 _PRODUCTS = re.compile(r"mm|linear|conv")
 
 
@@ -24,16 +32,28 @@ class Candidate:
     changes: Options = field(default_factory=dict)
     """What it lays over the present options."""
     gives_up: str = ""
-    blocks: str = ""
-    """The path of a `ModuleList` within the module, whose blocks are compiled in its place."""
+    blocks: str | None = None
+    """The path of a container within the module, whose blocks are compiled in its place."""
     topic: str = ""
     """Two candidates on one topic exclude each other."""
     is_users: bool = False
+    saved_as: Literal["", "precompiled", "cache artifacts"] = ""
+    """The file that its cold start writes, and its second start loads."""
+
+    @property
+    def needs_jitlab(self) -> bool:
+        return self.changes.get("backend") == "jitlab"
 
     def name(self, module: str) -> str:
-        return " ".join(
-            [*([f"{module}.{self.blocks}"] if self.blocks else []), *flags_of(self.changes)]
-        )
+        blocks = [] if self.blocks is None else [f"{module}.{self.blocks or '*'}"]
+        return self.saved_as or " ".join([*blocks, *flags_of(self.changes)]) or "default"
+
+    def effect(self, options: Options) -> object:
+        """It is equal for two candidates that compile alike, however each is spelt."""
+        own = self.over(options)
+        given = {key: each for key, each in for_torch(own).items() if each or key == "dynamic"}
+        arguments = {"backend": "inductor", "dynamic": None} | given
+        return self.blocks, self.saved_as, arguments, settings_of(own)
 
     def over(self, options: Options) -> Options:
         """All its arguments for `jit`. Those of one backend mean nothing to another."""
@@ -46,7 +66,8 @@ class Candidate:
 
     def joined(self, other: "Candidate") -> "Candidate":
         gives_up = " ".join(filter(None, [self.gives_up, other.gives_up]))
-        return Candidate(merged(self.changes, other.changes), gives_up, self.blocks or other.blocks)
+        blocks = other.blocks if self.blocks is None else self.blocks
+        return Candidate(merged(self.changes, other.changes), gives_up, blocks)
 
 
 @dataclass
@@ -60,14 +81,19 @@ class Facts:
     has_backward: bool
     has_parameters: bool
     goal: str
+    parts: int
 
 
 def candidates_for(facts: Facts) -> Iterator[Candidate]:
-    """The likeliest to meet the goal come first, since the budget may not cover all."""
-    found = [*_for_memory(facts), *_for_time(facts), *_for_compiling(facts)]
-    first = {"memory": ("memory",), "compile": ("blocks", "backend")}.get(facts.goal, ())
-    found.sort(key=lambda each: (each.topic not in first, each.topic == "memory"))
-    return (each for each in found if each.blocks or each.over(facts.options) != facts.options)
+    """Those that need only torch come first, and of them the likeliest to meet the goal."""
+    if facts.goal == "compile":
+        others = (each for each in _for_time(facts) if each.topic in ("backend", "sizes"))
+        found = [*_by_block(facts), *_saved(facts), *others]
+    elif facts.goal == "memory":
+        found = [*_for_memory(facts), *_for_time(facts), *_by_block(facts)]
+    else:
+        found = [*_for_time(facts), *_by_block(facts), *_for_memory(facts)]
+    return iter(sorted(found, key=lambda each: each.needs_jitlab))
 
 
 def _for_memory(facts: Facts) -> Iterator[Candidate]:
@@ -84,14 +110,13 @@ def _for_time(facts: Facts) -> Iterator[Candidate]:
 
     graphs = facts.graphs
     yield inductor("backend", "")
-    can_freeze = facts.has_parameters and not torch.is_grad_enabled()
+    can_freeze = facts.has_parameters and not torch.is_grad_enabled() and facts.goal != "compile"
     if can_freeze:
-        frozen = "Frozen weights ignore later updates, and work only without gradients."
         # As an option it comes too late: Dynamo has made the weights inputs by then.
-        yield inductor("freezing", frozen, settings={"freezing": True})
+        yield inductor("freezing", _FROZEN, settings={"freezing": True})
     if any(graph.symbols for graph in graphs):
         yield Candidate({"dynamic": False}, "Each new size compiles again.", topic="sizes")
-    if len(graphs) > len({graph.frame for graph in graphs}):
+    if facts.goal == "compile" or len(graphs) > len({graph.frame for graph in graphs}):
         yield Candidate({"dynamic": True}, topic="sizes")
     if facts.device == "cuda":
         replayed = "Each call overwrites the results of the last, and each size is recorded anew."
@@ -100,8 +125,7 @@ def _for_time(facts: Facts) -> Iterator[Candidate]:
     yield Candidate({"backend": "jitlab"}, installed, topic="backend")
     if can_freeze:
         changes = {"backend": "jitlab", "options": {"freezing": True}}
-        unseen = "Frozen weights can miss a write to a few elements through `.data` or NumPy."
-        yield Candidate(changes, f"{installed} {unseen}", topic="backend")
+        yield Candidate(changes, f"{installed} {_FROZEN_BY_JITLAB}", topic="backend")
     if len({graph.frame for graph in graphs}) == 1:
         yield inductor("wrapper", "It compiles for longer.", options={"cpp_wrapper": True})
     nodes = (
@@ -113,12 +137,34 @@ def _for_time(facts: Facts) -> Iterator[Candidate]:
             yield inductor("mode", tuned, mode="max-autotune-no-cudagraphs")
         elif can_freeze:  # On the CPU, Inductor has templates for frozen weights alone.
             settings = {"freezing": True, "max_autotune": True}
-            yield inductor("freezing", f"{frozen} {tuned}", settings=settings)
+            yield inductor("freezing", f"{_FROZEN} {tuned}", settings=settings)
 
 
-def _for_compiling(facts: Facts) -> Iterator[Candidate]:
-    modules = facts.module.named_modules() if facts.module else ()
-    for path, blocks in ((p, m) for p, m in modules if isinstance(m, torch.nn.ModuleList)):
+def _by_block(facts: Facts) -> Iterator[Candidate]:
+    for path, module in facts.module.named_modules() if facts.module else ():
+        blocks = list(module.children())
+        if isinstance(module, torch.nn.Sequential):  # Its single layers are no blocks.
+            blocks = [each for each in blocks if any(True for _ in each.children())]
+        elif not (path and isinstance(module, torch.nn.ModuleList)):
+            continue
         alike = max(collections.Counter(map(type, blocks)).values(), default=0)
-        if alike >= _FEWEST_BLOCKS and not re.search(r"\d+(\.|$)", path):
+        if alike >= _FEWEST_BLOCKS and not re.search(r"(^|\.)\d+(\.|$)", path):
             yield Candidate({}, "The code between the blocks runs eagerly.", path, "blocks")
+
+
+def can_be_saved(options: Options) -> bool:
+    """Whether torch has anything to write to a file after such a compile."""
+    return backend_name(options) == "inductor" and not torch.compiler.config.force_disable_caches
+
+
+def _saved(facts: Facts) -> Iterator[Candidate]:
+    if not can_be_saved(facts.options):
+        return
+    if len(facts.graphs) == facts.parts == 1:
+        fixed = (
+            "Write the file again after any change to the code or its globals, which torch does "
+            "not notice. Other sizes or modes raise an error."
+        )
+        yield Candidate(gives_up=fixed, saved_as="precompiled")
+    elsewhere = "Its second start had empty disk caches, as another machine of this kind has."
+    yield Candidate(gives_up=elsewhere, saved_as="cache artifacts")

@@ -42,7 +42,7 @@ export class InspectorWidget extends Widget implements IRenderMime.IRenderer {
     const applier = new CellApplier(notebook, output, shown);
     const host: Host = {
       reread,
-      measure: (request) => notebook.link.ask(shown().widget, request),
+      measure: (request, onProgress) => notebook.link.ask(shown().widget, request, onProgress),
       goTo: (location, cellId) => {
         const cell = notebook.cellAt(location, cellId, output());
         notebook.goTo(cell, location.line);

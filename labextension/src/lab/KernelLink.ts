@@ -11,6 +11,8 @@ import type { JSONObject } from "@lumino/coreutils";
 import { signal } from "@preact/signals";
 import {
   ASK_FOR_WHOLE,
+  type OnProgress,
+  type Progress,
   type Reply,
   type Request,
   Requests,
@@ -24,7 +26,7 @@ const GONE = "The inspector was closed, or its kernel stopped.";
 interface WidgetMessage {
   method?: string;
   state?: Partial<Traits> & { _anywidget_id?: string };
-  content?: Reply | Whole;
+  content?: Reply | Progress | Whole;
 }
 
 export class KernelLink {
@@ -55,13 +57,16 @@ export class KernelLink {
     }
   }
 
-  async ask(id: string, request: Request): Promise<Reply> {
+  async ask(id: string, request: Request, onProgress?: OnProgress): Promise<Reply> {
     const kernel = this.session.session?.kernel;
     if (!kernel || !this.widgets.peek().has(id)) return { id: "", text: "", error: GONE };
     const requests = this.requests.get(id) ?? new Requests();
     this.requests.set(id, requests);
-    return requests.ask(request, (content) =>
-      send(kernel, id, { method: "custom", content: content as unknown as JSONObject }),
+    return requests.ask(
+      request,
+      (content) =>
+        send(kernel, id, { method: "custom", content: content as unknown as JSONObject }),
+      onProgress,
     );
   }
 
@@ -78,7 +83,7 @@ export class KernelLink {
       if (data.state.output) this.onOutput(id, data.state.output);
     } else if (data?.content && "whole" in data.content) {
       this.widgets.value = new Map(this.widgets.value).set(id, { ...known, ...data.content });
-    } else if (data?.content && "error" in data.content) {
+    } else if (data?.content && "id" in data.content) {
       this.requests.get(id)?.answer(data.content);
     }
   }

@@ -5,6 +5,7 @@ import { gunzip } from "../report/gzip";
 import {
   ASK_FOR_WHOLE,
   MIME_TYPE,
+  type Progress,
   type Reply,
   Requests,
   type Traits,
@@ -31,7 +32,8 @@ const render: Render<Traits> = async ({ model, el, host }) => {
   const requests = new Requests();
   let whole = "";
   const view = new View(el, {
-    measure: (request) => requests.ask(request, (message) => model.send(message)),
+    measure: (request, onProgress) =>
+      requests.ask(request, (message) => model.send(message), onProgress),
   });
   const show = () => {
     view.store.live.value = model.get("live");
@@ -40,7 +42,7 @@ const render: Render<Traits> = async ({ model, el, host }) => {
   model.on("change:output", () => {
     whole = "";
   });
-  model.on("msg:custom", (message: Reply | Whole) => {
+  model.on("msg:custom", (message: Reply | Progress | Whole) => {
     if (!("whole" in message)) return requests.answer(message);
     whole = message.whole;
     show();

@@ -38,22 +38,37 @@ export interface Reply {
   error: string;
 }
 
+/** What a request is doing, while it runs. */
+export interface Progress {
+  id: string;
+  progress: string;
+}
+
+export type OnProgress = (text: string) => void;
+
 /** The requests to one widget that await their replies. */
 export class Requests {
-  private readonly waiting = new Map<string, (reply: Reply) => void>();
+  private readonly waiting = new Map<string, (message: Reply | Progress) => void>();
 
-  ask(request: Request, send: (message: Request & { id: string }) => void): Promise<Reply> {
+  ask(
+    request: Request,
+    send: (message: Request & { id: string }) => void,
+    onProgress?: OnProgress,
+  ): Promise<Reply> {
     // Every page that shows the notebook hears every reply, so a counter would not do.
     const id = Math.random().toString(36);
     return new Promise((resolve) => {
-      this.waiting.set(id, resolve);
+      this.waiting.set(id, (message) => {
+        if ("progress" in message) return onProgress?.(message.progress);
+        this.waiting.delete(id);
+        resolve(message);
+      });
       send({ ...request, id });
     });
   }
 
-  answer(reply: Reply) {
-    this.waiting.get(reply.id)?.(reply);
-    this.waiting.delete(reply.id);
+  answer(message: Reply | Progress) {
+    this.waiting.get(message.id)?.(message);
   }
 
   fail(error: string) {

@@ -13,7 +13,7 @@ import {
   kernelsOf,
   lineKey,
 } from "../report/lookup";
-import type { MeasureRequest, Reply } from "../report/output";
+import type { MeasureRequest, OnProgress, Reply } from "../report/output";
 import { bareContent, type Reread } from "../report/read";
 import { Relatives, type Selection } from "../report/relatives";
 import type { EditedFile, Evidence, Kernel, Location } from "../report/types";
@@ -30,7 +30,7 @@ export interface Applier {
 
 /** What the page around an inspector can do for it. */
 export interface Host {
-  measure?(request: MeasureRequest): Promise<Reply>;
+  measure?(request: MeasureRequest, onProgress?: OnProgress): Promise<Reply>;
   /** Put the editor's cursor on a line of a cell. False if the notebook has no such cell. */
   goTo?(location: Location, cellId: string | null): boolean;
   applier?: Applier;

@@ -40,12 +40,14 @@ function MeasureForm() {
   const backward = store.setting("timing.backward", false);
   const running = store.setting<string | null>("timing.running", null);
   const error = store.setting("timing.error", "");
+  const progress = store.setting("timing.progress", "");
   const ready = store.live.value && store.host.measure;
   const run = async (measure: MeasureRequest["measure"]) => {
     if (!store.host.measure || running.value || !call.value.trim()) return;
     const flag = backward.value && measure !== "check" ? "--backward " : "";
-    [running.value, error.value] = [measure, ""];
-    error.value = (await store.host.measure({ measure, call: flag + call.value })).error;
+    [running.value, error.value, progress.value] = [measure, "", ""];
+    const request = { measure, call: flag + call.value };
+    error.value = (await store.host.measure(request, (text) => (progress.value = text))).error;
     running.value = null;
   };
   const example = `${store.report.value.targets[0]?.name ?? "f"}(x)`;
@@ -87,6 +89,11 @@ function MeasureForm() {
           </button>
         ))}
       </div>
+      {running.value && progress.value && (
+        <p class="notice info" role="status">
+          <Prose text={progress.value} />
+        </p>
+      )}
       {error.value && (
         <p class="notice error" role="alert">
           <Prose text={error.value} />
