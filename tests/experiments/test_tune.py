@@ -114,6 +114,14 @@ def test_several_calls_bring_in_the_sizes_and_a_module_list_its_blocks():
     assert all(block._compiled_call_impl is None for block in net.blocks)
 
 
+def test_blocks_are_checked_against_a_trace_of_the_blocks():
+    """With no gradients, nothing ties a block's output to the result."""
+    net = Stack()
+    with torch.no_grad():
+        tuning = jitlab.tune(net, (torch.ones(2, 4),), pin={"backend": "aot_eager"})
+    assert {row.name: row.outcome for row in tuning.rows}["net.blocks"] == "match"
+
+
 def test_a_goal_that_does_not_exist_is_named():
     with pytest.raises(jitlab.JitlabError, match="Did you mean 'memory'"):
         jitlab.tune(torch.sin, (torch.ones(1),), goal="memroy")

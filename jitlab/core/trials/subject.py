@@ -12,7 +12,6 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
-from unittest import mock
 
 from jitlab.core.capture.assemble.kernels import bare_kernels
 from jitlab.core.capture.export_reports import is_shipped
@@ -154,6 +153,7 @@ class Subject:
         self.uses_threads = False
         self._scratch = contextlib.ExitStack()
         self._variants: dict[str, Variant] = {}
+        self._only: dict[str, Any] = {}
 
     def require_fit(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
         """Raise if the call is not safe to make. Python code sees to that for itself."""
@@ -238,12 +238,26 @@ class Subject:
 
         `options` stand for `self.options`. Each part's own are changed as those were.
         """
+        if self._only:
+            key = f"{list(self._only)} {options!r}"
+            if key not in self._variants:
+                self._variants[key] = self.of_modules(self._only, options)
+            return self._variants[key]
         if not self.parts:
             return self.whole(options)
         key = repr(options)
         if key not in self._variants:
             self._variants[key] = self._with_stand_ins(options)
         return self._variants[key]
+
+    @contextlib.contextmanager
+    def compiling_only(self, modules: dict[str, Any]) -> Iterator[None]:
+        """A block in which each `variant` is `of_modules`, those that a check makes included."""
+        self._only = modules
+        try:
+            yield
+        finally:
+            self._only = {}
 
     def of_modules(self, modules: dict[str, Any], options: Options) -> Variant:
         """The call with a private compile of each of these modules, and all the rest eager."""
@@ -255,7 +269,7 @@ class Subject:
         def stance() -> Iterator[None]:
             with diverted({}, lambda _: None, history), contextlib.ExitStack() as stack:
                 for module, entry in entries.items():
-                    stack.enter_context(mock.patch.object(module, "_compiled_call_impl", entry))
+                    stack.enter_context(_entered_through(module, entry))
                 yield
 
         return Variant(backend_name(options), self.fn, stance, made, private=True)
@@ -356,6 +370,19 @@ class Subject:
             dynamo_cache.tolerate_deleted_globals()
         if self.against:
             self.against.close()
+
+
+@contextlib.contextmanager
+def _entered_through(module: Any, entry: Callable[..., Any]) -> Iterator[None]:
+    """A trial may put the module's attributes back before the block ends."""
+    name, attributes = "_compiled_call_impl", vars(module)
+    earlier = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = entry
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        attributes.update(earlier)
 
 
 @contextlib.contextmanager

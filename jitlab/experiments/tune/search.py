@@ -238,16 +238,18 @@ class _Search:
         own = self._subject.options_for
         return [(b, own(b.part, options) if b.part else options) for b in self._bindings]
 
+    def _blocks(self, candidate: Candidate) -> dict[str, Any]:
+        if candidate.blocks is None:
+            return {}
+        assert self._module is not None
+        # A target compiles a `Sequential` whole, and a list block by block.
+        blocks = torch.nn.ModuleList(self._module.get_submodule(candidate.blocks).children())
+        self._private.callback(lambda: blocks)  # The target does not keep it alive.
+        return {recipes.path_of(self._bindings[0], candidate.blocks): blocks}
+
     def _variant(self, candidate: Candidate, options: Options) -> Variant:
         subject = self._subject
-        if candidate.blocks is not None:
-            assert self._module is not None
-            # A target compiles a `Sequential` whole, and a list block by block.
-            blocks = torch.nn.ModuleList(self._module.get_submodule(candidate.blocks).children())
-            self._private.callback(lambda: blocks)  # The target does not keep it alive.
-            name = recipes.path_of(self._bindings[0], candidate.blocks)
-            return subject.of_modules({name: blocks}, options)
-        if subject.parts or subject.fn is self._fn:
+        if candidate.blocks is not None or subject.parts or subject.fn is self._fn:
             return subject.variant(options)
         # The calls' loop is jitlab's own, and must not be compiled with them.
         inner = self._private.enter_context(contextlib.closing(Subject(self._fn))).whole(options)
@@ -266,7 +268,10 @@ class _Search:
 
     def _measure(self, candidate: Candidate) -> Variant:
         """Add a row for `candidate`."""
-        row = self._new_row(candidate)
+        with self._subject.compiling_only(self._blocks(candidate)):
+            return self._measure_row(self._new_row(candidate), candidate)
+
+    def _measure_row(self, row: TuningRow, candidate: Candidate) -> Variant:
         variant = replace(self._variant(candidate, row.options), name=row.name)
         if candidate.is_users:
             run = functools.partial(self._comparer.observe, variant)
