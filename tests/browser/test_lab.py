@@ -136,7 +136,7 @@ def test_each_tab_and_the_buttons_that_need_a_kernel(lab):
     row = kernels.get_by_role("option", name=re.compile("cpp_fused")).first
     expect(row).to_contain_text(re.compile(r"\d [nµm]s"))
     row.click()
-    name = row.locator(".mono").inner_text()
+    name = row.locator(".mono").text_content()
     kernels.get_by_role("button", name="Edit").click()
     expect(lab.cell(index + 1)).to_contain_text("%%jit_kernel")
     first, code = lab.cells()[index + 1]["source"].split("\n", 1)
