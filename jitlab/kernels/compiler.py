@@ -91,8 +91,8 @@ def generate(
 
     `weights` names the inputs that are frozen. Work at which the library is faster is left to it.
     """
-    vector_bytes, threads = c_build.processor().vector_bytes, torch.get_num_threads()
-    options = CodegenOptions(triton, vector_bytes, threads, library_speed)
+    vectors = c_build.processor().vector_bytes, c_build.multiplies_pairs()
+    options = CodegenOptions(triton, *vectors, torch.get_num_threads(), library_speed)
     program, stages = LoopProgram(module, options, weights), {}
     for name, run in PASSES:
         if (changed := run(program)) is not program:

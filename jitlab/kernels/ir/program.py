@@ -11,7 +11,7 @@ from torch import fx
 
 from jitlab.kernels.ir.expr import Expr, rewrite, walk
 from jitlab.kernels.ir.index import Atom, Axis, Index, NeedsSplit, flatten, volume
-from jitlab.kernels.ir.sizes import Size, divide, example
+from jitlab.kernels.ir.sizes import Size, divide, exact_quotient, example
 from jitlab.kernels.ir.values import Buffer, Value, View, values_in
 
 
@@ -257,6 +257,8 @@ class Schedule:
     """The inner axis that all threads split, if there are too few tasks to go round."""
     transposed: list[Expr] = field(default_factory=list)
     """Loads that run along the axis before `vector`. A task copies a tile of each, turned."""
+    streamed: list[Expr] = field(default_factory=list)
+    """Loads of a large matrix that multiplies a vector. Its memory is asked for well ahead."""
     sweeps: list[Sweep] = field(default_factory=list)
 
     @property
@@ -294,8 +296,21 @@ class Tiling:
     """The rest of the nest, with loads of the tiles for its products."""
     row_unit: int
     """Every tile but the last has a multiple of so many rows."""
-    prepacked: bool = False
+    prepacked: bool
     """Whether the packed operands are frozen, and are put into panels once and for all."""
+    paired: bool
+    """Whether the operands are bfloat16, and are multiplied two terms at a time."""
+
+    def lies_in_pairs(self, read: Expr, across: Sequence[Axis]) -> bool:
+        """Whether the rows of a matrix can be read as floats, each of which holds a pair."""
+        sizes = volume(self.depth), read.index.stride(across[-1])
+        is_even = all(exact_quotient(size, 2) is not None for size in sizes)
+        return self.paired and is_even and read.index.stride(self.depth[-1]) == 1
+
+    def reads_in_place(self, broadcast: Expr) -> bool:
+        is_along = broadcast.index.stride(self.depth[-1]) == 1
+        is_float = broadcast.detail.dtype == torch.float32
+        return (is_along and is_float) or self.lies_in_pairs(broadcast, self.rows)
 
     @property
     def turned(self) -> bool:
@@ -324,6 +339,8 @@ class CodegenOptions(NamedTuple):
     triton: bool
     """Whether CPU tensors get Triton kernels, as CUDA tensors do, instead of C."""
     vector_bytes: int
+    multiplies_pairs: bool
+    """Whether one instruction multiplies and adds pairs of bfloat16."""
     threads: int
     library_speed: Callable[[Contest], float]
     """How many times as fast as a generated kernel the library's is on this processor."""

@@ -37,7 +37,8 @@ def merge(first: Nest, second: Nest, sum_across_rows: bool) -> Nest:
             except Refusal as reason:
                 refusal = reason
             else:
-                return replace(merged, nodes=tuple(dict.fromkeys(first.nodes + second.nodes)))
+                nodes = tuple(dict.fromkeys(first.nodes + second.nodes))
+                return replace(merged, nodes=nodes, rereads=first.rereads or second.rereads)
     raise refusal
 
 

@@ -14,6 +14,7 @@ _WORTH_KEEPING = 8
 """The cost from which a value is kept for a later sweep, instead of being computed again."""
 _MOST_KEPT = 1 << 20
 """The most elements that a thread keeps of one value."""
+_WORTH_STREAMING = 1 << 16
 _STRIP = 2048
 _TILE = 64
 
@@ -42,6 +43,7 @@ def _schedule(nest: Nest, vector_bytes: int, threads: int) -> Schedule:
             _keep_costly_values(plan)
         if not plan.in_strips:
             _add_accumulators(plan, vector)
+            plan.streamed = _streamed(plan.nest, vector)
     return plan
 
 
@@ -218,3 +220,10 @@ def _add_accumulators(plan: Schedule, vector: Axis) -> None:
         if sweep.reductions and vectors >= 16 and cost(walk(sweep.results, free)) <= _WORTH_KEEPING:
             sweep.ways = 4 if len(sweep.reductions) <= 2 and vectors >= 32 else 2
         free.update(sweep.keeps)
+
+
+def _streamed(nest: Nest, vector: Axis) -> list[Expr]:
+    if not nest.rereads or nest.iterations < _WORTH_STREAMING:
+        return []
+    along = (read for read in nest.loads if read.index.stride(vector) == 1 and not read.operands)
+    return [read for read in along if read.axes.issuperset(nest.outer[-1:])]

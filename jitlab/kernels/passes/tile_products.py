@@ -61,14 +61,16 @@ def _cycles(tiling: Tiling, slowness: float) -> float:
     rows, columns, depth = (example(volume(r)) for r in (tiling.rows, tiling.columns, tiling.depth))
     high, vectors = tiling.registers
     padded = _multiple(rows, high) * _multiple(columns, vectors * tiling.lanes) / (rows * columns)
-    cycles = padded * slowness * depth / (2 * tiling.lanes) + 0.4 * tiling.turned
+    terms = 2 * tiling.lanes * (2 if tiling.paired else 1)
+    cycles = padded * slowness * depth / terms + 0.4 * tiling.turned
     for read in {product.packed for product in tiling.products if not tiling.prepacked}:
         along = read.index.stride(tiling.columns[-1]) == 1
-        cycles += (0.2 if along else 0.5) * depth / min(rows, tiling.height) / len(tiling.products)
+        each = 0.2 if along or tiling.lies_in_pairs(read, tiling.columns) else 0.5
+        cycles += each * depth / min(rows, tiling.height) / len(tiling.products)
     broadcast = tiling.products[0].broadcast
     if broadcast.index.stride(tiling.depth[-1]) != 1:
         cycles += 0.5 * depth / min(columns, tiling.width)
-    elif broadcast.detail.dtype != torch.float32:
+    elif not tiling.reads_in_place(broadcast):
         cycles += 0.2 * depth / min(columns, tiling.width)
     return cycles
 
@@ -110,7 +112,10 @@ def _arranged(
     plan.sweeps = cut_into_sweeps(plan.nest)
 
     most = min(_PANELS // width, _DEEPEST)
-    if is_matrix(packed.loads[0], packed.axes, depth):
+    dtypes = {read.detail.dtype for read in (*broadcast.loads, *packed.loads)}
+    are_matrices = is_matrix(packed.loads[0], packed.axes, depth)
+    paired = options.multiplies_pairs and are_matrices and dtypes == {torch.bfloat16}
+    if are_matrices:
         step = _even_part(volume(depth), most, 8)
     else:
         depth = _channels_first(depth, packed, nest)
@@ -119,7 +124,7 @@ def _arranged(
     products = list(map(TiledProduct, tiles, broadcast.loads, packed.loads))
     runs = broadcast.axes, packed.axes, depth
     shape = height, width, step
-    return Tiling(nest, products, *runs, lanes, registers, *shape, plan, high, prepacked)
+    return Tiling(nest, products, *runs, lanes, registers, *shape, plan, high, prepacked, paired)
 
 
 def _channels_first(depth: tuple[Axis, ...], packed: Side, nest: Nest) -> tuple[Axis, ...]:

@@ -71,7 +71,7 @@ INLINE $V logit_$V(Head_$V h, const f32 *scores, const f32 *bias, i64 at, i64 ke
     return h.mask.first ? x + load_$V(bias + at) : x;
 }
 
-//: attend8x1,attend6x2,attend4x3,attend8x2,attend8x3 f32
+//: attend#x# f32
 /* The results of the queries from `top` to `bottom`. Each query keeps its largest logit so far, and
    its sums shrink when that grows. As in torch, one whose keys are all masked gives zeros. */
 OUTLINE void ${NAME}_$V(const Head_$V *head, i64 top, i64 bottom, char *scratch) {
@@ -128,7 +128,7 @@ OUTLINE void ${NAME}_$V(const Head_$V *head, i64 top, i64 bottom, char *scratch)
     }
 }
 
-//: attend_backward6x2,attend_backward8x2 f32
+//: attend_backward#x# f32
 /* The gradients of one head. It works out each block of weights again, from the logs of their sums. */
 OUTLINE void ${NAME}_$V(const Head_$V *head, char *scratch) {
     enum { PANEL = 2 * $N, QUERIES = 64, KEYS = 96, PITCH = KEYS + 16 };

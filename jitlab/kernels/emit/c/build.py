@@ -53,6 +53,11 @@ def processor() -> Processor:
     return PROCESSORS.get(torch.backends.cpu.get_cpu_capability(), PROCESSORS["DEFAULT"])
 
 
+def multiplies_pairs() -> bool:
+    """Whether this processor has the instruction that multiplies and adds pairs of bfloat16."""
+    return processor().vector_bytes == 64 and torch.cpu.get_capabilities()["avx512_bf16"]
+
+
 def translation_unit(kernels: list[GeneratedKernel], vector_bytes: int) -> str:
     # The compiler's messages then count lines from the top of the kernel.
     parts = [f'#line 1 "{kernel.name}"\n{kernel.source}' for kernel in kernels]

@@ -2,6 +2,7 @@
 
 In the .h files, a line `//: NAMES TYPES [if CONDITION]` starts a template. The first one
 whose types and preprocessor condition hold is used, so a portable form follows the special ones.
+A name such as `multiply#x#` stands for a FAMILY, with any number of ROWS and of VECTORS.
 In a template, EACH(x) lists x for each LANE, and HALVES(x) repeats x as HALF halves down to 1.
 """
 
@@ -11,7 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from importlib import resources
-from string import Template, ascii_lowercase
+from string import Template
 from typing import NamedTuple
 
 from jitlab.kernels import internals
@@ -19,6 +20,7 @@ from jitlab.kernels.ir.expr import MATHS
 
 _BYTES = {"f64": 8, "i64": 8, "f32": 4, "i32": 4, "u32": 4, "bf16": 2, "f16": 2, "i16": 2}
 _MENTION = re.compile(r"\b(?:(\w+?)_)?((?:bf|[fiub])(?:8|16|32|64))x(2|4|8|16)\b")
+_BLOCK = re.compile(r"(\D+)(\d+)x(\d)")
 _COMBINE = {"sum": "x + y", "prod": "x * y", "amax": "maximum_$V(x, y)", "amin": "minimum_$V(x, y)"}
 _BINARY = ("pow", "atan2", "hypot", "fmod")
 _SLEEF_ACCURACY = {"erfc": "_u15", "hypot": "_u05"}
@@ -82,7 +84,9 @@ def _definition(name: str, scalar: str, count: str, vector_bytes: int) -> str:
     vector, lanes, size = f"{scalar}x{count}", int(count), _BYTES.get(scalar, 1)
     if not name:
         return f"typedef {scalar} {vector} __attribute__((vector_size({size * lanes})));\n"
-    variants = [v for v in _templates().get(name, []) if {"any", scalar, vector} & set(v.types)]
+    family, rows, vectors = block.groups() if (block := _BLOCK.fullmatch(name)) else (name, "", "")
+    named = _templates().get(f"{family}#x#" if block else name, [])
+    variants = [v for v in named if {"any", scalar, vector} & set(v.types)]
     if not variants:
         function = name.removeprefix("library_")
         native = 16 <= size * lanes <= vector_bytes
@@ -94,9 +98,9 @@ def _definition(name: str, scalar: str, count: str, vector_bytes: int) -> str:
         portable = next(v.text for v in variants if not v.condition)
         text = f"#{''.join(branches).removeprefix('#el')}#else\n{portable}#endif\n"
     text = text.replace("$COMBINE", _COMBINE.get(name.removeprefix("team_"), ""))
-    rows, _, vectors = name.lstrip(ascii_lowercase + "_").partition("x")
     text = Template(text).substitute(
         NAME=name,
+        FAMILY=family,
         ROWS=rows,
         VECTORS=vectors,
         V=vector,

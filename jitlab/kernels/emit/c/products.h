@@ -1,6 +1,6 @@
 /* Templates for matrix products. One operand is read where it lies, an element at a time. The other
    is first copied into panels: strips a few vectors wide, each of which runs down the whole depth.
-   Half precision is widened as it is copied, so all that is multiplied is float32. */
+   Half precision is widened as it is copied, so all that is multiplied is float32, or pairs. */
 
 //: widen f32 bf16 f16
 /* to[row][column] = from[row][column] */
@@ -85,7 +85,36 @@ INLINE $V multiply_add_$V($V a, $V b, $V c) { return fma_$V(a, b, c); }
 //: multiply_add f32
 INLINE $V multiply_add_$V($V a, $V b, $V c) { return a * b + c; }
 
-//: multiply8x1,multiply6x2,multiply4x3,multiply8x2,multiply8x3 f32
+/* Some processors multiply bfloat16 at twice the rate of float32. Each float then holds a pair of
+   bfloat16 that are neighbours along the depth, and an odd depth ends in a zero. */
+
+//: multiply_pairs_add f32
+INLINE $V multiply_pairs_add_$V($V a, $V b, $V c) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(b), "v"(a));
+    return c;
+}
+
+//: pair_panels f32
+/* Panels of widened bfloat16 become panels of pairs, in the same memory. */
+OUTLINE void pair_panels_$V($V *panels, i64 vectors, i64 depth, i64 columns) {
+    const u32x$N *from = (u32x$N *)panels;
+    for (i64 column = 0; column < columns; column += vectors * $N, from += depth * vectors)
+        for (i64 k = 0; k < depth; k += 2)
+            for (i64 at = k * vectors; at < (k + 1) * vectors; at++)
+                *panels++ = ($V)(k + 1 < depth ? from[at] >> 16 | from[at + vectors] : from[at] >> 16);
+}
+
+//: pair_lines f32
+/* Rows of widened bfloat16 become rows of pairs, in the same memory. */
+OUTLINE void pair_lines_$V(f32 *lines, i64 pitch, i64 rows, i64 depth) {
+    for (i64 row = 0; row < rows; row++, lines += pitch) {
+        lines[depth] = 0;
+        for (i64 k = 0; k < depth; k += $N)
+            store_bf16x$N((bf16 *)lines + k, truncate_bf16x$N((u32x$N)load_$V(lines + k) >> 16));
+    }
+}
+
+//: multiply#x#,multiply_pairs#x# f32
 /* tile[row][column] = the sum over k of a[row * stride + k] * panels[k][column], on top of what the
    tile holds if `adds`. The sums of $ROWS rows and $VECTORS vectors of columns stay in registers.
    The tile's rows have room for whole panels. */
@@ -110,7 +139,7 @@ OUTLINE void ${NAME}_$V(f32 *tile, i64 pitch, const f32 *a, i64 stride, Panels p
                     __builtin_prefetch(next, 0, 2);
                     UNROLLED(r, $ROWS) {
                         const $V x = splat_$V(line[r][k]);
-                        UNROLLED(v, $VECTORS) sums[r][v] = multiply_add_$V(x, load_$V(panel + v * $N), sums[r][v]);
+                        UNROLLED(v, $VECTORS) sums[r][v] = ${FAMILY}_add_$V(x, load_$V(panel + v * $N), sums[r][v]);
                     }
                 }
             }

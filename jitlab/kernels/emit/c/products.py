@@ -13,10 +13,10 @@ from jitlab.kernels.ir.expr import Expr, walk
 from jitlab.kernels.ir.index import Atom, Axis, Index, flatten, volume
 from jitlab.kernels.ir.products import is_matrix
 from jitlab.kernels.ir.program import TiledProduct, Tiling
-from jitlab.kernels.ir.sizes import contiguous_strides
+from jitlab.kernels.ir.sizes import contiguous_strides, exact_quotient
 
 _COPIED_ROWS = 48
-"""How many rows are transposed or widened at a time. It is a multiple of every block's rows."""
+"""How many rows are transposed or widened at a time."""
 
 
 class ProductWriter:
@@ -26,6 +26,8 @@ class ProductWriter:
         self.scratch = scratch
         self.loops = Loops(tiling.epilogue, body, scratch)
         self.kind = f"f32x{tiling.lanes}"
+        self._depth = "(depth + 1) / 2" if tiling.paired else "depth"
+        """How many floats deep this step's part of the operands is."""
 
     def write(self) -> None:
         tiling, body = self.tiling, self.body
@@ -76,17 +78,22 @@ class ProductWriter:
 
     def _pack(self, read: Expr) -> str:
         """Copy this step's part of an operand into panels, and return those."""
-        columns, depth = self.tiling.columns, self.tiling.depth
-        if is_matrix(read, columns, depth):
+        tiling, columns, depth = self.tiling, self.tiling.columns, self.tiling.depth
+        target = f"{self._panels}, {tiling.registers[1]}"
+        if not is_matrix(read, columns, depth):
+            self._gather(read, self._panels)
+        elif tiling.lies_in_pairs(read, columns):
+            source = self._floats_of(read, columns, "start")
+            self._call("pack_across", target, source, f"{self._depth}, end - start")
+        else:
             along = read.index.stride(columns[-1]) == 1
             stride = read.index.stride(depth[-1] if along else columns[-1])
             source = f"{self._corner(read, columns, 'start')}, {stride}"
-            target = f"{self._panels}, {self.tiling.registers[1]}"
             helper = "pack_along" if along else "pack_across"
             self._call(helper, target, source, "depth, end - start", like=read)
-        else:
-            self._gather(read, self._panels)
-        return f"(Panels){{{self._panels}, depth}}"
+            if tiling.paired:
+                self._call("pair_panels", target, "depth, end - start")
+        return f"(Panels){{{self._panels}, {self._depth}}}"
 
     def _in_place(self, read: Expr) -> str:
         """This step's part of frozen weights, which already lie in panels."""
@@ -129,19 +136,22 @@ class ProductWriter:
 
     def _multiply(self, product: TiledProduct, tile: str, panels: str) -> None:
         tiling, read = self.tiling, product.broadcast
-        multiply, pitch = "multiply{}x{}".format(*tiling.registers), tiling.width
-        rest = "end - start, depth, k > 0"
-        down, across = (read.index.stride(axes[-1]) for axes in (tiling.rows, tiling.depth))
-        if across == 1 and read.detail.dtype == torch.float32:
-            source = f"{self._corner(read, tiling.rows, 'top')}, {down}"
+        family, pitch = "multiply_pairs" if tiling.paired else "multiply", tiling.width
+        multiply = "{}{}x{}".format(family, *tiling.registers)
+        rest = f"end - start, {self._depth}, k > 0"
+        if tiling.reads_in_place(read):
+            source = self._floats_of(read, tiling.rows, "top")
             self._call(multiply, f"{tile}, {pitch}", source, panels, "bottom - top", rest)
             return
+        down, across = (read.index.stride(axes[-1]) for axes in (tiling.rows, tiling.depth))
         lines = f"{self._floats('lines', _COPIED_ROWS * (tiling.step + 16))}, {tiling.step + 16}"
         copy, stride = ("widen", down) if across == 1 else ("turn", across)
         with self.body.block(f"for (i64 row = top; row < bottom; row += {_COPIED_ROWS})"):
             self.body.line(f"const i64 rows = min({_COPIED_ROWS}, bottom - row);")
             source = f"{self._corner(read, tiling.rows, 'row')}, {stride}"
             self._call(copy, lines, source, "rows, depth", like=read)
+            if tiling.paired:
+                self._call("pair_lines", lines, "rows, depth")
             target = f"{tile} + (row - top)*{pitch}, {pitch}"
             self._call(multiply, target, lines, panels, "rows", rest)
 
@@ -165,6 +175,13 @@ class ProductWriter:
         index = read.index.substitute(dict.fromkeys((*run[:-1], *depth[:-1]), Index()))
         address = index.text({run[-1]: start, depth[-1]: k})
         return f"&{self.body.parameters[read.detail]}[{address}]"
+
+    def _floats_of(self, read: Expr, run: Sequence[Axis], start: str) -> str:
+        """The address and the stride of a matrix's rows, which hold float32 or pairs."""
+        corner, stride = self._corner(read, run, start), read.index.stride(run[-1])
+        if self.tiling.paired:
+            return f"(const f32 *){corner}, {exact_quotient(stride, 2)}"
+        return f"{corner}, {stride}"
 
     def _floats(self, purpose: str, count: int) -> str:
         return self.scratch.memory(purpose, "f32", str(count * torch.float32.itemsize))

@@ -89,6 +89,9 @@ INLINE i64 checked(const Team *team, i64 index, i64 size) {
     return 0;
 }
 
+/* The processor's own prefetching does not look far enough ahead to keep up with memory. */
+INLINE void stream(const void *next) { __builtin_prefetch((const char *)next + 8192); }
+
 /* Fresh memory faults on every page, which can take longer than the kernel. As NumPy does for its
    arrays, ask Linux for huge pages within a large result. */
 INLINE void prefer_huge_pages(void *memory, i64 bytes) {

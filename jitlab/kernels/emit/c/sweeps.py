@@ -139,6 +139,8 @@ class SweepWriter:
     def _compute(self, sweep: Sweep, turns: dict[Expr, list[str]], keeps: dict[Expr, str]) -> None:
         """One iteration of a sweep. Stores come last, as one may overwrite what a load reads."""
         body, shared = self.body, self.schedule.shared
+        for read in self.schedule.streamed if turns and not body.in_tail else ():
+            body.line(f"stream(&{body.parameters[read.detail]}[{read.index.text({})}]);")
         statements = [f"{slot} = {body.value(expr)};" for expr, slot in keeps.items()]
         for reduction, (first, *rest) in turns.items():
             total = self._with_next_term(reduction, first)

@@ -188,6 +188,8 @@ INLINE i32x$N nudge_$V(f32x$N x) {
 
 //: extend bf16x8 f16x8 i16x8 if __AVX2__
 INLINE i32x8 extend_$V($V x) { i32x8 y; __asm__("vpmovzxwd %1, %0" : "=x"(y) : "x"(x)); return y; }
+//: extend bf16x16 f16x16 i16x16 if __AVX512F__
+INLINE i32x16 extend_$V($V x) { i32x16 y; __asm__("vpmovzxwd %1, %0" : "=v"(y) : "v"(x)); return y; }
 //: extend b8x8 u8x8 i8x8 if __AVX2__
 INLINE i32x8 extend_$V($V x) {
     i32x8 y;
