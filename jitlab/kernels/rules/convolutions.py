@@ -18,7 +18,6 @@ from jitlab.kernels.ir.values import View
 from jitlab.kernels.rules import winograd
 from jitlab.kernels.rules.builder import Builder, Coordinates, Element, lowers
 from jitlab.kernels.rules.products import (
-    Operand,
     contract,
     is_frozen,
     require_a_win,
@@ -108,18 +107,19 @@ def _gathered(build: Builder, window: Window, weight: View, shape: Sequence[Size
     """A product of the weights, as they lie, with the windows, which are gathered tile by tile."""
     if window.x.buffer.dtype != torch.float32:
         window = window._replace(x=build.copy(window.x, range(len(build.shape)), torch.float32))
+    weight = _dense_copy(build, weight)
     return contract(
         build,
         shape,
         weight.shape[2:],
-        _tap_of(_dense_copy(build, weight)),
+        lambda at, k: weight.at([*at[1:3], *k]),
         lambda at, k: window.element([at[0], at[1] * weight.shape[2] + k[0], *at[3:]], k[1:]),
     )
 
 
 def _unfolded(build: Builder, window: Window, weight: View, shape: Sequence[Size]) -> View:
     """A product of the weights with a matrix that has a row for each window, channels innermost."""
-    batch, groups, _, *pixels = shape
+    batch, groups, each, *pixels = shape
     rank, (channels, *taps) = len(pixels), weight.shape[2:]
     depth = (*taps, channels)
 
@@ -133,18 +133,15 @@ def _unfolded(build: Builder, window: Window, weight: View, shape: Sequence[Size
         overlaps = example(product(taps)) > example(product(window.stride))
         build.nests[-1] = replace(build.nests[-1], rereads=overlaps)
         element = rows.at
-    by_tap = weight.permuted([0, 1, *range(3, 3 + rank), 2])
-    return contract(
+    by_tap = _dense_copy(build, weight.permuted([0, 1, *range(3, 3 + rank), 2]))
+    total = contract(
         build,
-        shape,
+        (batch, *pixels, groups, each),
         depth,
-        _tap_of(_dense_copy(build, by_tap)),
-        lambda at, k: element([*at[:2], *at[3:], *k]),
+        lambda at, k: by_tap.at([*at[-2:], *k]),
+        lambda at, k: element([at[0], at[-2], *at[1:-2], *k]),
     )
-
-
-def _tap_of(weight: View) -> Operand:
-    return lambda at, k: weight.at([*at[1:3], *k])
+    return total.permuted([0, rank + 1, rank + 2, *range(1, rank + 1)])
 
 
 def _dense_copy(build: Builder, weight: View) -> View:
