@@ -16,7 +16,7 @@ _LONG_ENOUGH = 48
 def register_blocks(vector_bytes: int) -> dict[tuple[int, int], float]:
     """The blocks of rows and vectors that fit in the registers, and the time of a step in each."""
     if vector_bytes == 64:
-        return {(6, 4): 0.98, (8, 3): 1.0, (7, 3): 1.01, (8, 2): 1.05, (12, 1): 1.2, (8, 1): 1.3}
+        return {(8, 3): 1.0, (6, 4): 1.0, (7, 3): 1.01, (8, 2): 1.05, (12, 1): 1.2, (8, 1): 1.3}
     return {(4, 3): 1.0, (6, 2): 1.0, (8, 1): 1.2}
 
 
