@@ -42,6 +42,7 @@ from jitlab.kernels.passes.schedule import order_loops, schedule
 from jitlab.kernels.passes.skip_roundings import skip_roundings
 from jitlab.kernels.passes.split_reductions import split_reductions
 from jitlab.kernels.passes.tile_products import tile_products
+from jitlab.kernels.passes.turn_operands import turn_operands
 
 PASSES: list[tuple[str, Callable[[LoopProgram], LoopProgram]]] = [
     ("laid out", lay_out),
@@ -50,6 +51,7 @@ PASSES: list[tuple[str, Callable[[LoopProgram], LoopProgram]]] = [
     ("split", split_reductions),
     ("fused", fuse),
     ("rounded", skip_roundings),
+    ("turned", turn_operands),
     ("frozen", freeze),
     ("tiled", tile_products),
     ("packed", pack_weights),

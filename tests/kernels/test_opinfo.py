@@ -62,7 +62,7 @@ EXCUSES = [
 def has_kernel(name, dtype):
     """Whether the op computes anything, and has a sample that its rule does not decline."""
     if name in PRODUCTS.split():
-        return dtype == torch.float32
+        return dtype in (torch.float32, torch.float16, torch.bfloat16)
     if name in ("avg_pool2d", "fmod", "max_pool2d", "pow", "remainder"):
         return dtype.is_floating_point
     return name not in (*VIEWS.split(), "floor_divide", "scatter", "scatter_add")

@@ -11,7 +11,7 @@ from jitlab.kernels.ir.expr import Expr, const, load
 from jitlab.kernels.ir.index import Axis, Index
 from jitlab.kernels.ir.verify import InvalidIR
 
-from .support import aten_graph
+from .support import agrees, aten_graph
 
 RELEASED = ["lowered", "inlined", "fused", "scheduled", "planned"]
 
@@ -148,3 +148,15 @@ def test_the_verifier_names_the_pass_and_its_fault(after, broken, fault, monkeyp
     insert_pass(monkeypatch, after, "broken", broken)
     with pytest.raises(InvalidIR, match=f"The broken program is invalid: .*{fault}"):
         compiler.generate(graph)
+
+
+@pytest.mark.parametrize(("width", "depth"), [(16, 12), (33, 20), (203, 30), (301, 3)])
+def test_short_distances_have_a_result_in_each_lane(width, depth, compilations):
+    def distances(a, b):
+        return (a[:, None] - b).square().sum(-1), (a[:, None] - b).abs().amax(-1)
+
+    agrees(distances, torch.randn(200, depth), torch.randn(width, depth))
+    copy, *_, reduction = compilations[0].stages["turned"].nests
+    along = next(axis for axis in reduction.outer if axis.extent == width)
+    assert {read.index.stride(along) for read in reduction.loads} == {0, 1}
+    assert sum(buffer.numel for buffer in copy.writes) == width * depth

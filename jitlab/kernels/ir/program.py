@@ -251,6 +251,8 @@ class Schedule:
     vector: Axis | None
     lanes: int
     strip: int = 1
+    overlaps: bool = False
+    """Whether the last strip overlaps the one before it, so that all are as wide."""
     batch: int = 1
     """How many short rows go to a task. The nest has a copy of its stores for each."""
     shared: Axis | None = None

@@ -90,7 +90,7 @@ class _Lowering:
         value = self.values[node]
         if node not in self.program.channels_last:
             return value
-        traced = self._buffer(f"{node.name}_{len(self.steps)}", node.meta["val"])
+        traced = self._buffer(f"{node.name}_traced{len(self.steps)}", node.meta["val"])
         if traced.strides == value.strides:
             return value
         build = Builder(node, [traced], self.program)

@@ -85,9 +85,20 @@ def _divide_work(plan: Schedule, vector: Axis, threads: int) -> None:
         known = isinstance(vector.extent, int)
         unit = 64 if width > 64 else plan.lanes * math.ceil(width / plan.lanes)
         plan.strip = unit * math.ceil(width / strips / unit) if known else _STRIP // 2
+        if _rereads_its_rows(nest, vector) and known and width > 4 * plan.lanes:
+            choices = 4 * plan.lanes, 3 * plan.lanes
+            plan.strip = min(choices, key=lambda strip: math.ceil(width / strip) * strip)
+            plan.overlaps = True
         tasks = tasks // width * math.ceil(width / plan.strip)
     if long and tasks < 4 * threads and tasks % threads and not nest.sums_across:
         plan.shared = max(nest.inner, key=lambda axis: min(example(axis.extent), 8 * threads))
+
+
+def _rereads_its_rows(nest: Nest, vector: Axis) -> bool:
+    """Whether a reduction's operands stay in the cache, so that its sums are best in registers."""
+    rows = [read for read in nest.loads if vector in read.axes and read.axes & set(nest.inner)]
+    is_small = all(8 * example(volume(read.axes)) <= nest.iterations for read in rows)
+    return bool(rows) and is_small and example(volume(nest.inner)) <= 32 and not nest.in_place
 
 
 def _tile_transposes(plan: Schedule, vector: Axis) -> None:

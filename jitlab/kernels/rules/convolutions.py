@@ -94,9 +94,10 @@ def _dense(build: Builder, window: Window, weight: View, settings: Sequence[Any]
     if not (is_last and frozen and x.buffer.dtype == torch.float32):
         require_a_win(build, Contest("convolution", x.buffer.dtype), *build.shape, channels, *taps)
     shape = (build.shape[0], groups, each, *build.shape[2:])
+    is_known = all(isinstance(size, int) for size in shape[3:])
     if not is_last:
         total = _gathered(build, window, weight, shape)
-    elif frozen and winograd.suits(weight.shape[1:], window.stride, window.dilation):
+    elif frozen and is_known and winograd.suits(weight.shape[1:], window.stride, window.dilation):
         return winograd.convolve(build, window, weight)
     else:
         total = _unfolded(build, window, weight, shape)

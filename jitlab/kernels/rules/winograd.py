@@ -21,7 +21,6 @@ from jitlab.kernels.ir.expr import Expr, cast, load, nonnegative, position
 from jitlab.kernels.ir.index import Index
 from jitlab.kernels.ir.program import Nest, Store
 from jitlab.kernels.ir.sizes import Size, example
-from jitlab.kernels.ir.symbols import Unsupported
 from jitlab.kernels.ir.values import View, counters
 from jitlab.kernels.rules.builder import Builder, Coordinates
 from jitlab.kernels.rules.products import contract
@@ -38,11 +37,9 @@ def suits(weight: Sequence[Size], stride: Sequence[Size], dilation: Sequence[Siz
 
 
 def convolve(build: Builder, window: Window, weight: View) -> View:
-    """The convolution with `weight`, whose first dimension is the group."""
+    """The convolution with `weight`, whose first dimension is the group. No side is symbolic."""
     x, (groups, each, channels, *_) = window.x, weight.shape
     batch, _, *pixels = build.shape
-    if not all(isinstance(size, int) for size in pixels):
-        raise Unsupported("its library kernel is tuned, and jitlab's needs to know its strides")
     tiles = [(example(size) + 1) // 2 for size in pixels]
 
     def pixel(at: Coordinates, down: int, across: int) -> Expr:

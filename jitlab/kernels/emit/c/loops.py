@@ -77,6 +77,9 @@ class Loops:
                     body.line(f"i64 {axis} = {place};")
                 elif not schedule.in_strips:  # the last batch may overlap the one before it
                     body.line(f"i64 {axis} = min({place}, {axis.extent - width});")
+                elif schedule.overlaps:
+                    first = f"min({place}, {axis.extent - width})"
+                    body.line(f"const i64 start = {first}, end = start + {width};")
                 elif count == "1":
                     body.line(f"const i64 {start} = 0, {end} = {axis.extent};")
                 else:
@@ -140,7 +143,7 @@ class Loops:
             header = f"for (i64 {axis} = {start}; {axis} <= {end} - {lanes}; {axis} += {lanes})"
             with body.block(header, axis, pragma=f"GCC unroll {unroll}" if unroll > 1 else ""):
                 iteration()
-        if exact_quotient(axis.extent, lanes) is None:
+        if exact_quotient(axis.extent, lanes) is None and not self.schedule.overlaps:
             with body.block(f"if (({end} - {start}) % {lanes})", axis):
                 mask = body.type(torch.bool)
                 body.line(f"const int rest = {axis.extent} % {lanes};")
