@@ -4,7 +4,6 @@ import hashlib
 import tempfile
 import time
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import fx
 
 from jitlab.kernels import internals
+from jitlab.kernels.cache import fingerprint
 from jitlab.kernels.compiler import generate, load
 from jitlab.kernels.emit.c import build, cache
 from jitlab.kernels.ir.program import Contest
@@ -24,7 +24,7 @@ def library_speed(contest: Contest) -> float:
     """How many times as fast as the generated kernel the library's is."""
     with internals.real_tensors(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         machine = dict(torch.cpu.get_capabilities()), build.processor()
-        versions = torch.__version__, metadata.version("jitlab")
+        versions = torch.__version__, fingerprint.of_files()
         key = hashlib.sha256(repr((contest, machine, versions)).encode()).hexdigest()[:32]
         entry = cache.directory() / f"{key}.timing"
         if (kept := cache.read(entry)) is not None:

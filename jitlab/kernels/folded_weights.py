@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from jitlab.core.torch_api import tensor_internals
 from jitlab.kernels import internals
@@ -73,11 +72,11 @@ _keepers: weakref.WeakSet[FoldedWeights] = weakref.WeakSet()
 
 @functools.cache
 def _listen_for_uncounted_writes() -> None:
-    register_optimizer_step_post_hook(_after_step)
+    internals.after_each_optimizer_step(_after_step)
     tensor_internals.on_version_set.append(lambda tensor: _drop_entries_of([tensor]))
 
 
-def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _after_step(optimizer: torch.optim.Optimizer) -> None:
     """A fused optimizer counts none of its writes. A compiled one counts them all."""
     if not torch.compiler.is_compiling():
         _drop_entries_of(each for group in optimizer.param_groups for each in group["params"])

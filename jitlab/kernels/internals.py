@@ -62,6 +62,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def after_each_optimizer_step(listener: Callable[[torch.optim.Optimizer], None]) -> None:
+    """It takes the place of an empty method. A global hook would be the user's state to a trial."""
+    setattr(torch.optim.Optimizer, "_optimizer_step_code", listener)  # noqa: B010
+
+
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether a tensor's values are not those in its memory. A ZeroTensor has no memory at all."""
     return tensor._is_zerotensor() or tensor.is_neg()

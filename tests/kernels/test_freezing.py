@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import jitlab
-from jitlab.kernels import backend
+from jitlab.kernels import backend, folded_weights
 
 
 class Net(nn.Module):
@@ -159,3 +159,9 @@ def test_a_frozen_program_follows_a_dense_write_that_torch_does_not_count(x):
     torch.testing.assert_close(run(x), model(x))
     torch.batch_norm(model.stem(x), None, None, *[*model.norm.buffers()][:2], True, 0.5, 0, False)
     torch.testing.assert_close(run(x), model(x))
+
+
+def test_the_first_frozen_call_may_be_a_trials(x):
+    folded_weights._listen_for_uncounted_writes.cache_clear()
+    model = jitlab.jit(Net(), backend="jitlab", options={"freezing": True})
+    assert jitlab.check(model, (x,)).ok

@@ -30,7 +30,7 @@ _OF_THE_PROCESS = ("_PROCESS",)
 
 def of_generator() -> str:
     """It raises `Uncacheable` if the generator has been patched with code from elsewhere."""
-    return digest([_files(), *_live_generator()])
+    return digest([of_files(), *_live_generator()])
 
 
 def of_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def home_of(value: Any) -> str:
 
 
 @functools.cache
-def _files() -> str:
+def of_files() -> str:
     """The package's source and headers. An entry also holds parts of a report, which are core's."""
     root, whole = Path(__file__).parents[2], hashlib.sha256()
     for path in sorted([*root.rglob("*.py"), *root.rglob("*.h")]):
