@@ -1,6 +1,6 @@
 """Cold and second starts in new processes, by hand and as `jitlab.tune` gives them.
 
-python benchmarks/startup.py [--backward] [--cpu-time] [--no-tune] [transformer] [cnn]
+python benchmarks/startup.py [--backward] [--cpu-time] [--only=CHOICE] [transformer] [cnn]
 
 A start is the time from `torch.compile` to the first result. A cold one has empty disk caches. The
 second start with cache artifacts has them too, and loads the artifacts.
@@ -113,36 +113,54 @@ def start(name, choice, is_cold, backward):
         Path("artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
 
 
-def by_hand(name, backward):
-    """For each choice, the two clocks of the cold start and of the second."""
-    found = {}
-    with tempfile.TemporaryDirectory() as folder:
-
-        def run(choice, is_cold):
-            cache = str(Path(folder, f"cache-{CHOICES.index(choice)}"))
-            caches = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JITLAB_CACHE_DIR")
-            code = f"import startup; startup.start{name, choice, is_cold, backward}"
-            paths = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")]
-            variables = dict.fromkeys(caches, cache) | {"PYTHONPATH": os.pathsep.join(paths)}
-            printed = subprocess.check_output(
-                [sys.executable, "-c", code], cwd=folder, env=os.environ | variables
-            )
-            return [float(each) for each in printed.split()[-2:]]
-
-        for choice in CHOICES:
-            cold = found["default"][0] if choice == "cache artifacts" else run(choice, True)
-            found[choice] = cold, run(choice, False)
-    return found
+def by_hand(folder, name, choice, is_cold, backward):
+    """The wall time and the CPU time of one start."""
+    cache = str(Path(folder, f"cache-{CHOICES.index(choice)}"))
+    caches = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JITLAB_CACHE_DIR")
+    paths = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")]
+    variables = dict.fromkeys(caches, cache) | {"PYTHONPATH": os.pathsep.join(paths)}
+    code = f"import startup; startup.start{name, choice, is_cold, backward}"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=folder, env=os.environ | variables
+    )
+    return [float(each) for each in printed.split()[-2:]]
 
 
-def by_tune(name, backward):
+def compare(folder, name, options):
+    """Each choice is timed by hand right after tune has timed it, as the machine's speed drifts."""
+    # The processes that are timed by hand import this file, and must not get these from it.
+    from unittest import mock
+
     import jitlab
+    from jitlab.experiments.tune import search
+
+    measure, candidates_for, colds = search.Starts.measure, search.candidates_for, {}
+
+    def measure_twice(starts, row, *rest):
+        measure(starts, row, *rest)
+        run = functools.partial(by_hand, folder, name, row.name, backward=options.backward)
+        colds[row.name] = colds["default"] if row.name == "cache artifacts" else run(True)
+        cells = []
+        for (wall_s, cpu_s), tunes in zip((colds[row.name], run(False)), row.starts, strict=True):
+            own, theirs = (cpu_s, tunes.cpu_s) if options.cpu_time else (wall_s, tunes.time_s)
+            cells += [f"{own:.1f} s", f"{theirs / own:.2f}"]
+        print(f"| {' | '.join([name, row.name, *cells])} |", file=sys.__stdout__, flush=True)
+
+    def chosen(facts):
+        return [c for c in candidates_for(facts) if c.name("model") in (options.only or CHOICES)]
 
     model, x = MODELS[name]()
-    with torch.set_grad_enabled(backward):
-        tuning = jitlab.tune(model.train(backward), (x,), None, backward, "compile", 3600)
+    with (
+        torch.set_grad_enabled(options.backward),
+        mock.patch.object(search.Starts, "measure", measure_twice),
+        mock.patch.object(search, "candidates_for", chosen),
+        mock.patch.object(search._Search, "_joined", lambda _: []),
+    ):
+        model.train(options.backward)
+        tuning = jitlab.tune(
+            model, (x,), None, options.backward, "compile", 3600, allow_effects=True
+        )
     print(tuning, file=sys.stderr)
-    return {row.name: [(each.time_s, each.cpu_s) for each in row.starts] for row in tuning.rows}
 
 
 def main():
@@ -150,20 +168,13 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--backward", action="store_true")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
-    parser.add_argument("--no-tune", action="store_true")
+    parser.add_argument("--only", action="append", choices=CHOICES, help="beside the default")
     options = parser.parse_args()
-    clock = int(options.cpu_time)
     print("| Model | Choice | Cold | tune's, as a ratio | Second | tune's, as a ratio |")
-    print("|---|---|--:|--:|--:|--:|")
+    print("|---|---|--:|--:|--:|--:|", flush=True)
     for name in options.models:
-        # This comes first, as it also builds the header that Inductor keeps for the whole machine.
-        tuned = {} if options.no_tune else by_tune(name, options.backward)
-        for choice, starts in by_hand(name, options.backward).items():
-            cells = []
-            for own, theirs in zip(starts, tuned.get(choice) or (None, None), strict=True):
-                ratio = f"{theirs[clock] / own[clock]:.2f}" if theirs else ""
-                cells += [f"{own[clock]:.1f} s", ratio]
-            print(f"| {' | '.join([name, choice, *cells])} |", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            compare(folder, name, options)
 
 
 if __name__ == "__main__":
