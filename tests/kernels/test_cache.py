@@ -181,9 +181,9 @@ def test_whatever_changes_the_code_is_a_miss():
 
 
 def test_an_edited_header_is_a_miss(monkeypatch):
-    before, read = fingerprint._files.__wrapped__(), build.Path.read_bytes
+    before, read = fingerprint.of_files.__wrapped__(), build.Path.read_bytes
     monkeypatch.setattr(build.Path, "read_bytes", lambda p: read(p) + b" " * (p.suffix == ".h"))
-    assert fingerprint._files.__wrapped__() != before
+    assert fingerprint.of_files.__wrapped__() != before
 
 
 def test_a_generator_that_runs_other_code_is_not_cached(monkeypatch):

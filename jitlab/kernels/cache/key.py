@@ -83,7 +83,8 @@ def _function(value: Any) -> Any:
         homes = fingerprint.home_of(value), str(value.__module__)
         if all(home.partition(".")[0] in _BUILT_IN for home in homes):
             return value.__module__, value.__qualname__, value.__name__
-    name = getattr(value, "__name__", type(value).__name__)
+    is_operator = bool(internals.operator_namespace(value))
+    name = str(value) if is_operator else getattr(value, "__name__", type(value).__name__)
     raise Uncacheable(f"`{name}` is not one of torch's own functions, so it may have changed.")
 
 
