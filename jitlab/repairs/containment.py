@@ -16,7 +16,7 @@ from torch import Tensor
 
 from jitlab.core.errors import JitlabError
 from jitlab.core.torch_api import tensor_internals
-from jitlab.repairs.operands import Assembler, Outline, can_pass, described, taken_apart
+from jitlab.repairs.operands import Assembler, Outline, can_pass, described, has_rnn, taken_apart
 
 Lines = Callable[..., Any]
 
@@ -59,12 +59,15 @@ def contained(
 
     def decorate(lines: Lines) -> Lines:
         _lines[name := f"{lines.__name__} {next(_line_numbers)}"] = lines
+        untraced = torch.compiler.disable(lines)
 
         @functools.wraps(lines)
         def call(*args: Any) -> Any:
-            is_traced = torch.compiler.is_dynamo_compiling() and can_pass(args)
-            if not is_traced or (given and described(args) not in given):
+            if not torch.compiler.is_dynamo_compiling():
                 return lines(*args)
+            if not can_pass(args) or (given and described(args) not in given):
+                # An RNN needs `allow_rnn` to be handed on, and must still not be traced.
+                return untraced(*args) if has_rnn(args) else lines(*args)
             return _traced(name, args, fake(*args), gradients, writes, open_sizes)
 
         return call

@@ -107,6 +107,12 @@ def described(args: tuple[Any, ...]) -> str:
     return ", ".join([_word(each, any_float) for each in found] + ["autocast"] * is_autocast)
 
 
+def has_rnn(value: Any) -> bool:
+    found: list[Any] = []
+    _gather(value, found)
+    return any(isinstance(each, torch.nn.RNNBase) for each in found)
+
+
 def _gather(value: Any, found: list[Any]) -> None:
     if isinstance(value, (tuple, list, dict)):
         for each in value.values() if isinstance(value, dict) else value:

@@ -48,6 +48,9 @@ def assert_repairs(shell, body, cell):
     names, printed = plain(body)
     torch.manual_seed(0)
     ran = shell.run(cell, may_fail=False)
-    assert [f for f in jitlab.report().findings if f.severity != "info"] == []
+    # Inductor keeps no graph with contained lines in its disk cache, as the manual says.
+    findings = (each for each in jitlab.report().findings if each.code != "cache-miss")
+    left = [each.message for each in findings if each.severity != "info"]
+    assert not left, left
     torch.testing.assert_close(shell["out"], names["out"], equal_nan=True)
     assert ran.stdout == printed

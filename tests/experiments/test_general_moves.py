@@ -255,10 +255,11 @@ def test_packed_sequences_are_contained_with_a_length_that_depends_on_data(shell
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.a, self.rnn, self.b = nn.Linear(3, 16), nn.LSTM(16, 4), nn.Linear(4, 16)
+                self.a, self.b = nn.Linear(3, 16), nn.Linear(4, 16)
+                self.__rnn = nn.LSTM(16, 4)
             def forward(self, x, lengths):
                 packed = pack_padded_sequence(self.a(x), lengths, enforce_sorted=False)
-                y, _ = pad_packed_sequence(self.rnn(packed)[0])
+                y, _ = pad_packed_sequence(self.__rnn(packed)[0])
                 return self.b(y).tanh()
         net = Net()
         out = net(torch.ones(4, 3, 3), torch.tensor([2, 4, 3]))

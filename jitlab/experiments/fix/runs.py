@@ -29,6 +29,7 @@ from jitlab.experiments.fix.printed import NUMBER, printing, unlike_lines
 from jitlab.experiments.fix.programs import Program
 
 _NOT_PROBLEMS = (
+    "cache-miss",
     "capture-incomplete",
     "unrolled-loop",
     "repeated-graph",

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import dis
+import functools
 import itertools
 import types
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ from jitlab.experiments.fix.regions.region import (
 from jitlab.experiments.fix.regions.samples import Sampler
 from jitlab.experiments.fix.regions.visits import Visits, visited
 from jitlab.experiments.fix.rewrites.conditions import reversed_tests, tests_at
+from jitlab.repairs.operands import has_rnn
 
 _MOST_FRAMES, _MOST_CANDIDATES, _MOST_SAMPLED = 3, 2, 24
 _WIDTH = 50
@@ -70,10 +72,20 @@ def contained(problem: Problem) -> Iterator[Candidate]:
         inner = [each for each in inner if not _is_tested(each)]
         regions = [*reversed(inner), *statements_around(text, statement)]
         with _visited(problem, text, statement) as visits:
+            regions.sort(key=functools.partial(_leaves_an_object, visits))
             found = _best(_each(_operator, regions, visits, problem, reasons))
         yield from found
     if reasons:
         raise Declined("Run the lines as one operator", reasons[0])
+
+
+def _leaves_an_object(visits: Visits, region: Region) -> bool:
+    """Whether the next statement finds, among its outputs, what no operator could give."""
+    end = region.nodes[-1].end_lineno or 0
+    later = [line for line, found in visits.items() if found and line > end]
+    variables = visits[min(later)][0].variables if later else {}
+    given = leaves([variables.get(name) for name in region.outputs or ()])
+    return not all(each is None or isinstance(each, torch.Tensor | float) for each in given)
 
 
 def _best(made: Iterator[Candidate]) -> list[Candidate]:
@@ -153,7 +165,7 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
     decorator, sides = declaration.decorator(parameters, samples), []
     settings = dict(_OPEN_SIZES) if declaration.open_sizes(parameters, samples) else {}
     given = (each for visit in helper.visits for each in leaves(helper.given(visit)))
-    if any(isinstance(each, torch.nn.RNNBase) for each in given):
+    if has_rnn([*given]):
         settings["allow_rnn"] = True  # Dynamo would not even hand it on.
     options = {"settings": settings} if settings else {}
     for old, test in reversed_tests(problem):

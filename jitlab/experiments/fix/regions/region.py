@@ -45,8 +45,13 @@ class Region:
         if self.reversed_test:
             code = code.replace(self.reversed_test, f"(not ({self.reversed_test}))", 1)
         if isinstance(self.nodes[0], ast.expr):
-            return ast.parse(f"return {code}").body
-        return ast.parse(f"{code}\nreturn {', '.join(self.outputs)}" if self.outputs else code).body
+            code = f"return {code}"
+        tree = ast.parse(f"{code}\nreturn {', '.join(self.outputs)}" if self.outputs else code)
+        owner = next((n.name for n in self.first.ancestors if isinstance(n, ast.ClassDef)), "")
+        for node in (each for each in ast.walk(tree) if isinstance(each, ast.Attribute)):
+            if owner and node.attr.startswith("__") and not node.attr.endswith("__"):
+                node.attr = f"_{owner.lstrip('_')}{node.attr}"  # Python does so within a class.
+        return tree.body
 
     def becomes(self, call: str) -> Splice:
         if isinstance(self.nodes[0], ast.expr):
