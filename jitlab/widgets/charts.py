@@ -42,7 +42,8 @@ def figures(result: Bench | Check | Profile | Tuning) -> list[go.Figure]:
         if started := [row for row in result.rows if row.starts]:
             return [_starts(started)]
         timed = [row for row in result.rows if row.median_s and not row.withheld]
-        return [_trade_offs(timed, result.best)] if timed else []
+        best = result.rows[-1] if result.eager_wins else None if result.undecided else result.best
+        return [_trade_offs(timed, best)] if timed else []
     drawn = [_rows(result)]
     if result.lines:
         drawn.append(_lines(result))

@@ -31,7 +31,7 @@ def _of_the_best(tuning: Tuning, best: TuningRow, name: str) -> str:
     if tuning.undecided:
         return f"The machine was too busy to tell which way to compile {name} is the fastest."
     if best == default and best.starts:
-        return f"No way to compile {name} starts sooner than the default: {_starts(best)}."
+        return f"Nothing that was tried starts {name} sooner than the default: {_starts(best)}."
     if best == default:
         return f"Nothing that was tried is measurably better for {name} than the default."
     if default.outcome != "match":
@@ -86,6 +86,7 @@ def sheet_of(tuning: Tuning) -> Sheet:
 def _row(row: TuningRow, tuning: Tuning, has_starts: bool) -> Row:
     return {
         "options": row.name,
+        "choice": _choice(row, tuning),
         "cold start": number(row.cold.trusted_s if row.cold else None, seconds),
         "second start": number(row.second.trusted_s if row.second else None, seconds),
         "median": Cell(TOO_BUSY) if row.withheld else number(row.median_s, seconds),
@@ -94,7 +95,6 @@ def _row(row: TuningRow, tuning: Tuning, has_starts: bool) -> Row:
         "compile": "" if has_starts else _compile_time(row),
         "graphs": number(row.graphs or None, str),
         "check": "" if row.is_eager else row.outcome,
-        "choice": _choice(row, tuning),
     }
 
 

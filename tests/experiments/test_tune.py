@@ -16,7 +16,7 @@ from jitlab.core.measure.timing import rounds
 from jitlab.core.measure.timing.machine import Waiting
 from jitlab.core.trials.modes import Modes
 from jitlab.experiments.tune.bindings import Binding
-from jitlab.experiments.tune.recipes import with_artifacts, with_precompiled
+from jitlab.experiments.tune.recipes import jit_cell, torch_code, with_artifacts, with_precompiled
 from jitlab.experiments.tune.starts import Starts
 from jitlab.widgets import charts
 
@@ -233,6 +233,34 @@ def test_each_alternative_runs_as_shown_and_changes_the_backend(
     shell.run(code, may_fail=False)
     shell.run(f"ran.clear(); {call}", may_fail=False)
     assert shell["ran"] == {"new": 1}
+
+
+@pytest.mark.parametrize(
+    ("made", "state", "write"),
+    [
+        ("jitlab.jit(Deep(nn.ModuleList, Net), backend=old)", "target", jit_cell),
+        ("jitlab.jit(Deep(nn.Sequential, Net), backend=old)", "target", torch_code),
+        ("torch.compile(Deep(nn.ModuleList, Net), backend=old)", "wrapped", jit_cell),
+        ("torch.compile(Deep(nn.ModuleList, nn.ReLU), backend=old)", "wrapped", torch_code),
+    ],
+)
+def test_the_code_for_blocks_undoes_the_whole_compile(shell, made, state, write):
+    shell.run(PROGRAM)
+    shell.run(f"""
+        class Deep(nn.Module):
+            def __init__(self, container, block):
+                super().__init__()
+                self.blocks = container().extend(block() for _ in range(3))
+            def forward(self, x):
+                for block in self.blocks:
+                    x = block(x)
+                return x
+        net = {made}
+    """)
+    binding = Binding("net", getattr(shell["net"], "_orig_mod", shell["net"]), state)
+    shell.run(write([(binding, {"backend": shell["new"]})], "blocks"), may_fail=False)
+    shell.run("net(x)", may_fail=False)
+    assert shell["ran"] == {"new": 3}
 
 
 def test_a_setting_takes_effect_though_torch_has_a_graph_for_the_same_backend(shell):
