@@ -24,6 +24,11 @@ def test_a_checkpoint_of_one_layer_has_its_product_alive_at_the_peak(lesson):
     assert "x @ w" in [each.label for each in profile.memory.at_peak]
 
 
+def test_tune_finds_a_memory_budget_that_lowers_the_peak(lesson):
+    headline = lesson["tune"].lines[0]
+    assert "activation_memory_budget" in headline and "the peak of `deep` falls" in headline
+
+
 def test_a_custom_backward_is_traced(lesson):
     assert lesson["function"].alarms == []
     assert lesson["function-cut"].lines == ["forward mul round div", "backward div clamp mul"]

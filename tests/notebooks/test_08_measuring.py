@@ -30,6 +30,10 @@ def test_bench_gives_an_interval_and_a_sweep(lesson):
     assert [point.size for point in sweep] == [10, 10_000, 1_000_000]
 
 
+def test_a_second_compile_comes_from_the_disk_cache(lesson):
+    assert "The disk cache: hit" in lesson["again"].text
+
+
 def test_the_two_kernels_lie_at_opposite_ends_of_the_roofline(lesson):
     product, fused = lesson["layer"].report.kernels
     assert product.flops / product.nbytes == pytest.approx(85, abs=0.5)
