@@ -45,7 +45,7 @@ def test_repeated_blocks_live_and_in_a_log_and_the_remedy_as_it_is_shown(program
         assert (blocks.name, blocks.repeats, blocks.operations) == (f"{name}.blocks", 9, 45)
         assert (head.name, graph.time_by_line[0].location.line) == (f"{name}.head", 6)
         assert blocks.seconds + head.seconds <= graph.compile_s * 1.001
-        assert f"9 like blocks of `{name}.blocks`" in slow(report).message
+        assert f"9 repeated blocks of `{name}.blocks`" in slow(report).message
         assert "unrolled" not in slow(report).fix
     code = re.search("`(for block.*)`", slow(reports[0]).fix)[1]
     with torch.compiler.set_stance(force_backend="eager"):
@@ -57,7 +57,7 @@ def test_blocks_that_would_not_share_a_graph_are_not_offered(program):
     model = MODEL.replace(".sin()", ".sin() * self.index")
     model += "for index, block in enumerate(net.blocks):\n    block.index = index\n"
     finding = slow(program.start(f"{model}torch.compile(net, backend='eager')(x)"))
-    assert "9 like blocks" in finding.message and "for block" not in finding.fix
+    assert "9 repeated blocks" in finding.message and "for block" not in finding.fix
 
 
 def test_an_unrolled_loop(program, logged):

@@ -13,10 +13,10 @@ _MOST_TOLD = 3
 _WORDS = {
     "folder": "the cache is in another folder",
     "entry": "its entry is gone or damaged, though its key is the same",
-    "no-backward": "nothing, but its backward was never run, and AOTAutograd stores a graph that "
-    "has a backward only after that",
-    "entry-or-backward": "nothing, so its entry is gone, or its backward was never run and "
-    "AOTAutograd stored none",
+    "no-backward": "nothing. AOTAutograd stores a training graph only once its backward has run, "
+    "and this one's backward was never run",
+    "entry-or-backward": "nothing. Either its entry is gone, or its backward was never run and so "
+    "AOTAutograd did not store it",
     "graph": "the same traced operations have been lowered to another graph, so a constant tensor, "
     "a decomposition or a custom operator has changed",
     "unknown": "jitlab could not tell",
@@ -58,9 +58,9 @@ def _barred(lookup: CacheLookup, graphs: list[Graph], report: Report) -> Finding
     settings = " or ".join(f"`{name}`" for name in lookup.settings)
     is_inductors = lookup.cache == "Inductor"
     is_partial = not is_inductors and any(graph.backend == "inductor" for graph in graphs)
-    again = "has AOTAutograd trace" if is_partial else "compiles"
+    again = "AOTAutograd traces" if is_partial else "torch compiles"
     spared = cost_of_misses(graphs, only="AOTAutograd" if is_partial else "")
-    cost = f"so every start {again} {_names(graphs)} again"
+    cost = f"so {again} {_names(graphs)} again at every start"
     if lookup.state == "off":
         by = f" by {settings}" if settings else ""
         finding = _finding("info", f"{lookup.cache}'s disk cache is off{by}, {cost}.", graphs)
@@ -96,7 +96,7 @@ def _for_bypass(lookup: CacheLookup, backend: str) -> Iterator[Remedy]:
         yield Remedy(f"Leave `{name}` at its default.")
     elif lookup.location and backend == "inductor":
         yield Remedy(
-            "Wrap the call in a `torch.library.custom_op`, which the cache takes, or write it with "
+            "Wrap the call in a `torch.library.custom_op`, which can be cached, or write it with "
             "torch's own operations."
         )
 

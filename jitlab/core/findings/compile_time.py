@@ -71,7 +71,7 @@ def _joined(shares: Iterable[TimeShare]) -> list[TimeShare]:
 
 def _module(share: TimeShare) -> str:
     name = f"`{share.name}`"
-    return f"{share.repeats} like blocks of {name}" if share.repeats > 1 else name
+    return f"{share.repeats} repeated blocks of {name}" if share.repeats > 1 else name
 
 
 def _estimates(kind: str, shares: list[tuple[str, TimeShare]], least: float) -> str:

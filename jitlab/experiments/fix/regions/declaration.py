@@ -48,7 +48,7 @@ def _ends(samples: Sequence[Sample]) -> list[int | tuple[int]]:
 def unsteadiness(parameters: Sequence[str], samples: Sequence[Sample]) -> str:
     """Why the operator is not exact, if only some calls write a tensor or use it."""
     if any(each.has_own_leaf for each in samples):
-        return "A tensor that starts to require grad within them no longer does outside them."
+        return "A tensor that the lines make require grad does not require it after them."
     writes = [each.writes for each in samples]
     if sometimes := set.union(*writes) - set.intersection(*writes):
         return (
@@ -82,7 +82,7 @@ class _Fake:
     def code(self, results: list[Any]) -> str:
         first = results[0]
         if len({(type(each), len(each) if _is_sequence(each) else 0) for each in results}) > 1:
-            raise Unfit("What they give is not always of one kind.")
+            raise Unfit("The lines do not always give the same kind of result.")
         if first is None:
             return "None"
         if not _is_sequence(first):
@@ -103,7 +103,7 @@ class _Fake:
         if same := like(dtype, device):
             return f"{same}.new_empty({sizes})"
         if len(set(map(dtype, results))) > 1:
-            raise Unfit("The dtype of what they give does not follow from the arguments.")
+            raise Unfit("The dtype of the lines' result does not follow from the arguments.")
         place = f"{same}.device" if (same := like(device)) else repr(results[0].device.type)
         return f"torch.empty({sizes}, dtype={results[0].dtype}, device={place})"
 
@@ -114,7 +114,7 @@ class _Fake:
     def sizes(self, results: list[torch.Tensor]) -> list[str | None]:
         """The code of each size of one result, or None for one that only the data can give."""
         if len({each.dim() for each in results}) > 1:
-            raise Unfit("What they give does not always have as many dimensions.")
+            raise Unfit("The lines' result does not always have the same number of dimensions.")
         columns = zip(*(each.shape for each in results), strict=True)
         return [next(self._formulas([*each]), None) for each in columns]
 

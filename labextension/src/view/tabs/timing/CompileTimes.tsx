@@ -96,7 +96,7 @@ function Shares({ graph }: { graph: Graph }) {
             {graph.time_by_module.map((share, index) => (
               <Fragment key={index}>
                 <span class="mono">{share.name}</span>
-                {figures(share, "like blocks")}
+                {figures(share, "repeated blocks")}
               </Fragment>
             ))}
           </div>
