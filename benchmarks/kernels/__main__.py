@@ -50,6 +50,13 @@ def assert_close(got, want):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=error * theirs.abs().max().item())
 
 
+def assert_near(got, want, model):
+    """In norm. A deep model magnifies roundings, and one can flip a ReLU and so its gradient."""
+    is_rough = isinstance(model, Training) or want[0].dtype != torch.float32
+    ours, theirs = (torch.cat([x.flatten().float() for x in each]) for each in (got, want))
+    assert (ours - theirs).norm() <= (0.03 if is_rough else 1e-3) * theirs.norm()
+
+
 def workloads(names, device, seconds):
     """Run time of fusion workloads, alone and with backward."""
     fusion_table(WORKLOADS, names, device, seconds)
@@ -161,7 +168,7 @@ def peers_table(table, names, device, seconds):
         steps = contestants(model, device)
         for key, run in steps.items():
             if key != "eager":
-                assert_close([x.to(device) for x in run()], steps["eager"]())
+                assert_near([x.to(device) for x in run()], steps["eager"](), model)
         times = race(steps, 10 * seconds, settle_s=0.03)  # Some peers have threads of their own.
         for count, each in ratios.items():
             each.append(min(times[key] for key in peers[:count] if key in times) / times["jitlab"])
