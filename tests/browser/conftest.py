@@ -193,6 +193,8 @@ class Lab:
     def wait_for_kernel(self):
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
         self.page.wait_for_function(f"{kernel}?.status === 'idle'")
+        # JupyterLab opens the file in its address last, and so brings it to the front once more.
+        playwright.expect(self.page.locator(".jp-mod-restoring")).to_have_count(0)
         self.page.evaluate("void (window.panel = jupyterapp.shell.currentWidget)")
 
     def command(self, name, **arguments):
@@ -237,6 +239,8 @@ class Lab:
     def cell(self, index):
         """A cell, scrolled to: JupyterLab draws only those in view."""
         self.page.evaluate("index => panel.content.scrollToItem(index)", index)
+        # JupyterLab 4.4 may leave a new cell undrawn until the next scroll, if it needed none.
+        self.page.evaluate("panel.content.update()")
         return self.page.locator(f".jp-Notebook:visible [data-windowed-list-index='{index}']")
 
     def inspector(self, index):
