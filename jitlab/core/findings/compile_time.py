@@ -75,7 +75,9 @@ def _module(share: TimeShare) -> str:
 
 
 def _estimates(kind: str, shares: list[tuple[str, TimeShare]], least: float) -> str:
-    told = [f"{name} {in_seconds(each.seconds)}" for name, each in shares if each.seconds >= least]
+    told = [
+        f"{in_seconds(each.seconds)} for {name}" for name, each in shares if each.seconds >= least
+    ]
     return f" Estimated by {kind}: {listed(told[:_MOST_TOLD])}." if told else ""
 
 
