@@ -12,6 +12,9 @@ import torch
 import jitlab
 from jitlab.core.source import cells
 from jitlab.core.source.edits import unified_diff
+from jitlab.core.trials.subject import Subject
+from jitlab.core.trials.trial import Trial
+from jitlab.experiments.fix.probes import Probe
 from jitlab.repairs import containment
 from tests.experiments.judge import assert_repairs, dedented, plain, repaired, with_offer, with_slow
 
@@ -301,6 +304,16 @@ def test_a_made_up_call_has_no_effect_and_cannot_hang_the_search(shell, tmp_path
     """
     assert "contained" in repaired(shell, body, "--allow-effects").cell
     assert not (tmp_path / "negative").exists()
+
+
+def test_a_made_up_call_leaves_the_flags_that_torchs_own_layer_was_built_with():
+    layer = type("Layer", (torch.nn.LSTM,), {})(2, 2)
+    layer.doubles = False
+    with Trial(Subject(layer), (torch.ones(1, 2),), None) as trial:
+        found = Probe("", other_flags=True).call(
+            trial, lambda: (layer.doubles, layer.bidirectional, layer.bias), (), {}
+        )
+    assert found["result"] == (True, False, True)
 
 
 def test_the_search_ends_at_its_budget():

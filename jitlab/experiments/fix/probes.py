@@ -112,9 +112,12 @@ def _attributes(objects: Iterable[object], kind: type) -> Iterator[tuple[dict[st
 @contextlib.contextmanager
 def _flags_switched(trial: Trial) -> Iterator[None]:
     """Reverses each bool that the user's modules hold, or that their functions default to."""
-    own = (each for each in _modules(trial) if not type(each).__module__.startswith("torch."))
-    for attributes, name in _attributes(own, bool):
-        attributes[name] = not attributes[name]
+    for module in (each for each in _modules(trial) if not _is_torchs(type(each))):
+        # A kernel trusts these to fit the weights: an LSTM's writes past its buffers otherwise.
+        bases = filter(_is_torchs, type(module).__mro__)
+        fixed = {name for base in bases for name in getattr(base, "__constants__", ())}
+        for attributes, name in _attributes([module], bool):
+            attributes[name] ^= name not in fixed
     reached = (value for _, value in trial.state.objects.values())
     with contextlib.ExitStack() as undo:
         for function in (each for each in reached if type(each) is types.FunctionType):
@@ -122,6 +125,10 @@ def _flags_switched(trial: Trial) -> Iterator[None]:
                 undo.callback(setattr, function, name, defaults := getattr(function, name))
                 setattr(function, name, tree_map_only(bool, operator.not_, defaults))
         yield
+
+
+def _is_torchs(kind: type) -> bool:
+    return kind.__module__.startswith("torch.")
 
 
 def _other_phase(trial: Trial) -> contextlib.AbstractContextManager[Any]:
