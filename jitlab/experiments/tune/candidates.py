@@ -21,8 +21,9 @@ _FROZEN = (
     "are wrong, with no error. They work only without gradients."
 )
 _FROZEN_BY_JITLAB = (
-    "Frozen weights follow changes by torch's own operators. After a write through NumPy, `.data` "
-    "or native code, results can be stale, with no error."
+    "Frozen weights follow an optimizer's step and `load_state_dict`. Results can be stale, with "
+    "no error, after a write through NumPy, `.data` or native code, a change under inference mode, "
+    "or a batch norm's update of its statistics."
 )
 _PRODUCTS = re.compile(r"mm|linear|conv")
 
