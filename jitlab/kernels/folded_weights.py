@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from jitlab.core.torch_api import tensor_internals
@@ -19,11 +20,25 @@ from jitlab.kernels import internals
 _SAMPLED_WORDS = 8
 
 
+class _Sample:
+    """Some bytes of each weight's own memory. It may be read only while the weights lie there."""
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        places = [_places(weight) for weight in weights if weight.is_cpu and weight.numel()]
+        addresses = np.concatenate(places) if places else np.zeros(0, int)
+        first, last = (int(addresses.min()), int(addresses.max())) if places else (1, 1)
+        # One array spans all the weights, so that one call reads them and their waits overlap.
+        span = (ctypes.c_char * (last + 1 - first)).from_address(first)
+        self._read = functools.partial(np.frombuffer(span, np.uint8).take, addresses - first)
+        self._bytes = self._read().tobytes()
+
+    def holds(self) -> bool:
+        return self._read().tobytes() == self._bytes
+
+
 class _Entry(NamedTuple):
-    stamps: list[tuple[int, int]]
-    windows: list[memoryview]
-    """Each looks at a few words of a weight's own memory, so it is read only if `stamps` hold."""
-    sampled: list[bytes]
+    stamps: tuple[list[int], list[int]]
+    sample: _Sample
     storages: set[int]
     values: tuple[Any, ...]
     watchers: list[weakref.ref[torch.Tensor]]
@@ -40,7 +55,7 @@ class FoldedWeights:
         entry = self._entries.get(tuple(map(id, weights)))
         if entry is None or entry.stamps != _stamps(weights):
             return None
-        return entry.values if entry.sampled == [*map(bytes, entry.windows)] else None
+        return entry.values if entry.sample.holds() else None
 
     def keep(self, weights: Sequence[torch.Tensor], values: tuple[Any, ...]) -> tuple[Any, ...]:
         key, owner = tuple(map(id, weights)), weakref.ref(self)
@@ -52,9 +67,8 @@ class FoldedWeights:
         _listen_for_uncounted_writes()
         _keepers.add(self)
         watchers = [weakref.ref(weight, forget) for weight in weights]
-        windows = [_window(weight) for weight in weights if weight.is_cpu and weight.numel()]
-        sampled, storages = [*map(bytes, windows)], _storages(weights)
-        self._entries[key] = _Entry(_stamps(weights), windows, sampled, storages, values, watchers)
+        sample, storages = _Sample(weights), _storages(weights)
+        self._entries[key] = _Entry(_stamps(weights), sample, storages, values, watchers)
         return values
 
     def drop(self, storages: set[int]) -> None:
@@ -94,15 +108,15 @@ def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in plain}
 
 
-def _stamps(weights: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(weight.data_ptr(), internals.version(weight)) for weight in weights]
+def _stamps(weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
+    return [*map(torch.Tensor.data_ptr, weights)], [*map(tensor_internals.version, weights)]
 
 
-def _window(weight: torch.Tensor) -> memoryview:
-    """Some words that are spread over a weight. An odd step keeps them out of one column."""
+def _places(weight: torch.Tensor) -> np.ndarray[Any, Any]:
+    """The addresses of some words of a weight. An odd step keeps them out of one column."""
     last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
     nbytes = (last + 1) * weight.element_size()
-    memory = memoryview((ctypes.c_char * nbytes).from_address(weight.data_ptr())).cast("B")
     if nbytes <= 8 * _SAMPLED_WORDS:
-        return memory
-    return memory[: nbytes // 8 * 8].cast("Q")[:: nbytes // 8 // _SAMPLED_WORDS | 1]
+        return weight.data_ptr() + np.arange(nbytes)
+    words = np.arange(0, nbytes // 8, nbytes // 8 // _SAMPLED_WORDS | 1)
+    return (weight.data_ptr() + 8 * words[:, None] + np.arange(8)).ravel()

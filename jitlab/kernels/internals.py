@@ -57,11 +57,6 @@ def weight_names(module: fx.GraphModule) -> frozenset[str]:
     return frozenset(inputs[place].name for place in metadata.static_input_indices)
 
 
-def version(tensor: torch.Tensor) -> int:
-    """How often torch has changed a tensor in place. It does not count under inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def after_each_optimizer_step(listener: Callable[[torch.optim.Optimizer], None]) -> None:
     """It takes the place of an empty method. A global hook would be the user's state to a trial."""
     setattr(torch.optim.Optimizer, "_optimizer_step_code", listener)  # noqa: B010
