@@ -123,10 +123,12 @@ OUTLINE void ${NAME}_$V(f32 *tile, i64 pitch, const f32 *a, i64 stride, Panels p
     /* Each block of rows asks for its share of the panels that come next. */
     const i64 blocks = (rows + $ROWS - 1) / $ROWS;
     const i64 pace = panels.ahead ? ($VECTORS * $BYTES + blocks - 1) / blocks : 0;
-    for (i64 row = 0; row < rows; row += $ROWS) {
+    const u32 parts = blocks * ((columns + $VECTORS * $N - 1) / ($VECTORS * $N));
+    for (i64 row = 0, part = 0; row < rows; row += $ROWS) {
         const f32 *line[$ROWS];
         UNROLLED(r, $ROWS) line[r] = a + min(row + r, rows - 1) * stride;
         for (i64 column = 0; column < columns; column += $VECTORS * $N) {
+            if (panels.wanted) fetch_part(panels.wanted, part++, parts);
             const f32 *panel = (const f32 *)panels.first + column * panels.depth;
             const char *next = (const char *)(panel + panels.ahead) + row / $ROWS * depth * pace;
             $V sums[$ROWS][$VECTORS];

@@ -15,6 +15,8 @@ from jitlab.kernels.ir.products import is_matrix
 from jitlab.kernels.ir.program import TiledProduct, Tiling
 from jitlab.kernels.ir.sizes import contiguous_strides, exact_quotient
 
+_FAR = 1 << 14
+"""A result with fewer elements is probably in the cache already."""
 _COPIED_ROWS = 48
 """How many rows are transposed or widened at a time."""
 
@@ -34,12 +36,14 @@ class ProductWriter:
         area, depth = tiling.height * tiling.width, volume(tiling.depth)
         tiles = {product: self._floats("tile", area) for product in tiling.products}
         with self._tasks():
+            wanted = self._wanted()
             with body.block(f"for (i64 k = 0; k < {depth}; k += {tiling.step})"):
                 body.line(f"const i64 depth = min({tiling.step}, {depth} - k);")
                 for packed, products in itertools.groupby(tiles, lambda each: each.packed):
                     panels = self._in_place(packed) if tiling.prepacked else self._pack(packed)
                     for product in products:
-                        self._multiply(product, tiles[product], panels)
+                        last = wanted if product is tiling.products[-1] else ""
+                        self._multiply(product, tiles[product], f"(Panels){{{panels}{last}}}")
             for number, (product, tile) in enumerate(tiles.items()):
                 corner = f"top*{tiling.width} + start"
                 if tiling.turned:
@@ -72,12 +76,37 @@ class ProductWriter:
             body.line(f"i64 start = {column} * {width}, end = min(start + {width}, {columns});")
             yield
 
+    def _wanted(self) -> str:
+        """List the memory that the epilogue sweeps, and return the field that hands it over."""
+        tiling, nest = self.tiling, self.tiling.epilogue.nest
+        if not tiling.reads_in_place(tiling.products[-1].broadcast) or nest.iterations < _FAR:
+            return ""
+        (first, last), (start, end) = self._epilogue_ranges()
+        line, vector = nest.outer[-2:]
+        self.body.line("const Region wanted[] = {")
+        for buffer, index in dict.fromkeys(nest.accesses):
+            is_swept = index.stride(vector) == 1 and line in index.axes and not index.lookups
+            if is_swept and buffer not in (product.tile for product in tiling.products):
+                corner = (
+                    f"&{self.body.parameters[buffer]}[{index.text({line: first, vector: start})}]"
+                )
+                size, written = buffer.dtype.itemsize, int(buffer in nest.writes)
+                shape = f"{index.stride(line) * size}, {last} - {first}, ({end} - {start})*{size}"
+                self.body.line(f"    {{{corner}, {shape}, {written}}},")
+        self.body.line("    {0}};")
+        return f", .wanted = k + depth < {volume(tiling.depth)} ? 0 : wanted"
+
+    def _epilogue_ranges(self) -> tuple[tuple[str, str], tuple[str, str]]:
+        """The bounds of the epilogue's outer loop, and of its loop over vectors."""
+        rows, columns = ("top", "bottom"), ("start", "end")
+        return (columns, rows) if self.tiling.turned else (rows, columns)
+
     @functools.cached_property
     def _panels(self) -> str:
         return f"({self.kind} *){self._floats('panels', self.tiling.step * self.tiling.width)}"
 
     def _pack(self, read: Expr) -> str:
-        """Copy this step's part of an operand into panels, and return those."""
+        """Copy this step's part of an operand into panels, and return their first fields."""
         tiling, columns, depth = self.tiling, self.tiling.columns, self.tiling.depth
         target = f"{self._panels}, {tiling.registers[1]}"
         if not is_matrix(read, columns, depth):
@@ -93,7 +122,7 @@ class ProductWriter:
             self._call(helper, target, source, "depth, end - start", like=read)
             if tiling.paired:
                 self._call("pair_panels", target, "depth, end - start")
-        return f"(Panels){{{self._panels}, {self._depth}}}"
+        return f"{self._panels}, {self._depth}"
 
     def _in_place(self, read: Expr) -> str:
         """This step's part of frozen weights, which already lie in panels."""
@@ -102,7 +131,7 @@ class ProductWriter:
         first = self._corner(read, tiling.columns, "start", f"k*{panel}")
         next_tile = f"{times(tiling.width, depth)} - k*{panel}"
         ahead = f"k + depth < {depth} ? depth*{panel} : {next_tile}"
-        return f"(Panels){{{first}, {depth}, {ahead}}}"
+        return f"{first}, {depth}, {ahead}"
 
     def _gather(self, read: Expr, panels: str) -> None:
         """Pack what is no matrix, such as a convolution's windows. Each lane finds its place."""
@@ -157,9 +186,7 @@ class ProductWriter:
 
     def _use_tiles(self) -> None:
         body, epilogue = self.body, self.tiling.epilogue
-        lines, vectors = ("top", "bottom"), ("start", "end")
-        if self.tiling.turned:
-            lines, vectors = vectors, lines
+        lines, vectors = self._epilogue_ranges()
 
         def store() -> None:
             for statement in [body.store_value(store) for store in epilogue.nest.stores]:

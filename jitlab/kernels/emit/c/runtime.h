@@ -75,9 +75,22 @@ INLINE i64 even_part(i64 extent, i64 most, i64 unit) {
     return units ? (extent + units - 1) / units * unit : most;
 }
 
+/* Rows of memory that will soon be read or written. A list of them ends with an empty one. */
+typedef struct { const void *first; i64 stride_bytes, rows, bytes; int written; } Region;
+
+INLINE void fetch_part(const Region *region, u32 part, u32 parts) {
+    for (; region->first; region++)
+        for (u32 row = region->rows * part / parts, end = region->rows * (part + 1) / parts; row < end; row++) {
+            const char *first = (const char *)region->first + row * region->stride_bytes;
+            for (const char *line = first; line < first + region->bytes; line += 64)
+                region->written ? __builtin_prefetch(line, 1, 2) : __builtin_prefetch(line, 0, 2);
+        }
+}
+
 /* The packed operand of a product, whose panels are `depth` deep. If they are not in a cache yet,
-   the part that is needed next lies `ahead` by so many elements. */
-typedef struct { const void *first; i64 depth, ahead; } Panels;
+   the part that is needed next lies `ahead` by so many elements. The memory that is `wanted` once
+   the product is done is fetched while it is being worked out. */
+typedef struct { const void *first; i64 depth, ahead; const Region *wanted; } Panels;
 
 typedef struct { f32 *first; i64 stride; } Matrix;
 INLINE f32 *row_of(Matrix matrix, i64 row) { return matrix.first + row * matrix.stride; }
