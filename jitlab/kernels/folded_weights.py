@@ -28,16 +28,16 @@ class _Sample:
         addresses = np.concatenate(places) if places else np.zeros(0, int)
         first, last = (int(addresses.min()), int(addresses.max())) if places else (1, 1)
         # One array spans all the weights, so that one call reads them and their waits overlap.
-        span = (ctypes.c_char * (last + 1 - first)).from_address(first)
-        self._read = functools.partial(np.frombuffer(span, np.uint8).take, addresses - first)
-        self._bytes = self._read().tobytes()
+        span = (ctypes.c_uint8 * (last + 1 - first)).from_address(first)
+        self._read = functools.partial(np.ctypeslib.as_array(span).take, addresses - first)
+        self._bytes = bytes(self._read())
 
     def holds(self) -> bool:
-        return self._read().tobytes() == self._bytes
+        return self._bytes == bytes(self._read())
 
 
 class _Entry(NamedTuple):
-    stamps: tuple[list[int], list[int]]
+    stamps: tuple[list[int], list[int | None]]
     sample: _Sample
     storages: set[int]
     values: tuple[Any, ...]
@@ -108,7 +108,7 @@ def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in plain}
 
 
-def _stamps(weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
+def _stamps(weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int | None]]:
     return [*map(torch.Tensor.data_ptr, weights)], [*map(tensor_internals.version, weights)]
 
 
