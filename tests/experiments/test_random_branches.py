@@ -80,17 +80,28 @@ def outcome(net, rows, s, t):
     return {"result": result.detach(), "gradients": gradients, "calls": net.calls.clone()}
 
 
-def judge(shell, source, cell):
+def judge(shell, source, cell, leaves_breaks=False):
+    """At a break torch itself gives zeros for a gradient of None. So where one is left, a call may
+    also do exactly what the unchanged module does under plain `torch.compile`."""
     torch.manual_seed(0)
     shell.run(cell.replace("_ = net(", "_ = ("), may_fail=False)
     nets = plain(source.replace("_ = net(", "_ = ("))[0]["net"], shell["net"]
+    unchanged = plain(source.replace("_ = net(", "_ = ("))[0]["net"]
     seen = [], []
     for net, calls in zip(nets, seen, strict=True):
         net.layer.register_forward_hook(lambda *_, calls=calls: calls.append(1))
     for rows, s, t in [*itertools.product([3], [-1.0, 2.0], [-1.0, 0.0, 2.0]), (0, 2.0, 0.0)]:
+        calls_before = nets[0].calls.clone()
         expected, found = (outcome(net, rows, s, t) for net in nets)
-        if "error" not in expected:
-            torch.testing.assert_close(found, expected, equal_nan=True)
+        try:
+            if "error" not in expected:
+                torch.testing.assert_close(found, expected, equal_nan=True)
+        except AssertionError:
+            if not leaves_breaks:
+                raise
+            unchanged.calls.copy_(calls_before)
+            compiled = torch.compile(unchanged, backend="aot_eager")
+            torch.testing.assert_close(found, outcome(compiled, rows, s, t), equal_nan=True)
     assert seen[0] == seen[1]
 
 
@@ -99,7 +110,7 @@ def check(shell, seed):
     repair = repaired(shell, source)
     assert repair.cell or repair.of("offered"), repair
     if repair.cell:
-        judge(shell, source, repair.cell)
+        judge(shell, source, repair.cell, leaves_breaks=bool(repair.after.problems))
         assert repair.after.problems or not jitlab.report(shell["net"]).breaks
 
 

@@ -31,7 +31,7 @@ from jitlab.experiments.fix.regions.region import (
     statement_at,
     statements_around,
 )
-from jitlab.experiments.fix.regions.samples import Sampler
+from jitlab.experiments.fix.regions.samples import Sample, Sampler
 from jitlab.experiments.fix.regions.visits import Visits, visited
 from jitlab.experiments.fix.rewrites.conditions import reversed_tests, tests_at
 from jitlab.repairs.operands import has_rnn
@@ -159,10 +159,10 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
 
     helper = helper_of(region)
     sampler, parameters = Sampler(helper, trial), [*helper.arguments]
-    samples = sampler.real()
-    declaration.decorator(parameters, samples)  # It raises before more is sampled.
-    samples += sampler.made_up()
-    decorator, sides = declaration.decorator(parameters, samples), []
+    samples, sides = list[Sample](), []
+    for more in (sampler.real, sampler.made_up, sampler.of_other_forms):
+        samples += more()
+        decorator = declaration.decorator(parameters, samples)  # It raises before more is sampled.
     settings = dict(_OPEN_SIZES) if declaration.open_sizes(parameters, samples) else {}
     given = (each for visit in helper.visits for each in leaves(helper.given(visit)))
     if has_rnn([*given]):

@@ -46,6 +46,7 @@ class Sampler:
         self._helper, self._trial, self._watch = helper, trial, Watch(trial)
         self._lines, self._draws = helper.function(), False
         self._real = [(helper.given(each), each.modes) for each in helper.visits]
+        self._starts = [(self._lines, self._real[0][0])]
         given = (each for args, _ in self._real for each in leaves(args))
         objects = [("an argument", each) for each in given if not torch.is_tensor(each)]
         self._state = Snapshot(Reach([(helper.name, self._lines), *objects]))
@@ -59,22 +60,29 @@ class Sampler:
             raise Unfit(f"On their own, the lines raise {first_line(error)}") from error
 
     def made_up(self) -> Iterator[Sample]:
-        """Each side of each test, and other values, sizes, numbers, flags, dtypes and draws."""
+        """Each side of each test, and other values, numbers, flags and draws."""
         args, modes = self._real[0]
-        starts = [(lines, args) for lines in (self._lines, *self._reversed())]
+        starts = [(lines, args) for lines in self._reversed()]
         starts += [(self._lines, other) for other in _other_numbers(args)]
         for lines, start in starts:
-            yield from self._tried(lines, start, modes)
-            for attempts in _other_forms(start):
-                # The first of these that the lines take is enough.
-                found = (each for other in attempts for each in self._tried(lines, other, modes))
-                yield from itertools.islice(found, 1)
+            for sample in self._tried(lines, start, modes):
+                self._starts.append((lines, start))
+                yield sample
         for change in OTHER_VALUES.values():
             yield from self._tried(self._lines, _changed(args, change), modes)
         for seed in range(_SEEDS if self._draws else 0):
             yield from self._tried(functools.partial(_seeded, seed, self._lines), args, modes)
         if _modules(args):
             yield from self._tried(functools.partial(_in_other_phase, self._lines), args, modes)
+
+    def of_other_forms(self) -> Iterator[Sample]:
+        """Other sizes and dtypes, for each side and number of `made_up` that the lines took."""
+        modes = self._real[0][1]
+        for lines, start in self._starts:
+            for attempts in _other_forms(start):
+                # The first of these that the lines take is enough.
+                found = (each for other in attempts for each in self._tried(lines, other, modes))
+                yield from itertools.islice(found, 1)
 
     def _reversed(self) -> Iterator[Lines]:
         """The helper with one test reversed. Within a `while`, that might never end."""
