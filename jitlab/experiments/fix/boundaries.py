@@ -90,7 +90,8 @@ class Boundaries:
                     yield from map(between, (max(low - distance, 0), min(high + distance, 1)))
 
     def _outcomes_in(self, probe: Probe, run: Callable[[Probe], object]) -> Outcomes:
-        token = _outcomes.set(outcomes := collections.defaultdict(list))
+        outcomes: Outcomes = collections.defaultdict(list)
+        token = _outcomes.set(outcomes)
         try:
             run(probe)
         finally:
