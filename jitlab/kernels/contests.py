@@ -23,9 +23,8 @@ _TURNS, _SECONDS = 12, 0.03
 def library_speed(contest: Contest) -> float:
     """How many times as fast as the generated kernel the library's is."""
     with internals.real_tensors(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        machine = dict(torch.cpu.get_capabilities()), build.processor()
-        versions = torch.__version__, fingerprint.of_files()
-        key = hashlib.sha256(repr((contest, machine, versions)).encode()).hexdigest()[:32]
+        parts = contest, build.machine(), torch.__version__, fingerprint.of_files()
+        key = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
         entry = cache.directory() / f"{key}.timing"
         if (kept := cache.read(entry)) is not None:
             return float(kept)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import jitlab
+from jitlab.core.capture import backend_api
 from jitlab.kernels import compiler
 from jitlab.kernels.cache import fingerprint
 from jitlab.kernels.emit.c import build, emit
@@ -30,6 +32,12 @@ def fresh(tmp_path, tmp_path_factory, monkeypatch):
     """The folder's own fixture patches the generator, so it turns the cache off."""
     monkeypatch.setenv("JITLAB_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernel-cache"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def unrecorded(monkeypatch):
+    """An earlier test may have turned recording on, which puts a first call's sizes in the key."""
+    monkeypatch.setattr(backend_api, "listener", SimpleNamespace(current=lambda: None))
 
 
 def start(function, **options):
@@ -81,7 +89,7 @@ def test_another_process_is_served():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_training_is_served_and_may_then_retain_its_graph(dynamic):
+def test_training_is_served_and_may_then_retain_its_graph(dynamic, unrecorded):
     for served in False, True:
         model, x = Net(), torch.randn(5 + 2 * (served and dynamic), 8)
         run = start(model, dynamic=dynamic)
@@ -104,7 +112,7 @@ def test_a_frozen_program_is_served_without_the_weights_of_the_first_start():
             assert is_served(Net(), torch.randn(5, 8), options={"freezing": True}) == served
 
 
-def test_a_hit_keeps_the_guards_that_autograd_added():
+def test_a_hit_keeps_the_guards_that_autograd_added(unrecorded):
     def f(x):
         return x[:8].sum(0)  # Only the tracing of the slice asks whether there are 8 rows.
 

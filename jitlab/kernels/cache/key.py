@@ -1,13 +1,9 @@
 """All that a graph's programs depend on. What no key can cover is not cached."""
 
 import enum
-import functools
 import os
-import platform
-import re
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType
 from typing import Any
 
@@ -39,7 +35,7 @@ def parts(
         "generator": fingerprint.of_generator(),
         "threads": torch.get_num_threads(),
         "compiler": c_build.compiler_stamp(),
-        "processor": (platform.machine(), c_build.processor(), _processor_model()),
+        "processor": c_build.machine(),
         "gpus": [torch.cuda.get_device_name(device) for device in _gpus(inputs)],
         "kernel_cache": c_cache.directory(),  # It holds what has been timed on this machine.
         "python": sys.implementation.cache_tag,
@@ -120,11 +116,3 @@ def _modes() -> dict[str, Any]:
         "einsum": (backends.opt_einsum.enabled, getattr(backends.opt_einsum, "strategy", None)),
         "linear": os.environ.get("TORCH_LINEAR_FLATTEN_3D"),
     }
-
-
-@functools.cache
-def _processor_model() -> list[str]:
-    if sys.platform != "linux":
-        return [platform.processor()]
-    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    return re.findall(r"^(?:vendor_id|model|cpu family|CPU part|flags|Features).*", first, re.M)

@@ -53,6 +53,11 @@ def processor() -> Processor:
     return PROCESSORS.get(torch.backends.cpu.get_cpu_capability(), PROCESSORS["DEFAULT"])
 
 
+def machine() -> tuple[Any, ...]:
+    """All that tells this processor from another, as plain data."""
+    return processor(), *sorted(torch.cpu.get_capabilities().items())
+
+
 def multiplies_pairs() -> bool:
     """Whether this processor has the instruction that multiplies and adds pairs of bfloat16."""
     return processor().vector_bytes == 64 and torch.cpu.get_capabilities()["avx512_bf16"]

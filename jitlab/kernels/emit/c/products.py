@@ -87,9 +87,8 @@ class ProductWriter:
         for buffer, index in dict.fromkeys(nest.accesses):
             is_swept = index.stride(vector) == 1 and line in index.axes and not index.lookups
             if is_swept and buffer not in (product.tile for product in tiling.products):
-                corner = (
-                    f"&{self.body.parameters[buffer]}[{index.text({line: first, vector: start})}]"
-                )
+                address = index.text({line: first, vector: start})
+                corner = f"&{self.body.parameters[buffer]}[{address}]"
                 size, written = buffer.dtype.itemsize, int(buffer in nest.writes)
                 shape = f"{index.stride(line) * size}, {last} - {first}, ({end} - {start})*{size}"
                 self.body.line(f"    {{{corner}, {shape}, {written}}},")
