@@ -4,9 +4,9 @@ import ast
 import collections
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from jitlab.core.report import Node, Report, Stage
+from jitlab.core.report import Graph, Node, Report, Stage
 from jitlab.core.source.edits import Splice, Text, indented
 from jitlab.experiments.fix.change import Candidate, Declined, edit
 from jitlab.experiments.fix.problem import Problem
@@ -149,13 +149,21 @@ def _is_write(node: Node, stage: Stage) -> bool:
 
 def unsafe_to_put_off(before: Report, report: Report) -> str:
     """Why printing after the graph is unsafe. `before` is of the program that prints at once."""
-    firsts = (g.stages["dynamo"] for g in before.graphs if "dynamo" in g.stages and not g.follows)
-    earlier = collections.Counter(node.target for stage in firsts for node in stage.nodes)
-    for node, stage in _operations(report):
-        earlier[node.target] -= 1
-        if earlier[node.target] < 0 and _may_raise(node, stage):
+    earlier = _in_one_call(graph for graph in before.graphs if not graph.follows)
+    passed = _in_one_call(report.graphs) - earlier
+    # Of the operations of one kind, the last are those that the printing has passed.
+    for node, stage in reversed([*_operations(report)]):
+        if passed[node.target] and _may_raise(node, stage):
             return f"Nothing is then shown in a call in which {node.location} raises."
     return _overwritten_before_printing(report)
+
+
+def _in_one_call(graphs: Iterable[Graph]) -> collections.Counter[str]:
+    """How often each operation runs. A call runs only one of a frame's graphs."""
+    frames = collections.defaultdict[object, collections.Counter[str]](collections.Counter)
+    for graph in (each for each in graphs if "dynamo" in each.stages):
+        frames[graph.frame] |= collections.Counter(n.target for n in graph.stages["dynamo"].nodes)
+    return sum(frames.values(), collections.Counter[str]())
 
 
 def _overwritten_before_printing(report: Report) -> str:
