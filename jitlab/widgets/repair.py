@@ -20,7 +20,9 @@ def _headline(repair: Repair) -> str:
         if repair.after.problems
         else ""
     )
-    return f"Repaired {name} with {kept}{left}. On the calls tried, it equals eager."
+    cells = [f"`In[{each.cell}]`" for each in repair.edited if each.cell is not None]
+    where = f" in {' and '.join(cells)}" if cells and cells != [name] else ""
+    return f"Repaired {name} with {kept}{where}{left}. On the calls tried, it equals eager."
 
 
 def sheet_of(repair: Repair) -> Sheet:

@@ -289,3 +289,15 @@ def test_a_recording_knows_the_call_that_missed(shell):
             f(torch.ones(3))
     """)
     assert str(shell["recorded"].recompiles[0].call) == "In[2] line 4"
+
+
+def test_a_second_backend_is_named_as_the_cause():
+    def f(x):
+        return x.sin()
+
+    with jitlab.record() as report:
+        for backend in "eager", "aot_eager":
+            torch.compile(f, backend=backend)(torch.ones(2))
+    (finding,) = report.findings
+    assert "the backend, or an argument of `torch.compile`, changed" in finding.message
+    assert "call `torch.compile` once" in finding.fix

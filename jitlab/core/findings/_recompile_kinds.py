@@ -341,6 +341,15 @@ RECORDS = [
         lambda seen: seen.failure.source == "grad_mode",
     ),
     Record(
+        "backend",
+        ("state",),
+        _says(
+            "Each backend, mode and set of options gets a graph. If they are meant to be the same, "
+            "call `torch.compile` once, and keep what it returns."
+        ),
+        lambda seen: seen.failure.source == "BACKEND_MATCH",
+    ),
+    Record(
         "setting",
         ("state",),
         _says("Call it under the same settings each time, if one graph should serve both."),

@@ -36,6 +36,7 @@ _REASONS: list[tuple[str, Change, str, str]] = [
      "{source}", ""),
     (rf"{_TENSOR} to be a tensor type.*", "type", "type({source})", "type({source}).__name__"),
     (r"GLOBAL_STATE changed: (?P<source>.+)", "state", "{source}", ""),
+    (r"(?P<source>BACKEND_MATCH).*", "state", "{source}", ""),
     (r".*(?P<source>CURRENT_DEVICE|torch_function_mode|saved_tensors_hooks).*", "state",
      "{source}", ""),
     (rf"___check_type_id\((?P<source>.+), \d+\){_TYPE}", "type", "type({source})",
@@ -66,6 +67,7 @@ _C_TYPES = {
     "Bool": "bool", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
 }  # fmt: skip
 _STATES = {
+    "BACKEND_MATCH": "the backend, or an argument of `torch.compile`,",
     "grad_mode": "grad mode",
     "CURRENT_DEVICE": "the default device",
     "torch_function_mode": "the stack of torch function modes",
