@@ -52,7 +52,7 @@ def _of_the_best(tuning: Tuning, best: TuningRow, name: str) -> str:
         return f"With `{best.name}`, {name} is {span} as fast as now, on a busy machine."
     return (
         f"With `{best.name}`, {name} is {tuning.speedup:.2f}x as fast as now "
-        f"({low:.2f} to {high:.2f}), when timed again."
+        f"({low:.2f} to {high:.2f}), in a second timing."
     )
 
 
@@ -100,7 +100,7 @@ def _row(row: TuningRow, tuning: Tuning, has_starts: bool) -> Row:
 
 def _compile_time(row: TuningRow) -> Cell:
     cell = number(row.compile_s, seconds)
-    cell.text += f", cached (once {seconds(row.saved_s)} more)" if row.saved_s else ""
+    cell.text += f" from the cache, which saved {seconds(row.saved_s)}" if row.saved_s else ""
     return cell
 
 

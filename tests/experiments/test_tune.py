@@ -214,7 +214,7 @@ COMPILED = {
     [
         pytest.param(made, call, way, id=f"{name}-{way}")
         for name, (made, call, ways) in COMPILED.items()
-        for way in ("plain torch", "jitlab")[:ways]
+        for way in ("torch's own", "jitlab")[:ways]
     ],
 )
 def test_each_alternative_runs_as_shown_and_changes_the_backend(

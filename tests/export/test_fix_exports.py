@@ -44,8 +44,9 @@ def in_three_rows(self, x, lengths):
         (in_three_rows, "Use `x.shape[0]` for 3"),
     ],
 )
-def test_a_size_is_kept_a_symbol(forward, change):
-    args, shapes = (torch.ones(3, 8), torch.tensor([2, 5])), ({0: Dim("batch")}, None)
+@pytest.mark.parametrize("size", [Dim("batch"), Dim.DYNAMIC], ids=["named", "dynamic"])
+def test_a_size_is_kept_a_symbol(forward, change, size):
+    args, shapes = (torch.ones(3, 8), torch.tensor([2, 5])), ({0: size}, None)
     repair = jitlab.fix(export, (module(forward), args), {"dynamic_shapes": shapes})
     assert [each.change for each in repair.of("kept")] == [change]
 

@@ -44,7 +44,9 @@ def _summary(graph: Graph, export: Export) -> Finding:
     for each in (each for each in export.dimensions if not each.is_fixed):
         by_size.setdefault(each.name if each.size == UNKNOWN_SIZE else each.size, []).append(each)
     name = subject(graph.function)
-    verb = "is built" if graph.kernels else "is exported"
+    # A package may assume more of the sizes than its export does, which another finding says.
+    is_narrower = any(each.by == "inductor" for each in export.conditions)
+    verb = "is built" if graph.kernels and not is_narrower else "is exported"
     finding = Finding("exported", "info", "")
     if by_size:
         ranges = [_range(size, alike) for size, alike in by_size.items()]

@@ -57,9 +57,9 @@ def _has_gradients(comparisons: list[Comparison]) -> bool:
 def cut_message(check: Check) -> str:
     names = ", ".join(f"`{name}`" for name in check.cut_outputs[:3])
     return (
-        f"Other outputs of `{check.target}` are computed from {names}. Compiled, their gradient "
-        "does not pass through it, so `retain_grad()` or a hook on it silently gives None or too "
-        "little. The gradients of inputs and parameters are not affected."
+        f"This matters only if you hook {names}, or call `retain_grad()` on it. Other outputs of "
+        f"`{check.target}` are computed from it, and when compiled their gradient does not pass "
+        "through it, so you would get None or too little. Inputs and parameters are not affected."
     )
 
 

@@ -27,7 +27,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 """The attributes in which a tensor keeps its hooks: a dict, or None."""
 
-COMPILER_MARKS = re.compile(r"_dynamo_|_has_dynamo_|_torchdynamo_|_+compiled_|___")
+COMPILER_MARKS = re.compile(r"_dynamo_|_has_dynamo_|_torchdynamo_|_+compiled_|_specialize_on|___")
 """Attributes that the compiler leaves on tensors and classes. Its graphs rely on them."""
 
 BOOKKEEPING = re.compile(

@@ -37,7 +37,7 @@ def repair_of(program: Program, first: Run, best: Run) -> Repair:
         result.cell = cells[0][found.start() if found else 0 :]
     if len(cells) > 1:
         result.notes.append(
-            "The repair edits several cells. `cell` is the first, and `edited` has all."
+            "The repair edits several cells. `Repair.cell` has one, and `Repair.edited` all."
         )
     if best.change.options and has_plain_parts(program):
         result.notes += _for_plain_compiles(program)

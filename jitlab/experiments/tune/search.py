@@ -408,7 +408,7 @@ class _Search:
         ways = {
             "to run eagerly": eager,
             "to compile with jitlab, as a cell of its own": cell,
-            "to compile in plain torch": result.code,
+            "to compile with torch's own functions": result.code,
         }
         for way, code in ways.items():
             if code:
