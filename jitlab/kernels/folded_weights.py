@@ -3,6 +3,8 @@
 torch counts most writes to a tensor, and an entry holds each weight's count. Three things cover
 the writes that it does not count. An optimizer's step drops the entries of its parameters, so does
 a trial that winds a count back, and some elements of each weight are compared at every call.
+A tensor that was made under inference mode has no count. Unless it is a parameter, all of it is
+compared.
 """
 
 import ctypes
@@ -39,26 +41,29 @@ class _Sample:
 class _Entry(NamedTuple):
     stamps: tuple[list[int], list[int | None]]
     sample: _Sample
+    copies: dict[int, torch.Tensor]
+    """Those of the weights that are compared whole, by their places."""
     storages: set[int]
     values: tuple[Any, ...]
-    watchers: list[weakref.ref[torch.Tensor]]
+    watchers: list[weakref.ref[torch.UntypedStorage]]
 
 
 class FoldedWeights:
-    """Models of one class share a graph, so there is an entry for each, which dies with it."""
+    """Models of one class share a graph, so there is an entry for each, until its memory dies."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple[int, ...], _Entry] = {}
 
     def get(self, weights: Sequence[torch.Tensor]) -> tuple[Any, ...] | None:
         """The values that were kept, unless a weight has been seen to change since."""
-        entry = self._entries.get(tuple(map(id, weights)))
+        entry = self._entries.get(_addresses(weights))
         if entry is None or entry.stamps != _stamps(weights):
             return None
-        return entry.values if entry.sample.holds() else None
+        are_equal = all(torch.equal(weights[place], old) for place, old in entry.copies.items())
+        return entry.values if are_equal and entry.sample.holds() else None
 
     def keep(self, weights: Sequence[torch.Tensor], values: tuple[Any, ...]) -> tuple[Any, ...]:
-        key, owner = tuple(map(id, weights)), weakref.ref(self)
+        key, owner = _addresses(weights), weakref.ref(self)
 
         def forget(_: object) -> None:
             if alive := owner():
@@ -66,9 +71,10 @@ class FoldedWeights:
 
         _listen_for_uncounted_writes()
         _keepers.add(self)
-        watchers = [weakref.ref(weight, forget) for weight in weights]
+        watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+        copies = {place: x.clone() for place, x in enumerate(weights) if _is_uncounted_state(x)}
         sample, storages = _Sample(weights), _storages(weights)
-        self._entries[key] = _Entry(_stamps(weights), sample, storages, values, watchers)
+        self._entries[key] = _Entry(_stamps(weights), sample, copies, storages, values, watchers)
         return values
 
     def drop(self, storages: set[int]) -> None:
@@ -108,8 +114,16 @@ def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in plain}
 
 
+def _is_uncounted_state(weight: torch.Tensor) -> bool:
+    return weight.is_inference() and not isinstance(weight, torch.nn.Parameter)
+
+
+def _addresses(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    return tuple(map(torch.Tensor.data_ptr, weights))
+
+
 def _stamps(weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int | None]]:
-    return [*map(torch.Tensor.data_ptr, weights)], [*map(tensor_internals.version, weights)]
+    return [*map(id, weights)], [*map(tensor_internals.version, weights)]
 
 
 def _places(weight: torch.Tensor) -> np.ndarray[Any, Any]:

@@ -51,7 +51,7 @@ def decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
 
 
 def weight_names(module: fx.GraphModule) -> frozenset[str]:
-    """The inputs of the forward graph under way that are a module's parameters and buffers."""
+    """The inputs of the forward graph under way that modules hold, or that are marked as static."""
     inputs, metadata = module.graph.find_nodes(op="placeholder"), TracingContext.get().fw_metadata
     assert metadata
     return frozenset(inputs[place].name for place in metadata.static_input_indices)

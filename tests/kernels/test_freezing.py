@@ -165,3 +165,31 @@ def test_the_first_frozen_call_may_be_a_trials(x):
     folded_weights._listen_for_uncounted_writes.cache_clear()
     model = jitlab.jit(Net(), backend="jitlab", options={"freezing": True})
     assert jitlab.check(model, (x,)).ok
+
+
+def test_a_weight_that_is_replaced_at_the_same_address_is_seen(x):
+    model, memory = Product(), bytearray(torch.randn(64, 64).numpy().tobytes())
+    run, x = compiled(model, freezing=True), torch.randn(9, 64)
+    for row in range(3):
+        model.w.data = torch.frombuffer(memory, dtype=torch.float32).view(64, 64)
+        model.w.data[1, 1 + row] += 1
+        torch.testing.assert_close(run(x), model(x))
+
+
+@torch.inference_mode()
+def test_one_element_of_a_buffer_that_torch_does_not_count_is_seen():
+    model, x = Product(), torch.randn(9, 64)
+    del model.w
+    model.w = torch.randn(64, 64)
+    run = compiled(model, freezing=True)
+    for _ in range(3):
+        model.w[1, 1] += 1
+        torch.testing.assert_close(run(x), model(x))
+
+
+def test_frozen_weights_can_be_swapped(x):
+    model, other, x = Product(), Product(), torch.randn(9, 64)
+    run = compiled(model, freezing=True)
+    run(x)
+    torch.utils.swap_tensors(model.w, other.w)
+    torch.testing.assert_close(run(x), model(x))

@@ -307,3 +307,7 @@ def test_a_masked_key_that_is_not_finite_is_not_skipped(wild):
     want = F.scaled_dot_product_attention(*inputs.values(), mask)
     assert want.isnan().any()
     torch.testing.assert_close(got, want, equal_nan=True)
+
+
+def test_an_image_may_be_its_own_weight():
+    agrees(lambda x: F.conv1d(x, x, padding=15), torch.randn(1, 1, 16))

@@ -22,8 +22,8 @@ _FROZEN = (
 )
 _FROZEN_BY_JITLAB = (
     "Frozen weights follow an optimizer's step and `load_state_dict`. Results can be stale, with "
-    "no error, after a write through NumPy, `.data` or native code, a change under inference mode, "
-    "or a batch norm's update of its statistics."
+    "no error, after a write to only some elements through NumPy, `.data` or native code, or of a "
+    "parameter that was made under inference mode."
 )
 _PRODUCTS = re.compile(r"mm|linear|conv")
 

@@ -42,11 +42,17 @@ def _may_change(node: fx.Node, frozen: frozenset[str]) -> bool:
     )
 
 
+def _weight(convolution: fx.Node) -> fx.Node:
+    weight = convolution.args[1]
+    assert isinstance(weight, fx.Node)
+    return weight
+
+
 def _weight_shape(node: fx.Node) -> list[int]:
     """That of a convolution, and otherwise empty."""
     if internals.operator_name(node.target) != "convolution":
         return []
-    return [internals.example(size) for size in node.all_input_nodes[1].meta["val"].shape]
+    return [internals.example(size) for size in _weight(node).meta["val"].shape]
 
 
 def _is_depthwise(node: fx.Node) -> bool:
@@ -56,7 +62,7 @@ def _is_depthwise(node: fx.Node) -> bool:
 
 def _is_frozen_product(node: fx.Node, frozen: frozenset[str]) -> bool:
     shape = _weight_shape(node)
-    return bool(shape) and node.all_input_nodes[1].name in frozen and shape[1] >= FEWEST_CHANNELS
+    return bool(shape) and _weight(node).name in frozen and shape[1] >= FEWEST_CHANNELS
 
 
 def _gathers_windows(node: fx.Node, frozen: frozenset[str]) -> bool:
@@ -68,4 +74,4 @@ def _gathers_windows(node: fx.Node, frozen: frozenset[str]) -> bool:
 
 
 def _is_weight(node: fx.Node, user: fx.Node) -> bool:
-    return bool(_weight_shape(user)) and node is not user.args[0]
+    return bool(_weight_shape(user)) and node in user.args[1:]
