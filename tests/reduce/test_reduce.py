@@ -92,7 +92,7 @@ def segfault_on_tanh(graph, inputs):
 
 def test_a_segfault_is_reduced_and_an_interrupt_keeps_the_best_so_far(tmp_path):
     def stop_early(text, fraction):
-        if re.search(r"with [1-5] left", text):
+        if re.search(r"with [1-5] of the operations left", text):
             raise KeyboardInterrupt
 
     compiled = torch.compile(chain, backend=segfault_on_tanh)

@@ -369,7 +369,8 @@ def test_a_product_in_a_run_of_a_frozen_model_can_be_edited():
     with torch.no_grad():
         f = compiled(model, x, backend="jitlab", options={"freezing": True})
         before = f(x)
-        name, source = next((k.name, k.code) for k in jitlab.report(f).kernels if "mm" in k.name)
+        kernels = jitlab.report(f).kernels
+        name, source = next((k.name, k.code) for k in kernels if "multiply" in k.code)
         assert edit_kernel(f, name, changed(source, "v0 + v1", "v0 - v1")).outcome == "wrong"
         nudged = changed(source, "v0 + v1", "v0 * 1.000001f + v1")
         assert edit_kernel(f, name, nudged).outcome == "accepted"
