@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -42,6 +43,12 @@ def no_profiler_left_on():
     if torch and torch.autograd._profiler_enabled():
         torch.autograd._disable_profiler_legacy()
         pytest.fail("torch's profiler was left on")
+
+
+def pytest_collection_finish():
+    """What the tests have imported never dies, and every collection would walk all of it."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

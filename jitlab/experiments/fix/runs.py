@@ -105,7 +105,7 @@ class Runner:
             if hits and all(hits) and not self._fault(observed, Change()):
                 return Run(Change(), report, {}, "")
         draws = self._is_random and "inductor" in self.trial.subject.backend
-        self.is_retyped = draws and bool(self._retyping(Change()))
+        self.is_retyped = draws and not self.program.is_export and bool(self._retyping(Change()))
         return self.run(Change())
 
     @property
