@@ -77,7 +77,9 @@ def t5_small():
     def decoded(model, x, y):
         return model(x, decoder_input_ids=y, use_cache=False).last_hidden_state
 
-    return Inference(library("t5", num_layers=3), tokens(1, 256) + tokens(1, 64), decoded)
+    # The ONNX exporter fails on T5's call of `scaled_dot_product_attention`.
+    model = library("t5", num_layers=3, attn_implementation="eager")
+    return Inference(model, tokens(1, 256) + tokens(1, 64), decoded)
 
 
 def whisper():
