@@ -142,3 +142,8 @@ def test_a_chain_too_long_for_one_kernel_is_cut(compilations):
 
     agrees(chain, randn(9))
     assert "too large" in compilations[0].stages["fused"].nests[0].note
+
+
+def test_a_large_transpose_is_not_fused_into_a_reduction(compilations):
+    agrees(lambda x: x.softmax(-1).T.contiguous(), torch.randn(300, 500))
+    assert "faster in tiles" in compilations[0].stages["fused"].nests[0].note

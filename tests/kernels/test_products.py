@@ -288,6 +288,18 @@ def test_frozen_convolutions_agree_with_float64(seed):
     torch.testing.assert_close(got, model.double()(x.double()).float(), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "settings", [(3, 2, 0, 1, 1), (16, 1, 8, 1, 2), (3, 1, 2, 2, 1), (2, 3, 1, 1, 2)]
+)
+@torch.no_grad()
+def test_frozen_convolutions_of_sequences_agree_with_float64(settings, compilations):
+    layers = [torch.nn.Conv1d(*each) for each in ((3, 40, 1), (40, 40, *settings), (40, 9, 1))]
+    model, x = torch.nn.Sequential(*layers), torch.randn(2, 3, 61)
+    got = torch.compile(model, backend="jitlab", options={"freezing": True})(x)
+    torch.testing.assert_close(got, model.double()(x.double()).float(), rtol=0, atol=1e-6)
+    assert_generated(compilations, [])
+
+
 @torch.no_grad()
 def test_winograd_spreads_a_nan_no_further_than_its_windows(compilations):
     model = torch.nn.Sequential(*(torch.nn.Conv2d(48, 48, 3, padding=1) for _ in range(2)))

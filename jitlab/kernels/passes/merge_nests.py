@@ -1,6 +1,6 @@
 """Whether two nests can share their loops, and the nest that they then make."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from jitlab.kernels.ir.expr import REDUCTIONS, Expr, walk
@@ -12,6 +12,7 @@ from jitlab.kernels.ir.sizes import example
 _LARGEST = 400
 _MOST_BUFFERS = 24
 _SHORTEST_SIDE = 32
+_WORTH_TILES = 1 << 17
 _WIDEST_SUM = 16384
 """Columns that each thread can sum in its cache, while it works along the rows."""
 
@@ -94,7 +95,24 @@ def _join(host: Nest, guest: Nest, sum_across_rows: bool) -> Nest:
         stores = tuple(_across_rows(store, host) for store in stores)
     elif set(guest.axes) not in (set(outer), set(host.axes)):
         raise Refusal("their loops have different shapes")
-    return _forward(Nest(outer, inner, host.stores + stores, ()))
+    merged = Nest(outer, inner, host.stores + stores, ())
+    if _scatters_its_rows(merged):
+        raise Refusal("it transposes the rows, which is faster in tiles")
+    return _forward(merged)
+
+
+def _scatters_its_rows(nest: Nest) -> bool:
+    """Whether a large reduction reads its rows along memory, and would store them across it."""
+
+    def runs_along(index: Index) -> bool:
+        return any(abs(example(index.stride(axis))) < 16 for axis in nest.inner)
+
+    def full(indices: Iterable[Index]) -> list[Index]:
+        return [index for index in indices if len(index.axes) == len(nest.axes)]
+
+    loads, stores = full(e.index for e in nest.loads), full(s.index for s in nest.stores)
+    is_large = nest.iterations >= _WORTH_TILES
+    return is_large and any(map(runs_along, loads)) and not all(map(runs_along, stores))
 
 
 def _join_to_product(host: Nest, guest: Nest) -> Nest:

@@ -24,6 +24,8 @@ _DEEPEST = 1024
 """The most terms that are added one after another, which bounds the rounding error."""
 _CONTENDED = 3000
 """The cost of a row that two threads write to, in multiplications."""
+_LONG_ROW = 8192
+"""In a row with so many columns, the threads' parts are too far apart to matter to each other."""
 
 
 def tile_products(program: LoopProgram) -> LoopProgram:
@@ -154,7 +156,7 @@ def _tile_shape(
         high, wide = shape
         bands = batch * math.ceil(rows / high)
         # Threads that write to the same rows take cache lines from each other.
-        contended = high * _CONTENDED if bands < threads else 0
+        contended = high * _CONTENDED if bands < threads and columns < _LONG_ROW else 0
         task = (high + 8) * (wide + 4) * depth + contended
         return math.ceil(bands * math.ceil(columns / wide) / threads) * task
 

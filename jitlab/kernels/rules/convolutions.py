@@ -36,6 +36,8 @@ def reads_channels_last(weight: Sequence[Size], settings: Sequence[Any], frozen:
     stride, _, dilation, *_ = settings
     steps = list(stride) * ((len(weight) - 2) // len(stride))
     overlap = example(product(weight[2:])) / example(product(steps))
+    if len(weight) == 3 and list(dilation) == [1]:
+        return True
     if frozen:
         return overlap <= _MOST_OVERLAP or winograd.suits(weight, stride, dilation)
     return overlap <= 1
@@ -129,7 +131,9 @@ def _unfolded(build: Builder, window: Window, weight: View, shape: Sequence[Size
         return window.element(place, at[2 + rank : -1])
 
     element: Element = in_image
-    if product(taps) != 1 or any(window.padding) or product(window.stride) != 1:
+    if rank == 1 and window.dilation[0] == 1:
+        element = _along_a_sequence(build, window, groups, channels)
+    elif product(taps) != 1 or any(window.padding) or product(window.stride) != 1:
         rows = build.intermediate((batch, groups, *pixels, *depth), element, window.x.buffer.dtype)
         overlaps = example(product(taps)) > example(product(window.stride))
         build.nests[-1] = replace(build.nests[-1], rereads=overlaps)
@@ -143,6 +147,20 @@ def _unfolded(build: Builder, window: Window, weight: View, shape: Sequence[Size
         lambda at, k: element([at[0], at[-2], *at[1:-2], *k]),
     )
     return total.permuted([0, rank + 1, rank + 2, *range(1, rank + 1)])
+
+
+def _along_a_sequence(build: Builder, window: Window, groups: Size, channels: Size) -> Element:
+    """In one dimension a window is a stretch of its group's memory, so rows may simply overlap."""
+    (batch, _, length), (stride,), (padding,) = window.x.shape, window.stride, window.padding
+    x = _split(window.x, 1, groups, channels).permuted([0, 1, 3, 2])
+    whole = window._replace(stride=[1])
+    if padding != 0 or x.strides[2] != channels:
+        x = build.intermediate(
+            (batch, groups, length + 2 * padding, channels),
+            lambda at: whole.element([at[0], at[1] * channels + at[3], at[2]], [Index()]),
+            x.buffer.dtype,
+        )
+    return lambda at: x.at([*at[:2], at[2] * stride + at[3], at[4]])
 
 
 def _dense_copy(build: Builder, weight: View) -> View:
