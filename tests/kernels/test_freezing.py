@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -193,3 +194,13 @@ def test_frozen_weights_can_be_swapped(x):
     run(x)
     torch.utils.swap_tensors(model.w, other.w)
     torch.testing.assert_close(run(x), model(x))
+
+
+def test_threads_and_results_do_not_share_the_arena_that_is_kept(x):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Softmax(0)) for _ in range(4)))
+    run, inputs = compiled(model, freezing=True), [torch.randn(200 + n, 64) for n in range(40)]
+    for each in inputs[:2]:
+        run(each)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(torch.no_grad()(run), inputs))
+    torch.testing.assert_close(results, [*map(model, inputs)])

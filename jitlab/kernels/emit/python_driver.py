@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from jitlab.core.errors import JitlabError
 from jitlab.kernels import internals
 from jitlab.kernels.folded_weights import FoldedWeights
-from jitlab.kernels.ir.program import EagerCall, LoopProgram, Step
+from jitlab.kernels.ir.program import EagerCall, LoopProgram, Run, Step
 from jitlab.kernels.ir.sizes import Polynomial
 from jitlab.kernels.ir.values import Buffer, Value, View, leaves
 from jitlab.kernels.passes.plan_buffers import WRITE_TO_OUT, fills_buffer
@@ -34,6 +35,21 @@ class Driver:
     def without_steps(self) -> "Driver":
         numbered: dict[Any, str] = dict(enumerate(self.name_of.values()))
         return replace(self, line_of={}, name_of=numbered)
+
+
+class KeptArena(threading.local):
+    """The memory that a program's runs use in turn. Each thread that calls it has its own."""
+
+    def __init__(self) -> None:
+        self._memory, self._nbytes = internals.empty_cpu((0,), (1,), torch.uint8), 0
+
+    def of(self, nbytes: int) -> Any:
+        if nbytes > self._nbytes:
+            self._memory, self._nbytes = internals.empty_cpu((nbytes,), (1,), torch.uint8), nbytes
+        return self._memory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeptArena, ()
 
 
 def as_traced(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -80,6 +96,9 @@ def write_driver(program: LoopProgram, launches: dict[Step, str], trust_inputs: 
         for step in steps:
             for buffer in plan.allocations[step]:
                 lines.append(_allocation(buffer, plan.takes_over.get(buffer)))
+            if isinstance(step, Run) and step.keeps_arena:
+                driver.namespace.setdefault("kept_arena", KeptArena())
+                lines.append(f"{step.arena.name} = kept_arena.of({step.arena.numel})")
             lines.append(_call(step, driver) if isinstance(step, EagerCall) else launches[step])
             driver.line_of[step] = len(lines)
             if isinstance(step, EagerCall) and not fills_buffer(step):

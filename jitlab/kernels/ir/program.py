@@ -203,6 +203,8 @@ class Run:
     arena: Buffer
     homes: dict[Buffer, Home]
     """For the buffers that never leave it: in its arena, or in a result that is written later."""
+    keeps_arena: bool = False
+    """Whether the arena lasts from call to call. Fresh memory would fault on every page."""
 
     @property
     def nodes(self) -> tuple[fx.Node, ...]:
@@ -216,7 +218,8 @@ class Run:
     @cached_property
     def writes(self) -> list[Buffer]:
         written = dict.fromkeys(buffer for nest in self.nests for buffer in nest.writes)
-        return [self.arena, *(buffer for buffer in written if buffer not in self.homes)]
+        arena = [] if self.keeps_arena else [self.arena]
+        return [*arena, *(buffer for buffer in written if buffer not in self.homes)]
 
 
 Step: TypeAlias = Nest | EagerCall | Run

@@ -34,12 +34,15 @@ def join_runs(program: LoopProgram) -> LoopProgram:
 
 
 def _joined(program: LoopProgram, span: range, lives: Lifetimes) -> Iterator[Step]:
-    """One run, or several if that would take too much memory."""
+    """One run, or several if that would take too much memory. Freezing trades memory for time."""
     nests = [step for step in program.steps[span.start : span.stop] if isinstance(step, Nest)]
     if len(nests) == 1:
         yield nests[0]
         return
     run = _run(nests, span, lives)
+    if program.weights:
+        yield replace(run, keeps_arena=True)
+        return
     outside = (b for b in lives.nbytes if b not in run.homes and _overlap(lives.of[b], span))
     nbytes = example(run.arena.numel) + sum(lives.nbytes[buffer] for buffer in outside)
     if nbytes <= lives.peak + max(_EXTRA_SHARE * lives.peak, _EXTRA_NBYTES):
