@@ -180,9 +180,8 @@ OF_VALUES = [
 AUTOCAST = Probe("With autocast switched over", mode=_autocast)
 _OTHER_PHASE = Probe("With training and gradients switched over", mode=_other_phase)
 _EMPTY = Probe("For an empty batch", rows=lambda length: [])
-_ALL_TRAINED = Probe(
-    "If all arguments and parameters require grad", all_trained=True, in_compiled=False
-)
+_ALL_TRAINED = Probe("If all arguments and parameters require grad", all_trained=True)
+"""It is compiled too: what crosses a break gets zeros for no gradient, and edits move breaks."""
 _OF_FORMS = [
     _OTHER_PHASE,
     Probe("For a larger batch", rows=lambda length: [*range(length), *range(length)[::-1]]),
@@ -193,6 +192,9 @@ _OF_FORMS = [
     Probe("For integers", _in_all(_cast(torch.int64)), in_compiled=False),
     Probe("For bools", _in_all(_cast(torch.bool)), in_compiled=False),
     _ALL_TRAINED,
+    _ALL_TRAINED._replace(
+        name=f"{_ALL_TRAINED.name}, and the arguments are negated", value=_in_all(torch.negative)
+    ),
 ]
 ON_THE_OTHER_SIDE = [
     Probe(_OTHER_SIDE),
