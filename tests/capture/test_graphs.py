@@ -141,8 +141,16 @@ def test_a_generator_is_traced_inside_its_consumer():
     assert square.location.function == "powers"
 
 
-def test_nodes_know_their_module():
-    class Tower(nn.Module):
+class OwnLookup(nn.Module):
+    """Dynamo reaches its children through `__dict__`, as in diffusers and PEFT."""
+
+    def __getattr__(self, name):
+        return super().__getattr__(name)
+
+
+@pytest.mark.parametrize("base", [nn.Module, OwnLookup])
+def test_nodes_know_their_module(base):
+    class Tower(base):
         def __init__(self):
             super().__init__()
             self.blocks = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
@@ -155,6 +163,8 @@ def test_nodes_know_their_module():
     nodes = jitlab.report(tower).graphs[0].stages["dynamo"].nodes
     calls = [node.module for node in nodes if node.op == "call_function"]
     assert calls == ["tower.blocks.0", "tower.blocks.1", "tower"]
+    guarded = {guard.source for guard in jitlab.report(tower).graphs[0].guards}
+    assert "tower.blocks[1].weight" in guarded
 
 
 def test_links_inferred_from_text_keep_repeated_layers_apart():
