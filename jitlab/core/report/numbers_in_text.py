@@ -13,6 +13,8 @@ _NUMBER = r"(?<![\w.])((?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?)"
 _END = r"(?=(?:[fFj]|[uU]?[lL]*)(?!\w|\.\d))"
 _TOKEN = re.compile("|".join([_PLACE, _COUNT, _SHAPE, _FIGURE, _NUMBER + _END]))
 """Only its last form is a number. The others match first, so that their digits are left alone."""
+_CANDIDATE = re.compile(f"(?={_NUMBER}{_END})")
+"""It finds all that `_TOKEN` could call a number, several times as fast."""
 _SIGN = re.compile(rf"(?<![\w)\]{HIDDEN}])-(?={HIDDEN})")
 
 
@@ -25,6 +27,10 @@ def hide(text: str, is_hidden: Callable[[float], bool]) -> str:
     def shown(found: re.Match[str]) -> str:
         return HIDDEN if found[1] and is_hidden(float(found[1])) else found[0]
 
+    if not any(map(is_hidden, map(float, set(_CANDIDATE.findall(text))))):
+        return text
+    if "\n" in text:  # Few of a listing's lines have anything to hide.
+        return "\n".join(hide(line, is_hidden) for line in text.split("\n"))
     return _SIGN.sub("", _TOKEN.sub(shown, text))
 
 

@@ -6,6 +6,7 @@ folds a constant tensor into a kernel. No number says where it is from, so each 
 is hidden unless the report's source or sizes account for it.
 """
 
+import functools
 import itertools
 import operator
 import re
@@ -233,15 +234,13 @@ class _Redaction:
     def _compiled_for(self, graph: Graph, numbers: set[float]) -> None:
         """A compiler may have computed further numbers from `numbers`, such as a reciprocal."""
         plain = numbers - self._sizes - {0, 1}
-
-        def stored(text: str) -> str:
-            return hide(text, lambda number: number in plain or self._is_unexplained(number))
-
+        stored = _hiding(lambda number: number in plain or self._is_unexplained(number))
         previews = [kernel for kernel in self._report.previews if kernel.graph == graph.id]
         _edit_texts([graph.stages, graph.kernels, graph.programs, graph.saved, previews], stored)
-        graph.bytecode = hide(graph.bytecode, self._private.__contains__)
-        _edit_texts(graph.guards, lambda text: hide(text, self._private.__contains__))
-        self._hide_sizes(graph)
+        if self._private:
+            graph.bytecode = hide(graph.bytecode, self._private.__contains__)
+            _edit_texts(graph.guards, _hiding(self._private.__contains__))
+            self._hide_sizes(graph)
 
     def _hide_sizes(self, data: Any) -> None:
         for key, value in _fields(data):
@@ -254,12 +253,14 @@ class _Redaction:
         """The first two stages name a constant tensor. The later ones may spell out its values."""
         stages = list(graph.stages.values())
         traced = numbers_in(stage.code for stage in stages[:2])
-
-        def stored(text: str) -> str:
-            return hide(text, lambda number: number not in traced and self._is_unexplained(number))
-
+        stored = _hiding(lambda number: number not in traced and self._is_unexplained(number))
         previews = [kernel for kernel in self._report.previews if kernel.graph == graph.id]
         _edit_texts([stages[2:], graph.kernels, graph.programs, previews], stored)
+
+
+def _hiding(is_hidden: Callable[[float], bool]) -> Callable[[str], str]:
+    """`hide`, for the many texts of one graph, in which most texts and numbers repeat."""
+    return functools.cache(functools.partial(hide, is_hidden=functools.cache(is_hidden)))
 
 
 def _is_after_a_read(graph: Graph) -> bool:
