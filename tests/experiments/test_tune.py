@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import jitlab
-from jitlab.core.measure.timing import rounds
+from jitlab.core.measure.timing import rounds, stats
 from jitlab.core.measure.timing.machine import Waiting
 from jitlab.core.trials.modes import Modes
 from jitlab.experiments.tune.bindings import Binding
@@ -150,6 +150,8 @@ def test_no_candidate_is_listed_twice():
 
 def test_a_machine_too_busy_for_a_verdict_gives_no_figure_and_no_chart(monkeypatch):
     monkeypatch.setattr(rounds, "Waiting", lambda *_: Waiting(0.0, 1.0))
+    # Eager can be over 20 times as fast on so small a call, which no real waiting would explain.
+    monkeypatch.setattr(stats, "_LEAST_WORK", 1e-6)
     f, x = jitlab.jit(lambda x: x.sin(), backend="eager"), torch.ones(2)
     tuning = jitlab.tune(f, (x,), budget_s=NO_TIME)
     assert all(row.withheld for row in tuning.rows) and not tuning.eager_wins
