@@ -15,8 +15,16 @@ import torch
 from torch import Tensor
 
 from jitlab.core.errors import JitlabError
-from jitlab.core.torch_api import tensor_internals
-from jitlab.repairs.operands import Assembler, Outline, can_pass, described, has_rnn, taken_apart
+from jitlab.core.torch_api import dynamo, tensor_internals
+from jitlab.repairs.operands import (
+    Assembler,
+    Outline,
+    can_pass,
+    described,
+    has_rnn,
+    is_trained,
+    taken_apart,
+)
 
 Lines = Callable[..., Any]
 
@@ -46,6 +54,7 @@ def contained(
     gradients: Sequence[Sequence[int]] = (),
     writes: Sequence[int] = (),
     open_sizes: Sequence[tuple[int, int]] = (),
+    frozen: Sequence[int] = (),
 ) -> Callable[[Lines], Lines]:
     """Make a function one operator of the graphs that call it. In eager it is a plain call.
 
@@ -54,23 +63,28 @@ def contained(
     `writes` has the positions of the arguments that it changes in place. For each tensor of the
     result, and then each of those, `gradients` has the positions of the arguments that it is
     differentiable in. `open_sizes` has each size that depends on data, as the number of a tensor
-    of the result and a dimension; `fake` may give any number for those.
+    of the result and a dimension; `fake` may give any number for those. `frozen` has the positions
+    of the arguments whose gradient the operator could not give exactly: while one of them needs a
+    gradient, the function is traced as plain Python too.
     """
 
     def decorate(lines: Lines) -> Lines:
         _lines[name := f"{lines.__name__} {next(_line_numbers)}"] = lines
         untraced = torch.compiler.disable(lines)
+        # An RNN needs `allow_rnn` to be handed on, and must still not be traced.
+        plain = torch.compiler.disable(lambda args: untraced if has_rnn(args) else lines)
 
-        @functools.wraps(lines)
         def call(*args: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling():
-                return lines(*args)
-            if not can_pass(args) or (given and described(args) not in given):
-                # An RNN needs `allow_rnn` to be handed on, and must still not be traced.
+                return plain(args)(*args)
+            needs_more = torch.is_grad_enabled() and is_trained([args[n] for n in frozen])
+            if needs_more or not can_pass(args) or (given and described(args) not in given):
                 return untraced(*args) if has_rnn(args) else lines(*args)
             return _traced(name, args, fake(*args), gradients, writes, open_sizes)
 
-        return call
+        # As a frame of its own, it would share one recompile limit with all other such functions.
+        dynamo.never_trace(call.__code__)
+        return functools.update_wrapper(call, lines)
 
     return decorate
 

@@ -113,6 +113,15 @@ def has_rnn(value: Any) -> bool:
     return any(isinstance(each, torch.nn.RNNBase) for each in found)
 
 
+def is_trained(value: Any) -> bool:
+    """Whether it has a tensor or a parameter that requires grad."""
+    found: list[Any] = []
+    _gather(value, found)
+    for module in [each for each in found if isinstance(each, torch.nn.Module)]:
+        found += [*module.parameters()]
+    return any(each.requires_grad for each in found if isinstance(each, torch.Tensor))
+
+
 def _gather(value: Any, found: list[Any]) -> None:
     if isinstance(value, (tuple, list, dict)):
         for each in value.values() if isinstance(value, dict) else value:

@@ -29,6 +29,7 @@ def decorator(parameters: Sequence[str], samples: Sequence[Sample]) -> str:
     arguments += [f"gradients={gradients}"] if any(gradients) else []
     arguments += [f"writes={writes}"] if writes else []
     arguments += [f"open_sizes={found}"] if (found := open_sizes(parameters, samples)) else []
+    arguments += [f"frozen={frozen}"] if (frozen := sorted(_frozen(samples))) else []
     listed = indented("".join(f"{each},\n" for each in arguments))
     return f"jitlab.repairs.contained({listed and chr(10) + listed})"
 
@@ -55,15 +56,27 @@ def unsteadiness(parameters: Sequence[str], samples: Sequence[Sample]) -> str:
             f"`{parameters[min(sometimes)]}` is then written in every call, which raises for a "
             "tensor that autograd needs unchanged."
         )
-    for end in _ends(samples):
-        sources = [each.sources[end] for each in samples if each.kinds == samples[0].kinds]
-        if unsteady := set.union(*sources) - set.intersection(*sources):
-            return (
-                f"In a call in which the lines do not use all of `{parameters[min(unsteady)[0]]}`, "
-                "it gets a gradient of zeros, and not None. An optimizer then decays it, and the "
-                "zeros can become NaN."
-            )
+    if unsteady := _sometimes_used(samples) - _frozen(samples):
+        return (
+            f"In a call in which the lines do not use all of `{parameters[min(unsteady)]}`, it "
+            "gets a gradient of zeros, and not None. An optimizer then decays it, and the zeros "
+            "can become NaN."
+        )
     return ""
+
+
+def _sometimes_used(samples: Sequence[Sample]) -> set[int]:
+    """The arguments with a tensor that a gradient reaches in only some calls of one kind."""
+    found: set[int] = set()
+    for end, kinds in itertools.product(_ends(samples), {each.kinds for each in samples}):
+        sources = [each.sources[end] for each in samples if each.kinds == kinds]
+        found |= {position for position, _ in set.union(*sources) - set.intersection(*sources)}
+    return found
+
+
+def _frozen(samples: Sequence[Sample]) -> set[int]:
+    """Those of them that the program does not train. A call that does is left to Python."""
+    return _sometimes_used(samples).difference(*(each.trained for each in samples))
 
 
 class _Fake:

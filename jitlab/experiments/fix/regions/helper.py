@@ -34,6 +34,15 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value` with each of its `leaves` changed, in their order."""
+    if type(value) is dict:
+        return {key: mapped(each, change) for key, each in value.items()}
+    if type(value) in (tuple, list, torch.Size):
+        return type(value)([mapped(each, change) for each in value])
+    return change(value)
+
+
 def is_plain(value: Any) -> bool:
     return all(type(each) in (*CONSTANTS, int) for each in leaves(value))
 

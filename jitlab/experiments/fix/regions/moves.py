@@ -61,7 +61,7 @@ def made_constant(problem: Problem) -> Iterator[Candidate]:
 
 def contained(problem: Problem) -> Iterator[Candidate]:
     """The fewest lines around the one at fault, in its own function or else in a caller."""
-    is_moved = problem.cause.expression.startswith(PREFIXES)
+    is_moved = _is_helper(problem.cause.expression)
     if is_moved or problem.finding.code not in ("graph-break", "compile-error"):
         return
     reasons: list[str] = []
@@ -77,6 +77,10 @@ def contained(problem: Problem) -> Iterator[Candidate]:
         yield from found
     if reasons:
         raise Declined("Run the lines as one operator", reasons[0])
+
+
+def _is_helper(code: str) -> bool:
+    return code.startswith(PREFIXES)
 
 
 def _leaves_an_object(visits: Visits, region: Region) -> bool:
@@ -148,6 +152,9 @@ def _quoted(region: Region) -> str:
 
 def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
     trial = problem.runner.trial
+    whole = getattr(region.nodes[0], "value", region.nodes[0])
+    if not region.nodes[1:] and isinstance(whole, ast.Call) and _is_helper(ast.unparse(whole)):
+        raise Unfit("They are one operator already.")
 
     def is_lasting(value: object) -> bool:
         is_array = isinstance(value, np.ndarray | torch.Tensor)

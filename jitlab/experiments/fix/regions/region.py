@@ -37,7 +37,8 @@ class Region:
     def inputs(self) -> set[str]:
         statements = [each for each in self.nodes if isinstance(each, ast.stmt)]
         passed_on = set(self.outputs or ()) - names.always_bound(statements)
-        return names.read_first(self.nodes) | passed_on
+        unset = set(names.bound(*self.nodes)) - names.maybe_bound_before(self.first)
+        return names.read_first(self.nodes) - unset | passed_on
 
     def body(self) -> list[ast.stmt]:
         """Its code as the body of a function. It shares no node with the text's tree."""

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +19,18 @@ from jitlab.core.trials.state.reach import Reach, autograd_nodes
 from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.core.trials.trial import Trial
 from jitlab.experiments.fix.made_up import OTHER_VALUES, Watch
-from jitlab.experiments.fix.regions.helper import Helper, Unfit, leaves
+from jitlab.experiments.fix.regions.helper import Helper, Unfit, leaves, mapped
 from jitlab.repairs.containment import Lines, results_in
-from jitlab.repairs.operands import described
+from jitlab.repairs.operands import described, is_trained
 
 Arguments = tuple[Any, ...]
-_MOST_TESTS, _SEEDS = 8, 32
+Growth = Callable[[int], int]
+_MOST_TESTS, _MOST_NUMBERS, _SEEDS = 8, 8, 32
+_NEAR: list[Growth] = [lambda size: size + 1, lambda size: 3 * size]
+_FAR: list[Growth] = [*_NEAR, lambda size: size + 256]
+"""The last shows a size that changes only in large steps, such as a count of blocks."""
+_MOST_GROWTH, _SMALL = 27, 2**18
+"""A tensor is made at most so many times as large, unless it then has at most so many elements."""
 
 
 class Sample(NamedTuple):
@@ -39,6 +45,8 @@ class Sample(NamedTuple):
     tensors that it is differentiable in, each as an argument's position and a number within it."""
     has_own_leaf: bool
     """The result requires grad for the sake of a tensor that is not among the arguments."""
+    trained: set[int]
+    """The arguments that would get a gradient, as they were given."""
 
 
 class Sampler:
@@ -46,7 +54,8 @@ class Sampler:
         self._helper, self._trial, self._watch = helper, trial, Watch(trial)
         self._lines, self._draws = helper.function(), False
         self._real = [(helper.given(each), each.modes) for each in helper.visits]
-        self._starts = [(self._lines, self._real[0][0])]
+        self._of_each_kind = {described(each[0]): each for each in reversed(self._real)}.values()
+        self._starts: list[tuple[Lines, Arguments, Modes, list[Growth]]] = []
         given = (each for args, _ in self._real for each in leaves(args))
         objects = [("an argument", each) for each in given if not torch.is_tensor(each)]
         self._state = Snapshot(Reach([(helper.name, self._lines), *objects]))
@@ -61,25 +70,25 @@ class Sampler:
 
     def made_up(self) -> Iterator[Sample]:
         """Each side of each test, and other values, numbers, flags and draws."""
-        args, modes = self._real[0]
-        starts = [(lines, args) for lines in self._reversed()]
-        starts += [(self._lines, other) for other in _other_numbers(args)]
-        for lines, start in starts:
-            for sample in self._tried(lines, start, modes):
-                self._starts.append((lines, start))
-                yield sample
-        for change in OTHER_VALUES.values():
-            yield from self._tried(self._lines, _changed(args, change), modes)
-        for seed in range(_SEEDS if self._draws else 0):
-            yield from self._tried(functools.partial(_seeded, seed, self._lines), args, modes)
-        if _modules(args):
-            yield from self._tried(functools.partial(_in_other_phase, self._lines), args, modes)
+        for args, modes in self._of_each_kind:
+            self._starts.append((self._lines, args, modes, _FAR))
+            starts = [(lines, args, True) for lines in self._reversed()]
+            starts += [(self._lines, *each) for each in _other_numbers(args)]
+            for lines, start, is_resized_too in starts:
+                for sample in self._tried(lines, start, modes):
+                    self._starts += [(lines, start, modes, _NEAR)] * is_resized_too
+                    yield sample
+            for change in OTHER_VALUES.values():
+                yield from self._tried(self._lines, _changed(args, change), modes)
+            for seed in range(_SEEDS if self._draws else 0):
+                yield from self._tried(functools.partial(_seeded, seed, self._lines), args, modes)
+            if _modules(args):
+                yield from self._tried(functools.partial(_in_other_phase, self._lines), args, modes)
 
     def of_other_forms(self) -> Iterator[Sample]:
         """Other sizes and dtypes, for each side and number of `made_up` that the lines took."""
-        modes = self._real[0][1]
-        for lines, start in self._starts:
-            for attempts in _other_forms(start):
+        for lines, start, modes, growths in self._starts:
+            for attempts in _other_forms(start, growths):
                 # The first of these that the lines take is enough.
                 found = (each for other in attempts for each in self._tried(lines, other, modes))
                 yield from itertools.islice(found, 1)
@@ -114,6 +123,7 @@ class Sampler:
             stack.callback(self._state.restore)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(modes._replace(grad=True, inference=False).entered())
+            trained = {n for n, each in enumerate(args) if modes.grad and is_trained(each)}
             origins: dict[int, tuple[int, int]] = {}
             own = tuple(_copied(each, n, origins, all_trained) for n, each in enumerate(args))
             tensors = [[t for t in leaves(each) if isinstance(t, torch.Tensor)] for each in own]
@@ -131,7 +141,7 @@ class Sampler:
             sources = {key: _sources(each, origins) for key, each in ends.items()}
             forms = tree_map_only(torch.Tensor, torch.Tensor.detach, result)
             has_own_leaf = any(id(t) not in origins for t in _trained_leaves(results_in(result)))
-            return Sample(args, described(own), forms, writes, sources, has_own_leaf)
+            return Sample(args, described(own), forms, writes, sources, has_own_leaf, trained)
 
 
 def _seeded(seed: int, lines: Lines, *args: Any) -> Any:
@@ -162,14 +172,12 @@ def _copied(value: Any, position: int, origins: dict[int, Any], all_trained: boo
             leaf = part.detach().clone().requires_grad_(_trains(part))
             origins[id(leaf)] = position, next(numbers)
             return leaf.clone()
-        elif type(part) in (tuple, list):
-            return type(part)(map(copy, part))
-        return {key: copy(each) for key, each in part.items()} if type(part) is dict else part
+        return part
 
     def _trains(tensor: torch.Tensor) -> bool:
         return tensor.requires_grad or (all_trained and tensor.is_floating_point())
 
-    return copy(value)
+    return mapped(value, copy)
 
 
 def _sources(ends: list[torch.Tensor], origins: dict[int, Any]) -> set[tuple[int, int]]:
@@ -200,35 +208,39 @@ def _tensors(args: Arguments) -> list[torch.Tensor]:
 
 
 def _changed(args: Arguments, change: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
-    made = {id(each): change(each.detach().clone()) for each in _tensors(args)}
-    return _with(args, made)
+    return _with(args, {id(each): change(each.detach().clone()) for each in _tensors(args)})
 
 
-def _with(args: Arguments, made: dict[int, torch.Tensor]) -> Arguments:
-    return tree_map_only(torch.Tensor, lambda each: made.get(id(each), each), args)  # type: ignore[no-any-return]
+def _with(args: Arguments, made: dict[int, Any]) -> Arguments:
+    """`made` has what stands in for some leaves, by their `id`. Equal small ints share one."""
+    return tuple(mapped(args, lambda each: made.get(id(each), each)))
 
 
-def _other_numbers(args: Arguments) -> Iterator[Arguments]:
-    for n, each in enumerate(args):
-        if type(each) in (int, float, bool):
-            others = [not each] if type(each) is bool else [each + 1, 3 * each or -1]
-            yield from ((*args[:n], other, *args[n + 1 :]) for other in others)
+def _other_numbers(args: Arguments) -> Iterator[tuple[Arguments, bool]]:
+    """The arguments with one number or flag changed, and whether that is one of them itself."""
+    for position, value in enumerate(args):
+        parts = [*leaves(value)]
+        for n, each in enumerate(parts[:_MOST_NUMBERS]):
+            if type(each) in (int, float, bool):
+                for other in [not each] if type(each) is bool else [each + 1, 3 * each or -1]:
+                    new = _refilled(value, [*parts[:n], other, *parts[n + 1 :]])
+                    yield (*args[:position], new, *args[position + 1 :]), value is each
 
 
-def _other_forms(args: Arguments) -> Iterator[Iterator[Arguments]]:
+def _refilled(value: Any, parts: list[Any]) -> Any:
+    return mapped(value, lambda _: parts.pop(0))
+
+
+def _other_forms(args: Arguments, growths: Sequence[Growth]) -> Iterator[Iterator[Arguments]]:
     """For each way in which the arguments could differ, some attempts to make them differ so."""
-    tensors = _tensors(args)
-    for grow in (lambda size: size + 1, lambda size: 3 * size):
-        for tensor in tensors:
-            yield from (_grown(args, tensor, dim, grow) for dim in range(tensor.dim()))
+    for grow, tensor in itertools.product(growths, _tensors(args)):
+        yield from (_grown(args, tensor, dim, grow) for dim in range(tensor.dim()))
     for dtype in (torch.float64, torch.bfloat16) if not _modules(args) else ():
         floats = (t for t in leaves(args) if isinstance(t, torch.Tensor) and t.is_floating_point())
         yield iter([_with(args, {id(each): each.detach().to(dtype) for each in floats})])
 
 
-def _grown(
-    args: Arguments, tensor: torch.Tensor, dim: int, grow: Callable[[int], int]
-) -> Iterator[Arguments]:
+def _grown(args: Arguments, tensor: torch.Tensor, dim: int, grow: Growth) -> Iterator[Arguments]:
     """One size is larger: alone, and then with ever more of those that it may have to equal."""
     size = tensor.shape[dim]
     alike: list[Callable[[torch.Tensor, int], bool]] = [
@@ -237,14 +249,17 @@ def _grown(
         lambda t, d: d - t.dim() == dim - tensor.dim(),
         lambda t, d: True,
     ]
-    for is_alike, with_ints in itertools.product(alike if size else (), (False, True)):
+    ints = {id(each): grow(size) for each in leaves(args) if type(each) is int and each == size}
+    for is_alike in alike if size else ():
         made = {}
         for each in _tensors(args):
+            dims = [d for d, n in enumerate(each.shape) if n == size and is_alike(each, d)]
+            if (grow(size) / size) ** len(dims) > max(_MOST_GROWTH, _SMALL / (each.numel() or 1)):
+                return
+            index = torch.arange(grow(size), device=each.device) % size
             made[id(each)] = each.detach()
-            for d in (d for d, n in enumerate(each.shape) if n == size and is_alike(each, d)):
-                index = torch.arange(grow(size), device=each.device) % size
+            for d in dims:
                 made[id(each)] = made[id(each)].index_select(d, index)
-        is_size = [with_ints and type(each) is int and each == size for each in args]
-        if any(is_size) or not with_ints:
-            pairs = zip(_with(args, made), is_size, strict=True)
-            yield tuple(grow(size) if is_grown else each for each, is_grown in pairs)
+        yield _with(args, made)
+        if ints:
+            yield _with(args, made | ints)

@@ -99,6 +99,19 @@ def bound_before(spot: Spot) -> set[str]:
     return found
 
 
+def maybe_bound_before(spot: Spot) -> set[str]:
+    """The names that may have a value when `spot` is reached, in a later step of a loop too."""
+    assert isinstance(spot.node, ast.stmt)
+    start = spot.node.lineno
+    earlier = [n for n in ast.walk(spot.scope) if getattr(n, "lineno", start) < start]
+    # Imports, definitions, handlers and `nonlocal` hold the names that they bind as strings.
+    fields = (
+        value for node in (*earlier, *_walk(spot.loops)) for _, value in ast.iter_fields(node)
+    )
+    parts = (part for each in fields for part in (each if isinstance(each, list) else [each]))
+    return {part for part in parts if isinstance(part, str)} | parameters(spot.scope)
+
+
 def read_after(spot: Spot) -> set[str]:
     """The names whose value may be read once `spot` has run, in a later step of a loop too."""
     found: set[str] = set()

@@ -1,0 +1,88 @@
+"""What `fix` works out about the lines that it contains holds in later calls of other kinds."""
+
+import pytest
+import torch
+
+from tests.experiments.judge import assert_repairs, dedented, plain, repaired, with_slow
+
+SIZES = {
+    "numbers in a list": ("""
+        import statistics
+        def f(x):
+            shape = [*x.shape]
+            middle = torch.full(shape, statistics.median(x[0, :1].tolist()))
+            return x.sin().exp() + middle
+        out = f(torch.ones(2, 2))
+    """, "out = f(torch.ones(2, 5))"),
+    "a count of blocks": ("""
+        import statistics
+        def f(x):
+            middles = torch.tensor([statistics.median(part.tolist()) for part in x.split(100)])
+            return x.sin() + middles.sum()
+        out = f(torch.ones(4))
+    """, "out = f(torch.arange(350.0))"),
+    "a variable that only one side sets": ("""
+        import statistics
+        def f(x, both=True):
+            x = x.sin()
+            if both:
+                pair = statistics.quantiles(x.tolist(), n=2)
+            if both:
+                x = x - pair[0]
+            return x.cos()
+        out = f(torch.arange(4.0))
+    """, "out = f(torch.arange(7.0))"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", with_slow(SIZES, "a count of blocks"))
+def test_the_operator_takes_other_sizes(shell, kind):
+    body, later = SIZES[kind]
+    repair = repaired(shell, body)
+    assert "repairs.contained(" in (repair.cell or ""), repr(repair)
+    shell.run(repair.cell + later, may_fail=False)
+    torch.testing.assert_close(shell["out"], plain(dedented(body) + later)[0]["out"])
+
+
+def test_a_value_that_one_side_uses_is_contained_only_while_it_needs_no_gradient(shell):
+    body = """
+        def f(x, count):
+            x = x.sin().exp().cos().tanh().sigmoid()
+            if count == 0:
+                x = x.mean()
+            else:
+                x = x.sum() / count
+            return x + 1
+        out = f(torch.ones(3, requires_grad=True), torch.tensor(2.0))
+    """
+    cell = repaired(shell, body).cell
+    assert_repairs(shell, body, cell)
+    count = torch.zeros((), requires_grad=True)
+    shell["f"](torch.ones(3, requires_grad=True), count).backward()
+    assert count.grad is None
+
+
+def test_each_kind_of_layer_that_the_lines_call_is_sampled(shell):
+    body = """
+        class Routed(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.a, self.b = nn.Linear(2, 2), nn.Linear(2, 2)
+            def forward(self, x):
+                return (self.a, self.b)[int(x.sum() > 20)](x)
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList([nn.Tanh(), Routed()])
+            def forward(self, x):
+                for layer in self.layers:
+                    x = layer(x).exp()
+                return x
+        net = Net()
+        with torch.no_grad():
+            out = net(torch.ones(1, 2))
+    """
+    assert_repairs(shell, body, repaired(shell, body).cell)
+    net = shell["net"]
+    net(torch.ones(1, 2)).sum().backward()
+    assert net.layers[1].a.weight.grad.any() and net.layers[1].b.weight.grad is None
