@@ -37,7 +37,6 @@ from jitlab.experiments.fix.rewrites.conditions import reversed_tests, tests_at
 from jitlab.repairs.operands import has_rnn
 
 _MOST_FRAMES, _MOST_CANDIDATES, _MOST_SAMPLED = 3, 2, 24
-_WIDTH = 50
 _OPEN_SIZES = {"capture_dynamic_output_shape_ops": True}
 _PURE = ("math", "cmath", "numpy", "scipy", "torch", "itertools", "functools", "operator", "re",
          "fractions", "statistics", "bisect", "copy", "collections", "builtins")  # fmt: skip
@@ -144,12 +143,6 @@ def _each(
             reasons.append(str(unfit))
 
 
-def _quoted(region: Region) -> str:
-    code = ast.unparse(region.nodes[0]).partition("\n")[0]
-    code = f"`{code}`" if len(code) <= _WIDTH else f"`{code[:_WIDTH]}...`"
-    return code if region.lines == 1 else f"the {region.lines} lines from {code} on"
-
-
 def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
     trial = problem.runner.trial
     whole = getattr(region.nodes[0], "value", region.nodes[0])
@@ -181,7 +174,7 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
             texts = {other.file: other.with_preamble("import torch")}
             sides.append((old, old.then(Change(texts, options))))
     return Candidate(
-        f"Run {_quoted(region)} as one operator within the graph",
+        f"Run {region.quoted} as one operator within the graph",
         Change({region.text.file: helper.written(decorator)}, options),
         inexact=_caught(region, problem) or declaration.unsteadiness(parameters, samples),
         other_sides=lambda: sides,
@@ -257,7 +250,7 @@ def _constant(region: Region, visits: Visits, problem: Problem) -> Candidate:
         raise Unfit("It gives another value each time.")
     text = helper.written("jitlab.repairs.constant")
     inexact = "" if _is_pure(compute, set()) else _IMPURE
-    what = f"Compute {_quoted(region)} while tracing"
+    what = f"Compute {region.quoted} while tracing"
     return Candidate(what, Change({text.file: text}), inexact=inexact, other_sides=tuple)
 
 

@@ -9,6 +9,7 @@ from jitlab.core.source.syntax import Spot
 from jitlab.experiments.fix.rewrites import names
 
 _MOST_BEFORE, _MOST_AFTER = 4, 16
+_WIDTH = 50
 _IMMOVABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal, ast.Delete,
               ast.FunctionDef, ast.ClassDef, ast.NamedExpr)  # fmt: skip
 _SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -34,6 +35,12 @@ class Region:
     def lines(self) -> int:
         return (self.nodes[-1].end_lineno or 0) - self.nodes[0].lineno + 1
 
+    @property
+    def quoted(self) -> str:
+        code = ast.unparse(self.nodes[0]).partition("\n")[0]
+        code = f"`{code}`" if len(code) <= _WIDTH else f"`{code[:_WIDTH]}...`"
+        return code if self.lines == 1 else f"the {self.lines} lines from {code} on"
+
     def inputs(self) -> set[str]:
         statements = [each for each in self.nodes if isinstance(each, ast.stmt)]
         passed_on = set(self.outputs or ()) - names.always_bound(statements)
@@ -43,11 +50,12 @@ class Region:
     def body(self) -> list[ast.stmt]:
         """Its code as the body of a function. It shares no node with the text's tree."""
         code = "\n".join(map(ast.unparse, self.nodes))
-        if self.reversed_test:
-            code = code.replace(self.reversed_test, f"(not ({self.reversed_test}))", 1)
         if isinstance(self.nodes[0], ast.expr):
             code = f"return {code}"
         tree = ast.parse(f"{code}\nreturn {', '.join(self.outputs)}" if self.outputs else code)
+        branches = (n for n in ast.walk(tree) if isinstance(n, ast.If | ast.IfExp | ast.Assert))
+        if branch := next((n for n in branches if ast.unparse(n.test) == self.reversed_test), None):
+            branch.test = ast.UnaryOp(ast.Not(), branch.test)
         owner = next((n.name for n in self.first.ancestors if isinstance(n, ast.ClassDef)), "")
         for node in (each for each in ast.walk(tree) if isinstance(each, ast.Attribute)):
             if owner and node.attr.startswith("__") and not node.attr.endswith("__"):
