@@ -4,13 +4,16 @@ Nothing about it is changed. It is known by its code or module and its backend, 
 knows it, so a loop that calls `torch.compile` again and again has one journal.
 """
 
+import contextlib
 import dis
 import inspect
+import traceback
 import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from jitlab.core.capture.assemble.compile_report import compile_report
 from jitlab.core.capture.assemble.graph import build_graph
 from jitlab.core.capture.assemble.recompiles import GuardLines
 from jitlab.core.capture.compile_log import CompileLog
@@ -76,6 +79,17 @@ class Adopted(Compiled):
         oldest = next((each for each in compiles if each.frame.rewritten), None)
         if oldest is None or _was_reset(oldest):
             compiles[:] = [each for each in compiles if not _was_reset(each)]
+
+    @contextlib.contextmanager
+    def taken_up_again(self) -> Iterator[None]:
+        """Outside this block Dynamo passes over code that it gave up on, whoever compiles it."""
+        with contextlib.ExitStack() as stack:
+            for compiled in (each for each in self.journal.compiles if each.outcome):
+                code, report = compiled.frame.live_code(), compile_report(compiled)
+                if code and report.eager and not (compiled.succeeded or report.limits):
+                    stack.callback(dynamo.never_trace, code)
+                    dynamo_cache.start_afresh(code)
+            yield
 
     def _unheard(self, cached: CachedGraph, code: CodeType) -> CompileLog:
         """All that the cache tells of a compile that ended before jitlab listened."""
@@ -177,6 +191,13 @@ def listening_journal() -> Journal | None:
     entrance = _running_entrance() if _by_home else None
     adopted = _known(entrance) if entrance else None
     return adopted.journal if adopted and adopted.is_listening else None
+
+
+def raiser_of(error: BaseException) -> Adopted | None:
+    """What the outermost call into plain `torch.compile` that `error` has left was made to."""
+    left = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    entrance = next(filter(None, map(entrances.users_entrance_in, left)), None)
+    return _known(entrance) if entrance else None
 
 
 def note_compile(compiled: CompileLog) -> None:

@@ -35,7 +35,13 @@ from jitlab.core.targets.target import (
     find,
     scratch,
 )
-from jitlab.core.torch_api import compiled_calls, dynamo_cache, entrances, frames, graph_runs
+from jitlab.core.torch_api import (
+    compiled_calls,
+    dynamo_cache,
+    entrances,
+    frames,
+    graph_runs,
+)
 from jitlab.core.torch_api.entrances import Entrance
 from jitlab.core.torch_api.options import backend_name
 
@@ -285,6 +291,9 @@ class Subject:
                 made.append(own := self._new_target(part.target.subject, changed, history))
                 runs[part.target] = own.call
                 continue
+            if adopted := part.entrance and heard_of(part.entrance):
+                with history.in_use():
+                    self._scratch.enter_context(adopted.taken_up_again())
             # torch's wrapper stays, and borrows this target's compiler. The call goes through the
             # target, so that those compiles are filed with it.
             if (dynamic := changed.get("dynamic")) != part.options.get("dynamic"):
