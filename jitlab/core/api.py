@@ -18,8 +18,8 @@ from jitlab.core.report import Location, Report
 from jitlab.core.report.base import detached
 from jitlab.core.source.locations import current_stack, locate, text_at
 from jitlab.core.targets import call_wrappers, explain_exceptions, inner_calls
-from jitlab.core.targets.adopted import compiled_for
-from jitlab.core.targets.target import Target, container_of, find, target_for
+from jitlab.core.targets.adopted import compiled_for, raiser_of
+from jitlab.core.targets.target import Compiled, Target, container_of, find, target_for
 from jitlab.core.torch_api import dynamo
 from jitlab.core.torch_api.options import check_options
 
@@ -80,7 +80,16 @@ def make_target(subject: Any, name: str, options: dict[str, Any], location: Loca
     return target.install()
 
 
-def _investigate(target: Target, *graph_and_failure: Any) -> None:
+def explain_uncaught(error: BaseException) -> None:
+    """Explain an error that ends a recording, if plain `torch.compile` or a backward raised it."""
+    if isinstance(error, Exception) and (adopted := raiser_of(error)):
+        investigate = functools.partial(_investigate, adopted)
+        explain_exceptions.explain_call(error, adopted.name, adopted.journal, investigate)
+    else:
+        explain_exceptions.explain_late(error)
+
+
+def _investigate(target: Compiled, *graph_and_failure: Any) -> None:
     from jitlab.core.measure.diagnosis.crash import investigate
 
     investigate(target, *graph_and_failure)
@@ -155,5 +164,5 @@ def record() -> Iterator[Report]:
         try:
             yield filled
         except Exception as error:
-            explain_exceptions.explain_late(error)
+            explain_uncaught(error)
             raise

@@ -73,9 +73,9 @@ class Recorder(logging.Handler):
     def explain(self, error: BaseException | None) -> None:
         """Put an error that nothing caught in the report, if it came from compiled code."""
         if self._journal is not None and error is not None:
-            from jitlab.core.targets.explain_exceptions import explain_late
+            from jitlab.core.api import explain_uncaught
 
-            explain_late(error)
+            explain_uncaught(error)
 
     def emit(self, logged: logging.LogRecord) -> None:
         # An export's records have no id, and the first is of a fake input.

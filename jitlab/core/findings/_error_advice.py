@@ -55,10 +55,11 @@ def remedies_for(cause: Cause, name: str) -> list[Remedy]:
     own = own or list(_untraced_call(cause))
     if not (own or cause.experiments):
         aside = "If it works in eager, move this line into a `torch.compiler.disable` function."
-        is_placed = cause.kind == "operator-error" and not cause.fullgraph
-        return [*[Remedy(aside)] * is_placed, Remedy(_CHECK)]
+        drop = " Then drop `--fullgraph`." * cause.fullgraph
+        is_placed = cause.kind != "runtime-error" and bool(cause.expression)
+        return [*[Remedy(aside + drop)] * is_placed, Remedy(_CHECK)]
     cures = [e for e in cause.experiments if e.cured and e.kind in ("option", "setting")]
-    tested = [tried(each.change) for each in cures]
+    tested = [tried(each) for each in cures]
     remedies = ordered([*tested, *(own or _ways_around(cause, has_cure=bool(tested)))])
     if cause.kind in ("compiler-error", "operator-error", "runtime-error"):
         return [*remedies[:2], Remedy(_CHECK)]
@@ -131,12 +132,16 @@ def _ways_around(cause: Cause, has_cure: bool) -> Iterator[Remedy]:
         yield Remedy("To keep some sizes open, mark only those with `torch._dynamo.mark_dynamic`.")
     if has_cure:
         return
-    stages = [each.change for each in cause.experiments if each.cured and each.kind == "stage"]
+    stages = [each for each in cause.experiments if each.cured and each.kind == "stage"]
     if cause.expression or cause.kind in _PARTS:
         drop = ", and drop `--fullgraph`" if cause.fullgraph else ""
         yield Remedy(f"Move this line into a function marked `torch.compiler.disable`{drop}.")
         # Giving up every kernel is no cure for one line, so it does not lead though it was tried.
-        also = f" It also works with {stages[-1]}, which generates no kernels." if stages else ""
+        also = (
+            f" It also works with {stages[-1].change}, which generates no kernels."
+            if stages
+            else ""
+        )
         yield Remedy(_REPORT + also)
         return
     if stages:

@@ -18,6 +18,7 @@ _FAKE_CALL = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 _WRAPPING = re.compile(r"^(backend='\w+' raised:\s*|\w*(Error|Exception): )+")
+_LONGEST = 200
 
 
 def known_kind(error: str, text: str) -> ErrorKind | None:
@@ -47,7 +48,7 @@ def classify(cause: Cause, error: str, text: str) -> bool:
     kind = known_kind(error, text)
     cause.detail = sentence(_WRAPPING.sub("", text.strip()))
     if " " not in cause.detail:  # A bare key or attribute says nothing without its error's type.
-        cause.detail = sentence(text)
+        cause.detail = sentence(text) or text.strip().partition("\n")[0][:_LONGEST]
     if call := _FAKE_CALL.search(text):
         op = re.findall(r"(?:function|method) (\w+)|([\w.]+)>?$", call["op"])
         sizes = [f"[{size.rstrip(',')}]" for size in re.findall(r"size=\(([^)]*)\)", call["args"])]
@@ -63,7 +64,8 @@ def classify(cause: Cause, error: str, text: str) -> bool:
         kind, cause.detail = "raised", sentence(raised[2].partition("\n")[0])
     if target := re.search(r"target: (\S+)", text):
         cause.callee = target[1]
-        cause.detail = cause.detail.partition(" target: ")[0]
+        cause.detail = sentence(text.partition("target: ")[0].replace("LoweringException: ", ""))
+        cause.detail = cause.detail.rstrip(": ")
     is_break = cause.fullgraph and bool(
         re.search("Could not (guard on data|extract special)", text)
     )

@@ -467,5 +467,5 @@ RECORDS: dict[ErrorKind, Record] = {
         "The fault is in the code that Inductor generates for `{callee}`{at_related}. {said}",
         types=("LoweringException", "MissingOperatorWithDecomp", "MissingOperatorWithoutDecomp"),
     ),
-    "compiler-error": Record("unknown", "The compiler failed on `{name}`: {said}"),
+    "compiler-error": Record("unknown", "The compiler failed on {expression}: {said}"),
 }

@@ -14,6 +14,7 @@ from jitlab.core.report.guards import MAPPINGS, Change, is_inference_change
 _DYNAMIC = {"dynamic": "True"}
 _OPEN_INTS = setting({f"{DYNAMO}.allow_unspec_int_on_nn_module": "True"})
 _TOGETHER = Remedy("Each layer with a value of its own gets a graph. Compile the layers together.")
+_PARAMETER = re.compile(r"check_tensor\(.*, Parameter, .* size=\[([\d, ]*)\]")
 _PAD = Remedy("Pad to a few fixed sizes.")
 
 
@@ -64,6 +65,19 @@ def is_special_size(failure: GuardFailure) -> bool:
 
 def _is_of_a_layer(seen: Seen) -> bool:
     return seen.failure.of_other_module and not seen.failure.state
+
+
+def _follows_a_parameter(seen: Seen) -> bool:
+    """Whether a parameter had the size that was fixed, and has another shape in another graph."""
+    frame = next((g.frame for g in seen.report.graphs if g.id == seen.failure.graph), None)
+    shapes: dict[str, dict[str, str]] = {}
+    for graph in (each for each in seen.report.graphs if each.frame == frame):
+        for guard in graph.guards:
+            if found := _PARAMETER.match(guard.code):
+                shapes.setdefault(guard.source, {})[graph.id] = found[1]
+    varying = (each for each in shapes.values() if len({*each.values()}) > 1)
+    sizes = (size for each in varying for size in each.get(seen.failure.graph, "").split(", "))
+    return seen.failure.pinned and seen.failure.expected in sizes
 
 
 def _is_cache_length(seen: Seen) -> bool:
@@ -157,6 +171,18 @@ RECORDS = [
             )
         ],
         lambda seen: seen.failure.operand and seen.failure.operand.kind == "parameter",
+    ),
+    Record(
+        "static-parameter",
+        ("size",),
+        [
+            setting(
+                {f"{DYNAMO}.force_parameter_static_shapes": "False"},
+                ": `{operand}` must match an `nn.Parameter` that differs from call to call, and "
+                "the shape of one is compiled in even under `--dynamic`",
+            )
+        ],
+        _follows_a_parameter,
     ),
     Record(
         "static-attribute",

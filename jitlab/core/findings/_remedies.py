@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from jitlab.core.findings._words import quoted
-from jitlab.core.report import Location, Remedy
+from jitlab.core.report import Experiment, Location, Remedy
 from jitlab.core.report.causes import Excerpt, Replacement
 
 DYNAMO = "torch._dynamo.config"
@@ -31,9 +31,9 @@ def prose(remedies: Iterable[Remedy]) -> str:
     return " Or: ".join([" ".join(filter(None, each)) for each in parts][:_MOST_SHOWN])
 
 
-def tried(change: str) -> Remedy:
-    """`change` is an experiment's, and goes on from "with"."""
-    return Remedy(f"The call works with {change}; this was tried.", tested=True)
+def tried(cure: Experiment) -> Remedy:
+    text = f"The call works with {cure.change}; this was tried."
+    return Remedy(text, tested=True, settings=cure.settings, options=cure.options)
 
 
 def setting(values: dict[str, str], purpose: str = "", alters: str = "") -> Remedy:

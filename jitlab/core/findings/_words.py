@@ -16,6 +16,7 @@ _FOR_DEVELOPERS = re.compile(
 
 def sentence(text: str, width: int = 300) -> str:
     """The first paragraph of something that torch said, less its notes to its own developers."""
+    text = text.partition("Exception raised from ")[0]  # The stack of the C++ code follows.
     text = re.sub(r"\S*\.(cpp|h)\"?:\d+[:,]? ?|\(Triggered internally.*", "", text)
     head = re.split(r"\n\s*\n|\nfrom user code", text.strip())[0]
     parts = re.split(r"(?<=[.!?])\s+|\n", head)

@@ -7,7 +7,7 @@ from jitlab.core.findings._error_kinds import RECORDS
 from jitlab.core.findings._remedies import prose
 from jitlab.core.findings._words import REDUCE
 from jitlab.core.report import Check, Evidence, Finding, Report
-from jitlab.core.report.measurements import Comparison, reference_of
+from jitlab.core.report.measurements import Comparison, Culprit, reference_of
 
 CUT_FIX = "If you need that gradient, split the function there, or hook the tensor inside it."
 
@@ -108,14 +108,20 @@ def _mismatch(check: Check) -> Finding:
     if culprit := check.culprit:
         parts.append(culprit.text)
         finding.fix = fix_of(check)
-        finding.location = next(iter(culprit.locations), check.location)
-        finding.cause = culprit.cause
-        finding.culprit = culprit.cause.related if culprit.cause else None
-        if culprit.cause and culprit.cause.kind in RECORDS:
-            remedies = remedies_for(culprit.cause, check.target)
-            # The check's own words stand if they differ, as those of an older report may.
-            finding.remedies = remedies if culprit.fix.startswith(prose(remedies)) else []
-        if culprit.kernel:
-            finding.evidence = Evidence("kernels", culprit.graph, culprit.kernel)
+        blamed(finding, culprit, check.target)
     finding.message = " ".join(parts)
+    return finding
+
+
+def blamed(finding: Finding, culprit: Culprit, name: str) -> Finding:
+    """Give `finding` the culprit's line, cause and remedies."""
+    finding.location = next(iter(culprit.locations), finding.location)
+    finding.cause = culprit.cause
+    finding.culprit = culprit.cause.related if culprit.cause else None
+    if culprit.cause and culprit.cause.kind in RECORDS:
+        remedies = remedies_for(culprit.cause, name)
+        # The check's own words stand if they differ, as those of an older report may.
+        finding.remedies = remedies if culprit.fix.startswith(prose(remedies)) else []
+    if culprit.kernel:
+        finding.evidence = Evidence("kernels", culprit.graph, culprit.kernel)
     return finding

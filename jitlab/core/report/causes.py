@@ -114,6 +114,9 @@ class Experiment(Data):
     """As it would follow "with", such as "`--backend aot_eager`"."""
     cured: bool
     """Whether the fault was gone, and no other came in its place."""
+    settings: dict[str, str] = {}
+    """The change as a `Remedy` has it, as far as it can be written down."""
+    options: dict[str, str] = {}
 
 
 class Cause(Data):
@@ -128,11 +131,12 @@ class Cause(Data):
     syntax: list[str] = []
     """What the expression is part of: "if", "while", "assert", "check" (an `if` that only raises,
     warns or logs), "exit" (one that leaves a loop), "logic", "store", "loop", "try", "with", "key",
-    "range" or "message" (to print or log). With "steers", a later line branches or loops on it.
+    "range" or "message" (to print or log). With "steers", a later line branches or loops on it,
+    in any of the user's functions, and with "returned" its function gives it to the caller.
     With "reports", the check does not raise. With "effects", a side of the `if` stores into an
-    object, makes a call for its effect or leaves a loop, with "division" one divides, with "guard"
-    one raises for some values, and with "optional" one gives None. With "autograd", its function
-    takes or reads a gradient."""
+    object, makes a call for its effect or leaves a loop, with "rebinds" one assigns an attribute,
+    with "division" one divides, with "guard" one raises for some values, and with "optional" one
+    gives None. With "autograd", its function takes or reads a gradient."""
     module: str = ""
     """The innermost `nn.Module` that was running, such as "net.blocks[0].attn"."""
     module_types: list[str] = []

@@ -50,7 +50,10 @@ def explain_call(error: Exception, name: str, journal: Journal, investigate: Inv
         failure = _in_python(error, name)
     else:
         return
-    _note([journal], failure, error)
+    last = journal.compiles[-1] if journal.compiles else None
+    if last and not last.target:  # Plain `torch.compile` is heard by way of the open recordings.
+        failure.target = None
+    _note([journal, *(last.journals if last and not last.target else ())], failure, error)
 
 
 def _is_settled(failure: Failure, journal: Journal) -> bool:

@@ -9,6 +9,8 @@ from jitlab.core.replay import graph_spec
 from jitlab.core.replay.graph_spec import BodySpec, GraphSpec
 from jitlab.core.source.locations import is_library
 from jitlab.core.targets.call_wrappers import running_target
+from jitlab.core.torch_api import frames
+from jitlab.core.torch_api.entrances import users_entrance_in
 
 _ATTRIBUTE = "jitlab_graph"
 
@@ -21,13 +23,18 @@ class FailedGraph(NamedTuple):
     is_whole: bool = True
     """Otherwise it ends at an operation that could not be traced."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An exception that the user catches keeps it, and may be sent to another process."""
+        return type(None), ()
+
 
 def keep_with_error(compiled: CompileLog) -> None:
     """The graph goes with the exception, since a journal holds no tensor."""
     from jitlab.core.torch_api.failed_traces import failed_trace
 
     error, target = sys.exception(), running_target()
-    if error and target and not target.private and (trace := failed_trace(error)):
+    is_users = not target.private if target else any(map(users_entrance_in, frames.running()))
+    if error and is_users and (trace := failed_trace(error)):
         # A backend may have changed the graph that it was given.
         spec = compiled.graphs.spec if trace.is_whole else graph_spec.without_modes(trace.module)
         traces = {node.name: node.stack_trace or "" for node in trace.module.graph.nodes}

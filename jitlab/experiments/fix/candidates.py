@@ -29,6 +29,7 @@ from jitlab.experiments.fix.regions.assumptions import assumed
 from jitlab.experiments.fix.remedies import with_options, with_settings
 from jitlab.experiments.fix.rewrites import (
     branches,
+    eager_lines,
     names,
     operators,
     shortcuts,
@@ -88,10 +89,12 @@ def _sources(problem: Problem) -> Iterator[Source]:
         yield _export_arguments
     else:
         yield from (remedies.named_by_torch, moves.made_constant, moves.contained, assumed)
+        yield eager_lines.between_graphs
 
 
 def candidates_for(problem: Problem) -> Iterator[Candidate | Declined]:
     seen: list[Change] = []
+    problem = remedies.diagnosed(problem)
     for source in _sources(problem):
         try:
             for candidate in _completed(source, problem):

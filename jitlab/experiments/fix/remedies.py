@@ -1,6 +1,8 @@
 """The changes that a finding's remedies and torch's own messages describe."""
 
 import ast
+import contextlib
+import copy
 import functools
 import importlib
 import logging
@@ -14,10 +16,15 @@ import torch
 
 from jitlab.core.findings._breaks import record_of
 from jitlab.core.findings._breaks.record import Seen
+from jitlab.core.findings.mismatch import blamed
+from jitlab.core.measure.correctness.compare_runs import RunComparer
+from jitlab.core.measure.correctness.examination import Examination
+from jitlab.core.measure.diagnosis.bisect_stage import culprit_of
 from jitlab.core.report import Break, Remedy
 from jitlab.core.report.causes import BreakKind
 from jitlab.core.source.edits import Splice, Text
 from jitlab.core.torch_api.settings import full_names
+from jitlab.core.trials.trial import silence
 from jitlab.experiments.fix.change import Candidate, Change, edit
 from jitlab.experiments.fix.problem import Problem
 from jitlab.experiments.fix.rewrites import effects, names
@@ -26,6 +33,7 @@ from jitlab.experiments.spelling import flags_of
 _NAMED_SETTING = re.compile(r"\b(torch\.[\w.]*config\.\w+)`? ?(?:=|to) ?`?(True|False)\b")
 _NO_CURES = ("suppress_errors", "verbose", "disable")
 _MOST_EDITS_SHOWN = 2
+_FAULTS = ("mismatch", "compile-error")
 
 
 def with_options(alters: str = "", **options: Any) -> Candidate:
@@ -61,6 +69,28 @@ def _of_the_real_run(problem: Problem) -> Iterator[Remedy]:
     for finding in report.findings if report else ():
         if finding.cause and finding.cause.expression == problem.cause.expression:
             yield from (each for each in finding.remedies if each.rewrite.startswith("batches."))
+
+
+def diagnosed(problem: Problem) -> Problem:
+    """A fault of the unchanged program, with the line and remedies that experiments give it."""
+    program, trial, finding = problem.runner.program, problem.runner.trial, problem.finding
+    if finding.code not in _FAULTS or program.is_export or problem.run.change != Change():
+        return problem
+    real = program.real_report()
+    for known in (each for each in (real.findings if real else ()) if each.code in _FAULTS):
+        # A replay may show an error of backward only as a gradient that is missing.
+        if known.cause and (known.cause.experiments or finding.cause is None):
+            return replace(problem, finding=known)
+    for call in program.calls() if finding.code == "mismatch" else ():
+        program.turn_to(call, trial)
+        with silence(), contextlib.closing(subject := trial.subject):
+            comparer = RunComparer(trial, backward=True)
+            if comparer.eager.error:
+                continue
+            culprit = culprit_of(Examination(comparer, subject.variant(subject.options)))
+        if culprit:
+            return replace(problem, finding=blamed(copy.copy(finding), culprit, subject.name))
+    return problem
 
 
 def followed(remedy: Remedy, problem: Problem) -> Iterator[Candidate]:

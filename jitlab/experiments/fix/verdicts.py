@@ -26,7 +26,7 @@ def objection(new: Run, key: ProblemKey | None, sound: Run) -> tuple[str, Proble
         and _recompiles_for(key, new) >= _recompiles_for(key, sound) > 0
     ):
         return "The same change still recompiles it.", None
-    if _split_on_purpose(new) > _split_on_purpose(sound):
+    if not sound.fault and _split_on_purpose(new) > _split_on_purpose(sound):
         return "The graph is still split there, only now on purpose.", None
     was_hidden = bool(sound.report.eager or sound.fault)
     fresh = {k: f for k, f in new.problems.items() if k not in sound.problems}

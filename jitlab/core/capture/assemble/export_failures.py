@@ -18,6 +18,7 @@ from jitlab.core.report import Cause, Experiment, Failure, Location, Remedy
 from jitlab.core.report.exports import Dimension
 from jitlab.core.source import syntax
 from jitlab.core.source.locations import Frame, culprit_of, is_library, locate
+from jitlab.core.source.roles import Calls, roles
 from jitlab.core.torch_api.trace_records import Kind
 
 _UNEXPLAINED = ("export-error", "export-setup")
@@ -37,7 +38,10 @@ def export_failures(compiled: CompileLog) -> list[Failure]:
     if export.drafts and export.strict and not drafted:
         for failure in failures:
             failure.cause.experiments.append(Experiment("option", "`strict=False`", cured=True))
-            advise(failure, [tried("`strict=False`"), Remedy(f"To stay strict: {failure.fix}")])
+            advise(
+                failure,
+                [tried(failure.cause.experiments[-1]), Remedy(f"To stay strict: {failure.fix}")],
+            )
     for failure in known if export.strict else ():
         if all(failure.culprit != each.culprit for each in failures):
             failure.summary += " That was seen with `strict=False`. Strict export may accept it."
@@ -153,7 +157,7 @@ def _of_violation(compiled: CompileLog, sizes: Sizes, violation: Violation) -> F
     if lines[1] is not None and violation.kind != "size-one-dim":
         failure.location, failure.culprit = lines[0] or failure.location, lines[1]
         cause.expression = _export_advice.statement_at(lines[1], compiled.frame.lines)
-        cause.syntax = syntax.roles(spot) if (spot := syntax.spot_of(lines[1])) else []
+        cause.syntax = roles(spot, Calls()) if (spot := syntax.spot_of(lines[1])) else []
     roots = {root for d in dimensions for root in re.findall(r"\w+", d.declared)}
     fixes = constraint_errors.suggested_fixes(compiled.outcome.message)
     own = [fix for fix in fixes if fix.partition(" =")[0].lstrip("_") in roots]

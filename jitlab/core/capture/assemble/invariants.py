@@ -43,7 +43,7 @@ def _of_tracing(compiled: CompileLog, report: Report) -> Iterator[str]:
     if outcome.recompile_reason and not compiled.guards.misses:
         yield "the reason for the recompile"
     # torch logs no error for a compile that it refuses before it begins, nor for `aot_compile`.
-    is_unlogged = compiled.was_refused or compiled.precompiled
+    is_unlogged = compiled.was_refused or compiled.precompiled or report.limits
     if report.failures and not (compiled.error.traceback or is_unlogged):
         yield "the traceback"
 

@@ -4,7 +4,7 @@ import ast
 import linecache
 from collections.abc import Iterator
 
-from jitlab.core.capture.live.operands import MISSING, full_name, value_of
+from jitlab.core.capture.live.callees import FrameCalls
 from jitlab.core.report.causes import Excerpt
 from jitlab.core.source import syntax
 from jitlab.core.source.locations import Frame, place
@@ -13,12 +13,6 @@ from jitlab.core.torch_api.traced_frames import TracedFrame
 
 _MOST_ASSIGNMENTS = 4
 _LONGEST = 1000
-
-
-def called(call: ast.Call, frame: TracedFrame) -> str:
-    """The full name of the function that `call` refers to, if that can be looked up."""
-    function = value_of(call.func, frame)
-    return "" if function is MISSING else full_name(function)
 
 
 def excerpts_at(spot: Spot, frame: TracedFrame) -> list[Excerpt]:
@@ -64,6 +58,7 @@ def _excerpt(spot: Spot, frame: TracedFrame) -> Excerpt | None:
     if len(text) > _LONGEST:
         return None
     calls = (each for each in ast.walk(whole) if isinstance(each, ast.Call))
-    named = {ast.unparse(each.func): name for each in calls if (name := called(each, frame))}
+    name_of = FrameCalls(frame).name
+    named = {ast.unparse(each.func): name for each in calls if (name := name_of(each))}
     location = place(Frame(file, whole.lineno, frame.code.co_name))
     return Excerpt(location, whole.col_offset, text, ast.unparse(spot.node), named)

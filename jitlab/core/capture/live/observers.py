@@ -35,6 +35,7 @@ from jitlab.core.source.locations import (
     locate,
     start_of,
 )
+from jitlab.core.source.roles import Calls, roles
 from jitlab.core.torch_api import dynamo, frames, inductor, traced_frames
 from jitlab.core.torch_api.fx_nodes import read_nodes
 from jitlab.core.torch_api.traced_frames import TracedFrame
@@ -79,7 +80,7 @@ def _node_scene(compiled: CompileLog, error: BaseException) -> Scene | None:
     inner = compiled.error.forward_stack or frames_in(traced_frames.stack_of_subject(error))
     if not inner or (spot := syntax.spot_on(inner[-1].file, inner[-1].line)) is None:
         return None
-    cause = Cause(expression=syntax.text_of(spot.node, inner[-1].file), syntax=syntax.roles(spot))
+    cause = Cause(expression=syntax.text_of(spot.node, inner[-1].file), syntax=roles(spot, Calls()))
     return Scene(cause, [*compiled.frame.stack[:-1], *inner])
 
 

@@ -14,12 +14,14 @@ from msgspec.structs import replace
 
 from jitlab.core.capture.compile_log import Scene
 from jitlab.core.capture.live import conditions
-from jitlab.core.capture.live.excerpts import called, excerpts_at
+from jitlab.core.capture.live.callees import FrameCalls
+from jitlab.core.capture.live.excerpts import excerpts_at
 from jitlab.core.capture.live.frame_names import module_name
 from jitlab.core.capture.live.operands import MISSING, full_name, operand, value_of
 from jitlab.core.report import Cause, Condition, Location, Operand
 from jitlab.core.source import syntax
 from jitlab.core.source.locations import Frame, is_library, is_plumbing, is_resume, place
+from jitlab.core.source.roles import roles
 from jitlab.core.torch_api.traced_frames import Argument, Opaque, TracedFrame
 
 _MOST_OPERANDS = 8
@@ -58,6 +60,9 @@ def read_scene(frames: Sequence[TracedFrame], known: Mapping[str, Any], root: in
     if not readers:
         return scene
     cause = scene.cause = readers[-1].cause()
+    traced = [each for each in readers if any(each.frame is f for f in frames[root:])]
+    if "returned" in cause.syntax and _steers_a_caller(traced[:-1]):
+        cause.syntax.append("steers")
     modules = [reader for reader in readers if reader.module is not None]
     cause.module = next((reader.module_name for reader in reversed(modules)), "")
     cause.module_types = list(dict.fromkeys(type(reader.module).__name__ for reader in modules))
@@ -80,6 +85,17 @@ def read_scene(frames: Sequence[TracedFrame], known: Mapping[str, Any], root: in
             syntax.text_of(spot.node, stack[root].file),
         )
     return scene
+
+
+def _steers_a_caller(callers: Sequence["_FrameReader"]) -> bool:
+    """Whether one of them branches or loops on what the innermost frame returns."""
+    for caller in reversed(callers):
+        found = caller.roles(caller.spot) if caller.spot else []
+        if {"steers", "if", "while", "range"} & {*found}:
+            return True
+        if "returned" not in found:
+            break
+    return False
 
 
 def _summary(frame: TracedFrame) -> Frame:
@@ -155,7 +171,7 @@ class _FrameReader:
         return given
 
     def roles(self, spot: syntax.Spot) -> list[str]:
-        return syntax.roles(spot, lambda call: called(call, self.frame))
+        return roles(spot, FrameCalls(self.frame))
 
     def _callee(self, node: ast.AST) -> str:
         """A function that cannot be looked up has no name: how it is spelt proves nothing."""
@@ -170,7 +186,7 @@ class _FrameReader:
             if is_method and operand("", owner).kind.startswith("numpy"):
                 return f"numpy.ndarray.{function}"
         is_traced = function is not None and not isinstance(function, str | Opaque)
-        return called(node, self.frame) or (full_name(function) if is_traced else "")
+        return FrameCalls(self.frame).name(node) or (full_name(function) if is_traced else "")
 
     def _operands(self, node: ast.AST, spot: syntax.Spot) -> Iterator[Operand]:
         for reference in syntax.references(node):

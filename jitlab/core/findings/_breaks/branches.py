@@ -11,6 +11,7 @@ NEED_A_VALUE = (*_JUMPS, 33, 124, NEEDS_A_SYMBOL)
 _DRAWS = ("torch.rand", "torch.randn", "torch.randint", "torch.bernoulli")
 _CLAMP = " Clamp any divisor that may be zero on the unused side."
 BOTH_SIDES = "Both sides then run, and backward passes through both."
+ALL_STEPS = "The steps that the test would have skipped then run too, and may change the result."
 
 
 def _is_branch(seen: Seen) -> bool:
@@ -66,6 +67,9 @@ def _choose(seen: Seen) -> Iterator[Remedy]:
     elif "guard" in seen.syntax:  # The side that is not taken could raise, so it must not run.
         yield from (outside,) if "effects" in seen.syntax else (cond, outside)
     elif "effects" in seen.syntax:
+        if "rebinds" in seen.syntax and seen.origins != {"state"}:
+            # `torch.where` can choose neither a Python value nor a tensor of another shape.
+            yield Remedy("Move the test and its update of the object before the compiled call.")
         # `torch.cond` refuses a side that changes anything outside itself, or leaves a loop.
         yield Remedy(
             "Do the work of both sides always, and let `torch.where` choose each value that is "
@@ -119,7 +123,7 @@ def _bounded_loop(seen: Seen) -> Iterator[Remedy]:
     if "while" in seen.syntax:
         yield Remedy("Write the loop with `torch.while_loop`.", rewrite="loops.while_loop")
     yield Remedy("Keep the loop and its test outside, and compile its body.")
-    yield Remedy("Run a fixed number of steps.")
+    yield Remedy("Run a fixed number of steps.", alters=ALL_STEPS, rewrite="early_exits.dropped")
 
 
 RECORDS = [

@@ -23,7 +23,7 @@ class Seen:
         self.found, self.cause = found, found.cause
         self.callee, self.syntax = found.cause.callee, set(found.cause.syntax)
         self.id = int(found.code.removeprefix("gb") or 0)
-        if found.reason.startswith(_UNNUMBERED):
+        if any(each.startswith(_UNNUMBERED) for each in found.reason.split(". ")):
             self.id = NEEDS_A_SYMBOL
         self.file = found.stack[-1].file.replace("\\", "/") if found.stack else ""
         self.operator = found.context if found.context.startswith("aten.") else ""

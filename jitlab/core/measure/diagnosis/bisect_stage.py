@@ -14,6 +14,7 @@ from jitlab.core.measure.correctness.compare_runs import RunComparer, differing
 from jitlab.core.measure.correctness.examination import Examination
 from jitlab.core.measure.correctness.run_once import TANGENT, Key, Observation
 from jitlab.core.measure.diagnosis.bisect_kernel import KernelBisector
+from jitlab.core.measure.diagnosis.bisect_line import first_bad_line
 from jitlab.core.measure.diagnosis.experiments import Experiments
 from jitlab.core.measure.diagnosis.late_hook import LateHook, late_hook
 from jitlab.core.measure.diagnosis.narrow import narrow
@@ -165,6 +166,8 @@ def _bisect(
         ):
             if variant.foreign and (hook := late_hook(comparer, seen, wrong)):
                 return _skipped(hook)
+            for frozen in (each for r in variant.reports() for each in r.frozen_generators):
+                return _frozen(frozen.name, frozen.location)
             return _stale(graphs, subject.variant(options).graphs())
     tracing = {"dynamic": options["dynamic"]} if "dynamic" in options else {}
     experiments = Experiments(comparer.trial, options, is_not_cured)
@@ -177,6 +180,10 @@ def _bisect(
             lambda backend: fails(subject.with_backend(backend, **tracing)),
             culprit is _AOT,
         )
+        if not (wrong_line and wrong_line.is_numpy):
+            backend = "aot_eager" if culprit is _AOT else "eager"
+            if line := first_bad_line(experiments, subject.with_backend(backend, **tracing)):
+                return _from_line(culprit, line)
         return _at_line(culprit, wrong_line) if wrong_line else culprit
 
     stage = first_bad_stage(backend, lambda each: fails(subject.with_backend(each, **tracing)))
@@ -206,7 +213,10 @@ def _bisect(
     values = seen.including(list(seen.changes), comparer.trial.state)
     results = [values[key] for key in wrong if isinstance(values.get(key), torch.Tensor)]
     culprit = _kernels(variant, bisector, results)
-    return culprit if edited else _narrowed(culprit, experiments)
+    if edited or (culprit := _narrowed(culprit, experiments)).cause or len(culprit.locations) == 1:
+        return culprit
+    line = first_bad_line(experiments, options) if backend == "inductor" else None
+    return _from_line(culprit, line) if line else culprit
 
 
 def _stale(cached: list[Graph], fresh: list[Graph]) -> Culprit:
@@ -223,6 +233,16 @@ def _stale(cached: list[Graph], fresh: list[Graph]) -> Culprit:
         fix = "Read the variable outside the compiled function, and pass its value in."
         return replace(_STALE, text=text, fix=fix, locations=[read, line], cause=cause)
     return replace(_STALE, text=text, locations=[line], cause=Cause("stale-line"))
+
+
+def _frozen(name: str, line: Location | None) -> Culprit:
+    text = (
+        f"{_STALE.text} The likely reason is `{name}`, a `random.Random`: the graph puts its state "
+        "back at every call, and so draws the same numbers."
+    )
+    fix = "Draw in a function marked `torch.compiler.disable`, or outside the compiled function."
+    places = [line] if line else []
+    return replace(_STALE, text=text, fix=fix, locations=places, cause=Cause("stale-line"))
 
 
 def _skipped(hook: LateHook) -> Culprit:
@@ -251,6 +271,17 @@ def _dropped_backward(line: Location) -> Culprit:
         "function marked `torch.compiler.disable`."
     )
     return replace(_DYNAMO, text=text, fix=fix, locations=[line], cause=cause)
+
+
+def _from_line(culprit: Culprit, line: Location) -> Culprit:
+    cause = Cause("first-wrong-line", syntax.statement_at(line))
+    text = (
+        f"{culprit.text} The call is right until {quoted(cause.expression, 'the line')} ({line}) "
+        "is compiled too."
+    )
+    fix = f"Move that line into a function marked `torch.compiler.disable`. Or: {_REPORT}."
+    locations = list(dict.fromkeys([line, *culprit.locations]))
+    return replace(culprit, text=text, fix=fix, locations=locations, cause=cause)
 
 
 def _at_line(culprit: Culprit, wrong: WrongLine) -> Culprit:

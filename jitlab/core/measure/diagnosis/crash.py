@@ -5,6 +5,7 @@ left to `check`. Nothing is run for a graph with over 2 GiB of inputs, in a dist
 checkpoint or a backward pass, or after running out of memory.
 """
 
+import bisect
 import contextlib
 import os
 import re
@@ -22,11 +23,18 @@ from jitlab.core.measure.diagnosis.narrow import narrow
 from jitlab.core.measure.diagnosis.stages import first_bad_stage
 from jitlab.core.replay import rebuild
 from jitlab.core.replay.graph_spec import GraphSpec
-from jitlab.core.report import Experiment, Failure
+from jitlab.core.report import Experiment, Failure, Location
 from jitlab.core.report.causes import BreakKind
-from jitlab.core.source.locations import current_stack, frames_in, frames_of, is_library, locate
+from jitlab.core.source.locations import (
+    Frame,
+    current_stack,
+    frames_in,
+    frames_of,
+    is_library,
+    locate,
+)
 from jitlab.core.targets.failed_graphs import FailedGraph
-from jitlab.core.targets.target import Target
+from jitlab.core.targets.target import Compiled, Target
 from jitlab.core.torch_api import entrances, hook_calls
 from jitlab.core.torch_api.options import backend_name, for_torch, settings_of
 from jitlab.core.torch_api.settings import patched
@@ -58,16 +66,35 @@ _NEED_NO_TRIAL = (
 class _GraphSubject(Subject):
     """A graph that is handed to backends directly, with no Dynamo."""
 
-    def __init__(self, graph: FailedGraph, target: Target) -> None:
+    def __init__(self, graph: FailedGraph, target: Compiled) -> None:
         self._graph = graph
         self.interpreter = _Interpreter(self._module(), garbage_collect_values=False)
         super().__init__(lambda *inputs: self.interpreter.run(*inputs))
-        self.name, self.parts = target.name, [Part(target.name, dict(target.options), target)]
+        own = target if isinstance(target, Target) else None
+        self.name, self.parts = target.name, [Part(target.name, dict(target.options), own)]
+        self.cut: int | None = None
+        """If it is set, only so many of the graph's operations are compiled."""
 
     def _module(self) -> torch.fx.GraphModule:
         module = rebuild.module_of(self._graph.spec.body, gpu=True)
         for node in module.graph.nodes:
             node.stack_trace = self._graph.stack_traces.get(node.name, "")
+        return module
+
+    def _first_operations(self) -> torch.fx.GraphModule:
+        """The graph up to `cut`, which returns all that the rest of it would read."""
+        module = self._module()
+        if self.cut is not None:
+            graph, rest = module.graph, _operations(module)[self.cut :]
+            [output] = graph.find_nodes(op="output")
+            read = (each for node in (*rest, output) for each in node.all_input_nodes)
+            kept = [each for each in dict.fromkeys(read) if each not in rest]
+            values = self.interpreter.env
+            tensors = {node.name for node in values if isinstance(values[node], torch.Tensor)}
+            output.args = (tuple(each for each in kept if each.name in tensors),)
+            for node in reversed(rest):
+                graph.erase_node(node)
+            module.recompile()
         return module
 
     def variant(self, options: Options) -> Variant:
@@ -77,10 +104,14 @@ class _GraphSubject(Subject):
             compiler = entrances.entrance_of(torch.compile(lambda: None, **for_torch(options)))
             assert compiler is not None
             with patched(settings_of(options)), rebuild.compiling(spec, gpu=True) as examples:
-                compiled = compiler.compile_graph(self._module(), examples)
+                compiled = compiler.compile_graph(self._first_operations(), examples)
             return compiled(*inputs)
 
         return Variant(backend_name(options), compile_and_run)
+
+
+def _operations(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    return [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
 
 
 def _static(spec: GraphSpec) -> GraphSpec:
@@ -95,7 +126,7 @@ class _Interpreter(torch.fx.Interpreter):
         return super().run_node(n)
 
 
-def investigate(target: Target, graph: FailedGraph, failure: Failure) -> None:
+def investigate(target: Compiled, graph: FailedGraph, failure: Failure) -> None:
     """Correct `failure` by running its graph on eager's operators, and with other options."""
     if not _may_experiment(graph, failure):
         return
@@ -108,8 +139,8 @@ def investigate(target: Target, graph: FailedGraph, failure: Failure) -> None:
                 _blame_code(failure, error, subject.interpreter, target)
             else:
                 failure.cause.experiments = [Experiment("eager", "eager", cured=True)]
-                if graph.is_whole and failure.cause.kind in _UNEXPLAINED:
-                    _find_cause(trial, failure, has_symbols=bool(graph.spec.symbols))
+                if failure.cause.kind in _UNEXPLAINED:
+                    _find_cause(trial, subject, graph, failure)
     except JitlabError as refusal:
         failure.summary += f" Its graph was not run again. {refusal}"
         return
@@ -149,7 +180,7 @@ def _is_of_an_imitation(error: Exception) -> bool:
 
 
 def _blame_code(
-    failure: Failure, error: Exception, interpreter: _Interpreter, target: Target
+    failure: Failure, error: Exception, interpreter: _Interpreter, target: Compiled
 ) -> None:
     cause, node = failure.cause, interpreter.node
     cause.kind, cause.detail = "eager-error", first_line(error)
@@ -163,8 +194,12 @@ def _blame_code(
         place_failure(failure, [*current_stack(), *frames_in(node.stack_trace or ""), *own])
 
 
-def _find_cause(trial: Trial, failure: Failure, has_symbols: bool) -> None:
-    subject, cause = trial.subject, failure.cause
+def _find_cause(trial: Trial, subject: _GraphSubject, graph: FailedGraph, failure: Failure) -> None:
+    cause, has_symbols = failure.cause, bool(graph.spec.symbols)
+    if not (graph.is_whole or has_symbols):
+        return
+    # Dynamo's own failure to work out a shape shows again in any backend that does so too.
+    options = subject.options if graph.is_whole else subject.with_backend("aot_eager")
 
     def fails(options: Options) -> bool:
         return _error_of(trial, subject.variant(options)) is not None
@@ -172,20 +207,23 @@ def _find_cause(trial: Trial, failure: Failure, has_symbols: bool) -> None:
     def fails_with(backend: str) -> bool:
         return not experiments.run("stage", f"`--backend {backend}`", subject.with_backend(backend))
 
-    experiments = Experiments(trial, subject.options, fails)
+    experiments = Experiments(trial, options, fails)
     suspect = None
     with contextlib.suppress(OutOfTime):
         if experiments.is_cured():
             return  # The fault needs something of Dynamo's, or of the first run.
-        static = subject.options | {"dynamic": False}
-        if has_symbols and experiments.run("option", "`--no-dynamic`", static):
+        if has_symbols and experiments.run_static(options):
             by_itself = (
                 "" if subject.options.get("dynamic") else ", which a change of size has turned on"
             )
             cause.kind, cause.callee = "option", f"dynamic sizes{by_itself}"
-        else:
-            stage = first_bad_stage(backend_name(subject.options), fails_with)
+        elif graph.is_whole:
+            stage = first_bad_stage(backend_name(options), fails_with)
             suspect = narrow(experiments, in_inductor=stage is None)
+        is_placed = bool(suspect and locate(suspect.stack)) or _is_in(graph, failure.location)
+        if graph.is_whole and not is_placed and (stack := _first_to_fail(experiments, subject)):
+            cause.expression = ""
+            place_failure(failure, [*current_stack(), *stack])
     cause.experiments += experiments.log
     if suspect:
         found = suspect.cause
@@ -195,3 +233,20 @@ def _find_cause(trial: Trial, failure: Failure, has_symbols: bool) -> None:
             cause.expression = ""
             place_failure(failure, suspect.stack)
         failure.culprit = found.related or failure.culprit
+
+
+def _is_in(graph: FailedGraph, location: Location | None) -> bool:
+    """Whether one of the graph's operations is from there."""
+    return any(locate(frames_in(each)) == location for each in graph.stack_traces.values() if each)
+
+
+def _first_to_fail(experiments: Experiments, subject: _GraphSubject) -> list[Frame]:
+    """The stack of the first operation with which the graph so far fails."""
+
+    def fails_with(count: int) -> bool:
+        subject.cut = count
+        return not experiments.is_cured()
+
+    nodes = _operations(subject.interpreter.module)  # type: ignore[arg-type]
+    count = bisect.bisect_left(range(len(nodes)), True, key=fails_with)
+    return frames_in(nodes[count - 1].stack_trace or "") if count else []

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitlab.core.report import Experiment
+from jitlab.core.torch_api.settings import Settings, patched, spelt
 from jitlab.core.trials.subject import Options
 from jitlab.core.trials.trial import Trial
 
@@ -44,4 +45,14 @@ class Experiments:
     ) -> bool:
         """As `is_cured`, for an experiment that the user is told of."""
         self.log.append(Experiment(kind, change, self.is_cured(options, block)))
+        return self.log[-1].cured
+
+    def run_with(self, settings: Settings) -> bool:
+        self.run("setting", spelt(settings), block=patched(settings))
+        self.log[-1].settings = {name: repr(value) for name, value in settings.items()}
+        return self.log[-1].cured
+
+    def run_static(self, options: Options) -> bool:
+        self.run("option", "`--no-dynamic`", options | {"dynamic": False})
+        self.log[-1].options = {"dynamic": "False"}
         return self.log[-1].cured

@@ -10,6 +10,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ from jitlab.core.source.locations import (
 from jitlab.core.torch_api import compiler_parts, dynamo
 from jitlab.core.torch_api.compiler_parts import CompilerPart, CustomCall, PartUse
 from jitlab.core.torch_api.options import backend_name
-from jitlab.core.torch_api.settings import FAST_PATH, default_of, patched, spelt
+from jitlab.core.torch_api.settings import FAST_PATH, default_of
 from jitlab.core.trials.trial import Trial
 
 _KINDS = {"lowerings": "lowering", "decomposition": "decomposition"}
@@ -128,9 +129,8 @@ def _own(function: Callable[..., Any] | None) -> Location | None:
 
 
 def _faulty_option(experiments: Experiments) -> Suspect | None:
-    for kind, given, value, without, options, settings in _user_choices(experiments.options):
-        block = patched(settings) if settings else None
-        if experiments.run(kind, without, options, block):
+    for given, value, is_cured_without in _user_choices(experiments):
+        if is_cured_without():
             if callable(value) and (defined := _own(value)):
                 name = getattr(value, "__name__", type(value).__name__)
                 return Suspect(Cause("compiler-pass", callee=name, related=defined), [])
@@ -138,36 +138,22 @@ def _faulty_option(experiments: Experiments) -> Suspect | None:
     return None
 
 
-class _Choice(NamedTuple):
-    kind: str
-    given: str
-    value: Any
-    without: str
-    options: dict[str, Any]
-    settings: dict[str, Any]
-
-
-def _user_choices(options: dict[str, Any]) -> Iterator[_Choice]:
-    """Each thing that the user has set, with the way to undo it."""
+def _user_choices(experiments: Experiments) -> Iterator[tuple[str, Any, Callable[[], bool]]]:
+    """Each thing that the user has set: its words, its value, and the experiment that undoes it."""
+    options, run = experiments.options, experiments.run
     if options.get("dynamic"):
-        static = options | {"dynamic": False}
-        yield _Choice("option", "dynamic sizes", True, "`--no-dynamic`", static, {})
+        yield "dynamic sizes", True, partial(experiments.run_static, options)
     for name in ("mode", "fullgraph"):
         if options.get(name):
             rest = {key: value for key, value in options.items() if key != name}
-            yield _Choice("option", f"`--{name}`", options[name], f"no `--{name}`", rest, {})
-    for name, value in (given := options.get("options") or {}).items():
-        rest = options | {"options": {key: each for key, each in given.items() if key != name}}
-        yield _Choice("option", f"the option `{name}`", value, f"no option `{name}`", rest, {})
-    for name, value in (given := options.get("settings") or {}).items():
-        rest = options | {"settings": {key: each for key, each in given.items() if key != name}}
-        yield _Choice("setting", f"the setting `{name}`", value, f"no setting `{name}`", rest, {})
+            yield f"`--{name}`", options[name], partial(run, "option", f"no `--{name}`", rest)
+    for kind in ("option", "setting"):
+        for name, value in (given := options.get(f"{kind}s") or {}).items():
+            rest = options | {f"{kind}s": {key: v for key, v in given.items() if key != name}}
+            yield f"the {kind} `{name}`", value, partial(run, kind, f"no {kind} `{name}`", rest)
     for name, value in dynamo.changed_config().items():
-        default = default_of(name)
-        without = spelt({name: default})
-        yield _Choice(
-            "setting", f"`{name} = {show(value)}`", value, without, options, {name: default}
-        )
+        undo = partial(experiments.run_with, {name: default_of(name)})
+        yield f"`{name} = {show(value)}`", value, undo
 
 
 def _remedied(experiments: Experiments, in_inductor: bool) -> Suspect | None:
@@ -178,14 +164,9 @@ def _remedied(experiments: Experiments, in_inductor: bool) -> Suspect | None:
     )
     for kind, pattern, settings in REMEDIES:
         applies = in_inductor or not any("inductor" in key for key in settings)
-        if applies and re.search(pattern, code) and _cures(experiments, settings):
+        if applies and re.search(pattern, code) and experiments.run_with(settings):
             return Suspect(Cause(kind), _first_stack(pattern, code))
     return None
-
-
-def _cures(experiments: Experiments, settings: dict[str, Any]) -> bool:
-    block = patched(settings)
-    return experiments.run("setting", spelt(settings), block=block)
 
 
 def _first_stack(pattern: str, code: str) -> list[Frame]:
@@ -226,5 +207,5 @@ def _faulty_part(experiments: Experiments) -> Suspect | None:
     use, kind = used[part], _KINDS.get(part.subsystem, "compiler-pass")
     cause = Cause(kind, callee=part.name, related=_own(use.function))  # type: ignore[arg-type]
     if part.subsystem.endswith("passes"):
-        _cures(experiments, {"torch._inductor.config.disabled_passes": part.name})
+        experiments.run_with({"torch._inductor.config.disabled_passes": part.name})
     return Suspect(cause, frames_in(use.stack_trace))
