@@ -52,7 +52,7 @@ class Recorder(logging.Handler):
         """The script's calls into compiled code, if it was asked to keep them."""
         from jitlab.core.trials.recording.recorder import CallRecorder
 
-        return CallRecorder(keeps_alive=True)
+        return CallRecorder(keeps_alive=True, trusts_guards=False)
 
     def stop(self) -> None:
         logging.getLogger(TRACE_LOGGER).removeHandler(self)

@@ -188,3 +188,24 @@ def test_check_and_bench_take_the_scripts_own_calls_and_it_runs_once(python, tmp
         ("<lambda>", False),
     ]
     assert (len(report.graphs), "\nerror [mismatch] s.py:" in finished.stderr) == (2, True)
+
+
+STALE = """
+import torch
+
+net = torch.nn.Sequential(torch.nn.ReLU())
+compiled, x = torch.compile(net, backend="eager"), torch.ones(2)
+compiled(x)
+net[0].register_forward_hook(lambda module, given, result: result + 1)
+compiled(x)
+"""
+
+
+def test_check_sees_a_change_that_no_guard_noticed_between_two_calls(python, tmp_path):
+    (tmp_path / "s.py").write_text(STALE)
+    python("-m", "jitlab", "run", "--check", "s.py", cwd=tmp_path)
+    checks = jitlab.load(tmp_path / "jitlab-run.json").checks
+    assert [(each.outcome, each.location.line) for each in checks] == [
+        ("match", 6),
+        ("mismatch", 8),
+    ]

@@ -45,8 +45,13 @@ class _Calls:
 class CallRecorder:
     """The calls of a cell's targets, or of all that a script compiles."""
 
-    def __init__(self, keeps_alive: bool = False) -> None:
-        """With `keeps_alive`, the models that the calls use are not freed before `let_go`."""
+    def __init__(self, keeps_alive: bool = False, trusts_guards: bool = True) -> None:
+        """With `keeps_alive`, the models that the calls use are not freed before `let_go`.
+
+        With `trusts_guards`, a call that compiles nothing is taken to have the state of the last.
+        That is quicker, but hides a graph that has gone stale.
+        """
+        self._trusts_guards = trusts_guards
         self._keeps_alive, self._held = keeps_alive, list[object]()
         self._of_targets: weakref.WeakKeyDictionary[Target, _Calls] = weakref.WeakKeyDictionary()
         self._of_others: dict[object, _Calls] = {}
@@ -118,7 +123,7 @@ class CallRecorder:
         variables[_MARK] = (number := next(_numbers)), occasion
         calls.left[occasion] -= 1
         callee = [source.callable] if isinstance(source, Target) else source.wrapper_parts()
-        last = calls.kept[-1][1] if occasion == "next" else None
+        last = calls.kept[-1][1] if occasion == "next" and self._trusts_guards else None
         try:
             # These need private names of torch's, without which the user's call must still run.
             from jitlab.core.trials.recording.copies import Copier
