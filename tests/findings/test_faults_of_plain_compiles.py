@@ -106,3 +106,12 @@ def test_a_size_that_follows_a_changing_parameter_gets_the_setting_for_parameter
             compiled(update=torch.ones(size), weight=torch.nn.Parameter(torch.ones(size)))
     [setting] = report.findings[0].remedies[0].settings
     assert setting.endswith("force_parameter_static_shapes")
+
+
+def test_leaving_all_the_work_to_python_is_only_offered():
+    def misread(x):
+        return x * (3 if torch.compiler.is_compiling() else 2)
+
+    repair = jitlab.fix(jitlab.jit(misread, backend="eager"), (torch.ones(3),))
+    [offer] = repair.of("offered")
+    assert repair.patch is None and "No tensor work" in offer.reason

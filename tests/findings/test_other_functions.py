@@ -89,3 +89,17 @@ def test_a_branch_on_a_captured_size_is_known_for_a_shortcut():
     f = jitlab.jit(positive, backend="eager", settings={"capture_dynamic_output_shape_ops": True})
     f(torch.ones(3))
     assert jitlab.report(f).findings[0].cause.kind == "empty-shortcut"
+
+
+@pytest.mark.parametrize(
+    ("function", "is_comparison"), [(torch.cov, False), (torch.allclose, True)]
+)
+def test_a_comparison_within_torchs_own_code_is_not_called_the_users(function, is_comparison):
+    def f(x):
+        x = x.sin()
+        return x * (function(x, x) if is_comparison else function(x))
+
+    compiled = jitlab.jit(f, backend="eager")
+    compiled(torch.rand(3, 3))
+    kinds = [each.cause.kind for each in jitlab.report(compiled).breaks]
+    assert ("tensor-comparison" in kinds) == is_comparison

@@ -36,6 +36,12 @@ def _reads_a_number(seen: Seen) -> bool:
     return seen.id != 33 or seen.operator.startswith("aten._local_scalar_dense")
 
 
+def _compares_within(seen: Seen) -> bool:
+    """Whether a function of torch's, such as `cov`, has called `equal` or the like for itself."""
+    is_torchs = seen.callee.startswith(("torch.", "Tensor.")) and not _reads_a_number(seen)
+    return is_torchs and seen.callee.rpartition(".")[2] not in seen.operator.split(".")
+
+
 def _captured(seen: Seen, values: dict[str, str]) -> Iterator[Remedy]:
     """These settings are on under `fullgraph`, and only move the break if the value steers."""
     if not (seen.cause.fullgraph or {"steers", "range", "if", "while"} & seen.syntax):
@@ -341,6 +347,16 @@ RECORDS = [
         (NEEDS_A_SYMBOL, 18),
         remedies=_state_the_size,
         about=lambda operand: operand.kind == "data-dependent",
+    ),
+    Record(
+        "untraceable",
+        "reads its operands' values within torch's own code",
+        (33,),
+        _compares_within,
+        says(
+            "Write out what it computes with plainer operations.",
+            "Call it from a function marked `torch.compiler.disable`.",
+        ),
     ),
     Record(
         "tensor-comparison",

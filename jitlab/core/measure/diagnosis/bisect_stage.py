@@ -183,7 +183,7 @@ def _bisect(
         if not (wrong_line and wrong_line.is_numpy):
             backend = "aot_eager" if culprit is _AOT else "eager"
             if line := first_bad_line(experiments, subject.with_backend(backend, **tracing)):
-                return _from_line(culprit, line)
+                return _from_line(culprit, line, options)
         return _at_line(culprit, wrong_line) if wrong_line else culprit
 
     stage = first_bad_stage(backend, lambda each: fails(subject.with_backend(each, **tracing)))
@@ -216,7 +216,7 @@ def _bisect(
     if edited or (culprit := _narrowed(culprit, experiments)).cause or len(culprit.locations) == 1:
         return culprit
     line = first_bad_line(experiments, options) if backend == "inductor" else None
-    return _from_line(culprit, line) if line else culprit
+    return _from_line(culprit, line, options) if line else culprit
 
 
 def _stale(cached: list[Graph], fresh: list[Graph]) -> Culprit:
@@ -273,13 +273,15 @@ def _dropped_backward(line: Location) -> Culprit:
     return replace(_DYNAMO, text=text, fix=fix, locations=[line], cause=cause)
 
 
-def _from_line(culprit: Culprit, line: Location) -> Culprit:
+def _from_line(culprit: Culprit, line: Location, options: dict[str, Any]) -> Culprit:
     cause = Cause("first-wrong-line", syntax.statement_at(line))
+    cause.fullgraph = bool(options.get("fullgraph"))
     text = (
         f"{culprit.text} The call is right until {quoted(cause.expression, 'the line')} ({line}) "
         "is compiled too."
     )
-    fix = f"Move that line into a function marked `torch.compiler.disable`. Or: {_REPORT}."
+    drop = ", and drop `--fullgraph`" * cause.fullgraph
+    fix = f"Move that line into a function marked `torch.compiler.disable`{drop}. Or: {_REPORT}."
     locations = list(dict.fromkeys([line, *culprit.locations]))
     return replace(culprit, text=text, fix=fix, locations=locations, cause=cause)
 
@@ -316,7 +318,7 @@ def _narrowed(culprit: Culprit, experiments: Experiments) -> Culprit:
     if (suspect := narrow(experiments, in_inductor)) is None:
         return culprit
     cause, line = suspect.cause, locate(suspect.stack)
-    cause.experiments = experiments.log
+    cause.experiments, cause.fullgraph = experiments.log, bool(experiments.options.get("fullgraph"))
     fault, summary, fix = word(cause, experiments.trial.subject.name)
     if fault != "code" and not any(each.cured and each.kind != "part" for each in experiments.log):
         fix = f'{fix} `backend="aot_eager"` avoids it.'

@@ -61,7 +61,8 @@ def made_constant(problem: Problem) -> Iterator[Candidate]:
 def contained(problem: Problem) -> Iterator[Candidate]:
     """The fewest lines around the one at fault, in its own function or else in a caller."""
     is_moved = _is_helper(problem.cause.expression)
-    if is_moved or problem.finding.code not in ("graph-break", "compile-error"):
+    is_wanted = problem.finding.code in ("graph-break", "compile-error") or problem.cause.fullgraph
+    if is_moved or not is_wanted:
         return
     reasons: list[str] = []
     places = [problem.finding.culprit, *_callers(problem)]

@@ -3,7 +3,10 @@
 import ast
 import itertools
 from collections.abc import Iterator
+from typing import get_args
 
+from jitlab.core.report import Report
+from jitlab.core.report.causes import BreakKind
 from jitlab.core.source.edits import indented
 from jitlab.experiments.fix.change import Candidate, Change
 from jitlab.experiments.fix.problem import Problem
@@ -17,7 +20,8 @@ _MOST_CANDIDATES = 4
 def between_graphs(problem: Problem) -> Iterator[Candidate]:
     """The fewest lines around the one at fault. It gives up one graph, so it is the last resort."""
     place, cause = problem.finding.location, problem.cause
-    is_fault = problem.finding.code in ("mismatch", "compile-error") and not cause.fullgraph
+    is_fault = problem.finding.code in ("mismatch", "compile-error")
+    is_fault &= cause.kind not in get_args(BreakKind)  # It is a break that was raised.
     if not (is_fault and place) or (place.file, place.line) in problem.run.callers:
         return
     text = problem.text_of(place.file)
@@ -39,4 +43,8 @@ def _moved(region: Region) -> Candidate:
     definition = f"@torch.compiler.disable\ndef {call}:\n{body}\n\n"
     splices = [region.becomes(call), text.before(text.outermost(region.statement), definition)]
     what = f"Run {region.quoted} eagerly, between two graphs"
-    return Candidate(what, Change({text.file: text.edited(splices)}))
+    return Candidate(what, Change({text.file: text.edited(splices)}), alters_if=_leaves_nothing)
+
+
+def _leaves_nothing(report: Report) -> str:
+    return "" if report.graphs else "No tensor work is then left to compile."
