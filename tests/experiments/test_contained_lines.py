@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import jitlab
 from tests.experiments.judge import assert_repairs, dedented, plain, repaired, with_slow
 
 SIZES = {
@@ -86,3 +87,39 @@ def test_each_kind_of_layer_that_the_lines_call_is_sampled(shell):
     net = shell["net"]
     net(torch.ones(1, 2)).sum().backward()
     assert net.layers[1].a.weight.grad.any() and net.layers[1].b.weight.grad is None
+
+
+def test_lines_with_a_write_that_no_call_completes_are_only_offered(shell):
+    body = """
+        def f(x):
+            y = x.sin().exp().cos()
+            if y.sum() > 1e9:
+                y[0] = y.view(7, 11).sum()
+            return y.tanh()
+        out = f(torch.ones(2))
+    """
+    repair = repaired(shell, body)
+    assert repair.cell is None
+    assert any("comes to write `y`" in each.reason for each in repair.attempts), repr(repair)
+
+
+def test_lines_that_set_an_object_up_in_its_first_call_are_not_contained(shell):
+    body = """
+        class Late(nn.Module):
+            def build(self):
+                if not self._modules:
+                    self.layer = nn.Linear(2, 2)
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.late = Late()
+            def forward(self, x):
+                self.late.build()
+                return getattr(self.late, "layer", torch.cos)(x.sin())
+        net = torch.compile(Net(), backend="aot_eager")
+    """
+    shell.run(dedented(body), may_fail=False)
+    repair = jitlab.fix(shell["net"], (torch.ones(2),))
+    tried = [each for each in repair.attempts if "one operator" in each.change]
+    assert [each.outcome for each in tried] == ["declined"], repr(repair)
+    assert "change a Python object" in tried[0].reason

@@ -33,6 +33,7 @@ from jitlab.experiments.fix.regions.region import (
 )
 from jitlab.experiments.fix.regions.samples import Sample, Sampler
 from jitlab.experiments.fix.regions.visits import Visits, visited
+from jitlab.experiments.fix.rewrites import names
 from jitlab.experiments.fix.rewrites.conditions import reversed_tests, tests_at
 from jitlab.repairs.operands import has_rnn
 
@@ -177,7 +178,9 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
     return Candidate(
         f"Run {region.quoted} as one operator within the graph",
         Change({region.text.file: helper.written(decorator)}, options),
-        inexact=_caught(region, problem) or declaration.unsteadiness(parameters, samples),
+        inexact=_caught(region, problem)
+        or _unseen_write(helper, samples)
+        or declaration.unsteadiness(parameters, samples),
         other_sides=lambda: sides,
     )
 
@@ -189,6 +192,19 @@ def _caught(region: Region, problem: Problem) -> str:
     inside = {id(node) for each in region.nodes for node in ast.walk(each)}
     is_caught = any(getattr(node, "handlers", None) and id(node) not in inside for node in around)
     return "The `except` around them then misses their errors." if is_caught else ""
+
+
+def _unseen_write(helper: Helper, samples: list[Sample]) -> str:
+    """The operator raises if it writes an argument that no sample has written."""
+    written = set[int]().union(*(each.writes for each in samples))
+    given = enumerate(zip(helper.arguments, samples[0].args, strict=True))
+    unwritten = {name for n, (name, each) in given if torch.is_tensor(each) and n not in written}
+    for node in names.writes(*helper.body):
+        target = node.func if isinstance(node, ast.Call) else getattr(node, "target", node)
+        name = ast.unparse(getattr(target, "value", target))
+        if name in unwritten - set(names.bound(*helper.body)):
+            return f"It raises if it comes to write `{name}`, which no call that was tried does."
+    return ""
 
 
 def _test_of(region: Region, problem: Problem) -> str:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from jitlab.core.errors import first_line
 from jitlab.core.torch_api.tensor_internals import has_plain_storage, tree_map_only, version
 from jitlab.core.trials.modes import Modes
-from jitlab.core.trials.state.pieces import TensorData
+from jitlab.core.trials.state.pieces import Restorable, TensorData
 from jitlab.core.trials.state.reach import Reach, autograd_nodes
 from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.core.trials.trial import Trial
@@ -58,15 +58,32 @@ class Sampler:
         self._starts: list[tuple[Lines, Arguments, Modes, list[Growth]]] = []
         given = (each for args, _ in self._real for each in leaves(args))
         objects = [("an argument", each) for each in given if not torch.is_tensor(each)]
-        self._state = Snapshot(Reach([(helper.name, self._lines), *objects]))
+        self._roots = [(helper.name, self._lines), *objects]
+        self._state = Snapshot(Reach(self._roots))
 
     def real(self) -> list[Sample]:
         try:
+            self._run_on_earlier_objects()
             return [self._sample(self._lines, *each) for each in self._real]
         except Unfit:
             raise
         except Exception as error:
             raise Unfit(f"On their own, the lines raise {first_line(error)}") from error
+
+    def _run_on_earlier_objects(self) -> None:
+        """Lines that set an object up once do nothing now that the call has run. An operator also
+        finds objects as they were before its graph, since Dynamo changes them only afterwards."""
+        owners, now = {id(each.owner) for each in self._state.pieces}, self._state
+        reached = (each for each in self._trial.state.pieces if id(each.owner) in owners)
+        if changed := _changed_objects(reached):
+            try:
+                for each in changed:
+                    each.restore()
+                self._state = Snapshot(Reach(self._roots))
+                self._sample(self._lines, *self._real[0])
+            finally:
+                self._state = now
+                now.restore()
 
     def made_up(self) -> Iterator[Sample]:
         """Each side of each test, and other values, numbers, flags and draws."""
@@ -131,8 +148,7 @@ class Sampler:
             with self._trial.effects_stopped(), self._watch.over_run():
                 result = _as_tensors(lines(*own))
             self._draws |= any(each.changed() for each in self._state.streams)
-            changed = [each for each in self._state.changes() if not isinstance(each, TensorData)]
-            if changed or members != [*map(id, leaves(own))]:
+            if _changed_objects(self._state.pieces) or members != [*map(id, leaves(own))]:
                 raise Unfit("They change a Python object, which a graph would not see.")
             writes = {n for n, each in enumerate(tensors) if [*map(version, each)] != before[n]}
             ends: dict[int | tuple[int], list[torch.Tensor]]
@@ -142,6 +158,10 @@ class Sampler:
             forms = tree_map_only(torch.Tensor, torch.Tensor.detach, result)
             has_own_leaf = any(id(t) not in origins for t in _trained_leaves(results_in(result)))
             return Sample(args, described(own), forms, writes, sources, has_own_leaf, trained)
+
+
+def _changed_objects(pieces: Iterable[Restorable]) -> list[Restorable]:
+    return [each for each in pieces if not isinstance(each, TensorData) and each.changed()]
 
 
 def _seeded(seed: int, lines: Lines, *args: Any) -> Any:
