@@ -137,7 +137,6 @@ class Counts(NamedTuple):
 
 def repaired(model: torch.nn.Module, task: str, mode: str, quiet: bool) -> str:
     given, labels = inputs(task)
-    model.zero_grad()
     repair = jitlab.fix(lambda *batch: run(model, task, mode, *batch), (given, labels))
     print(repr(repair).splitlines()[0] if quiet else repair, flush=True)
     plans = [("kept", repair.after), *(("offered", each.after) for each in repair.of("offered"))]
@@ -164,7 +163,9 @@ def survey(model_type: str, task: str, quiet: bool, fix: bool) -> list[Counts]:
         lines += [findings_text(causes)] if causes and not quiet else []
         print(*lines, *(f"FAULT: {each}" for each in wrong), sep="\n", flush=True)
         if fix and any(each.code == "graph-break" for each in causes):
-            results[-1] = results[-1]._replace(repair=repaired(model, task, mode, quiet))
+            # A model may break only in its first call, in which it changes itself.
+            new = jitlab.jit(build(model_type, task), backend="eager")
+            results[-1] = results[-1]._replace(repair=repaired(new, task, mode, quiet))
     return results
 
 
