@@ -24,15 +24,15 @@ SIZES = {
     """, "out = f(torch.arange(350.0))"),
     "a variable that only one side sets": ("""
         import statistics
-        def f(x, both=True):
-            x = x.sin()
-            if both:
-                pair = statistics.quantiles(x.tolist(), n=2)
-            if both:
-                x = x - pair[0]
-            return x.cos()
+        def f(x, mode="centred"):
+            x = x.sin().exp()
+            values = x.tolist()
+            if mode == "centred":
+                middle = torch.tensor(statistics.median(values))
+            x = x.cos().tanh()
+            return x - middle if mode == "centred" else x
         out = f(torch.arange(4.0))
-    """, "out = f(torch.arange(7.0))"),
+    """, "out = f(torch.arange(7.0)), f(torch.ones(2), 'plain')"),
 }  # fmt: skip
 
 

@@ -51,10 +51,19 @@ def made_constant(problem: Problem) -> Iterator[Candidate]:
     """An expression that reads no tensor's data, at the line at fault or one that leads to it."""
     if problem.found_break is None and not problem.cause.fullgraph:
         return
-    places = [problem.finding.culprit, *(each.location for each in problem.cause.excerpts[1:])]
-    for text, statement in _statements(problem, [*places, problem.finding.location]):
+    # What Dynamo has traced is worth computing ahead only if it has lost sight of its values.
+    values = [*problem.cause.operands, *problem.cause.arguments]
+    is_fed = any(each.origin == "constants" or each.kind.startswith("numpy") for each in values)
+    earlier = [each.location for each in problem.cause.excerpts[1:]] if is_fed else []
+    places = [problem.finding.culprit, *earlier, problem.finding.location]
+    for text, statement in _statements(problem, places):
+        inner = [*expressions_in(text, statement)]
+        at_fault = [each for each in inner if _holds(each, _part(problem))]
         with _visited(problem, text, statement) as visits:
-            regions = [*expressions_in(text, statement), *statements_around(text, statement)]
+            regions = [
+                *(inner if is_fed else at_fault or inner),
+                *statements_around(text, statement),
+            ]
             found = [*itertools.islice(_each(_constant, regions, visits, problem, []), 1)]
         yield from found
 
@@ -244,10 +253,10 @@ def _part(problem: Problem) -> str | None:
 def _constant(region: Region, visits: Visits, problem: Problem) -> Candidate:
     if not any(isinstance(part, ast.Call) for each in region.nodes for part in ast.walk(each)):
         raise Unfit("It calls nothing.")
-    of_data = {each.name for each in problem.cause.operands if each.kind == "data-dependent"}
-    if of_data & region.inputs():
-        raise Unfit("It reads a number that comes from a tensor.")
     helper = Helper(region, visits[region.statement.lineno], None)
+    traced = (each for each in problem.cause.operands if each.kind in ("data-dependent", "tensor"))
+    if any(each.name in helper.arguments.values() for each in traced):
+        raise Unfit("It reads a number that comes from a tensor.")
     compute, args = helper.function(), helper.given(helper.visits[0])
     state = Snapshot(Reach([(helper.name, compute), ("the arguments", args)]))
     try:

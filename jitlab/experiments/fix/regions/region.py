@@ -42,16 +42,24 @@ class Region:
         return code if self.lines == 1 else f"the {self.lines} lines from {code} on"
 
     def inputs(self) -> set[str]:
+        return (names.read_first(self.nodes) | self._passed_on()) - self._unset()
+
+    def _passed_on(self) -> set[str]:
+        """The outputs that it may leave as they were."""
         statements = [each for each in self.nodes if isinstance(each, ast.stmt)]
-        passed_on = set(self.outputs or ()) - names.always_bound(statements)
-        unset = set(names.bound(*self.nodes)) - names.maybe_bound_before(self.first)
-        return names.read_first(self.nodes) - unset | passed_on
+        return set(self.outputs or ()) - names.always_bound(statements)
+
+    def _unset(self) -> set[str]:
+        """Its variables that have no value before it."""
+        return set(names.bound(*self.nodes)) - names.maybe_bound_before(self.first)
 
     def body(self) -> list[ast.stmt]:
         """Its code as the body of a function. It shares no node with the text's tree."""
         code = "\n".join(map(ast.unparse, self.nodes))
         if isinstance(self.nodes[0], ast.expr):
             code = f"return {code}"
+        if absent := sorted(self._passed_on() & self._unset()):
+            code = f"{' = '.join(absent)} = None\n{code}"
         tree = ast.parse(f"{code}\nreturn {', '.join(self.outputs)}" if self.outputs else code)
         branches = (n for n in ast.walk(tree) if isinstance(n, ast.If | ast.IfExp | ast.Assert))
         if branch := next((n for n in branches if ast.unparse(n.test) == self.reversed_test), None):

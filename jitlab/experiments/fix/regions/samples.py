@@ -20,6 +20,7 @@ from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.core.trials.trial import Trial
 from jitlab.experiments.fix.made_up import OTHER_VALUES, Watch
 from jitlab.experiments.fix.regions.helper import Helper, Unfit, leaves, mapped
+from jitlab.experiments.fix.rewrites import names
 from jitlab.repairs.containment import Lines, results_in
 from jitlab.repairs.operands import described, is_trained
 
@@ -52,7 +53,7 @@ class Sample(NamedTuple):
 class Sampler:
     def __init__(self, helper: Helper, trial: Trial) -> None:
         self._helper, self._trial, self._watch = helper, trial, Watch(trial)
-        self._lines, self._draws = helper.function(), False
+        self._lines, self._draws, self._has_results = helper.function(), False, False
         self._real = [(helper.given(each), each.modes) for each in helper.visits]
         self._of_each_kind = {described(each[0]): each for each in reversed(self._real)}.values()
         self._starts: list[tuple[Lines, Arguments, Modes, list[Growth]]] = []
@@ -64,11 +65,13 @@ class Sampler:
     def real(self) -> list[Sample]:
         try:
             self._run_on_earlier_objects()
-            return [self._sample(self._lines, *each) for each in self._real]
+            found = [self._sample(self._lines, *each) for each in self._real]
         except Unfit:
             raise
         except Exception as error:
             raise Unfit(f"On their own, the lines raise {first_line(error)}") from error
+        self._has_results = any(results_in(each.result) for each in found)
+        return found
 
     def _run_on_earlier_objects(self) -> None:
         """Lines that set an object up once do nothing now that the call has run. An operator also
@@ -89,18 +92,28 @@ class Sampler:
         """Each side of each test, and other values, numbers, flags and draws."""
         for args, modes in self._of_each_kind:
             self._starts.append((self._lines, args, modes, _FAR))
-            starts = [(lines, args, True) for lines in self._reversed()]
+            starts = [(lines, args, True) for lines in self._reversed(args)]
             starts += [(self._lines, *each) for each in _other_numbers(args)]
             for lines, start, is_resized_too in starts:
                 for sample in self._tried(lines, start, modes):
                     self._starts += [(lines, start, modes, _NEAR)] * is_resized_too
                     yield sample
             for change in OTHER_VALUES.values():
-                yield from self._tried(self._lines, _changed(args, change), modes)
+                yield from self._with_other_values(args, modes, change)
             for seed in range(_SEEDS if self._draws else 0):
                 yield from self._tried(functools.partial(_seeded, seed, self._lines), args, modes)
             if _modules(args):
                 yield from self._tried(functools.partial(_in_other_phase, self._lines), args, modes)
+
+    def _with_other_values(
+        self, args: Arguments, modes: Modes, change: Callable[[torch.Tensor], torch.Tensor]
+    ) -> list[Sample]:
+        """All tensors change. If an index is then out of range, say, each changes by itself."""
+        made = {id(each): change(each.detach().clone()) for each in _tensors(args)}
+        alone = (_with(args, {key: each}) for key, each in made.items() if len(made) > 1)
+        return self._tried(self._lines, _with(args, made), modes) or [
+            sample for each in alone for sample in self._tried(self._lines, each, modes)
+        ]
 
     def of_other_forms(self) -> Iterator[Sample]:
         """Other sizes and dtypes, for each side and number of `made_up` that the lines took."""
@@ -110,12 +123,20 @@ class Sampler:
                 found = (each for other in attempts for each in self._tried(lines, other, modes))
                 yield from itertools.islice(found, 1)
 
-    def _reversed(self) -> Iterator[Lines]:
-        """The helper with one test reversed. Within a `while`, that might never end."""
+    def _reversed(self, args: Arguments) -> Iterator[Lines]:
+        """The helper with one test reversed. Within a `while`, that might never end.
+
+        An operator with results takes only the strings that it was made for, and None only where
+        it was, so a test of those alone is settled.
+        """
+        given = zip(self._helper.arguments, args, strict=True) if self._has_results else ()
+        settled = {name for name, each in given if each is None or type(each) is str}
+        settled -= set(names.bound(*self._helper.body))
         for number in range(_MOST_TESTS):
             tree = ast.parse(self._helper.definition())
             spared = {n for w in ast.walk(tree) if isinstance(w, ast.While) for n in ast.walk(w)}
             tests = [n for n in ast.walk(tree) if isinstance(n, ast.If | ast.IfExp)]
+            tests = [each for each in tests if not settled.issuperset(names.read(each.test))]
             for node in [each for each in tests if each not in spared][number : number + 1]:
                 node.test = ast.UnaryOp(ast.Not(), node.test)
                 yield self._helper.function(tree.body[0].body)  # type: ignore[attr-defined]
@@ -225,10 +246,6 @@ def _modules(args: Arguments) -> list[torch.nn.Module]:
 
 def _tensors(args: Arguments) -> list[torch.Tensor]:
     return [each for each in leaves(args) if type(each) is torch.Tensor]
-
-
-def _changed(args: Arguments, change: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
-    return _with(args, {id(each): change(each.detach().clone()) for each in _tensors(args)})
 
 
 def _with(args: Arguments, made: dict[int, Any]) -> Arguments:
