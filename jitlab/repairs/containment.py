@@ -46,6 +46,8 @@ _sites: dict[str, _Site] = {}
 _histories: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
 """The results and the leaves of each run that may still get a backward."""
 _line_numbers, _run_numbers = itertools.count(1), itertools.count(1)
+_ANCHOR = torch.tensor(-0.0, device="cpu", requires_grad=True)
+"""Adding it changes no value, and makes the sum require grad."""
 
 
 def contained(
@@ -55,6 +57,8 @@ def contained(
     writes: Sequence[int] = (),
     open_sizes: Sequence[tuple[int, int]] = (),
     frozen: Sequence[int] = (),
+    ints: Sequence[int] = (),
+    tracked: Sequence[int] = (),
 ) -> Callable[[Lines], Lines]:
     """Make a function one operator of the graphs that call it. In eager it is a plain call.
 
@@ -65,7 +69,9 @@ def contained(
     differentiable in. `open_sizes` has each size that depends on data, as the number of a tensor
     of the result and a dimension; `fake` may give any number for those. `frozen` has the positions
     of the arguments whose gradient the operator could not give exactly: while one of them needs a
-    gradient, the function is traced as plain Python too.
+    gradient, the function is traced as plain Python too. `ints` has the numbers of the results that
+    are Python ints, and `tracked` of those that require grad whatever the arguments do, as the
+    result of a layer that the function makes.
     """
 
     def decorate(lines: Lines) -> Lines:
@@ -80,7 +86,12 @@ def contained(
             needs_more = torch.is_grad_enabled() and is_trained([args[n] for n in frozen])
             if needs_more or not can_pass(args) or (given and described(args) not in given):
                 return untraced(*args) if has_rnn(args) else lines(*args)
-            return _traced(name, args, fake(*args), gradients, writes, open_sizes)
+            form = fake(*args)
+            found = _traced(name, args, results_in(form), gradients, writes, open_sizes)
+            found = [each + _ANCHOR if n in tracked else each for n, each in enumerate(found)]
+            return _filled(
+                form, [each.item() if n in ints else each for n, each in enumerate(found)]
+            )
 
         # As a frame of its own, it would share one recompile limit with all other such functions.
         dynamo.never_trace(call.__code__)
@@ -92,11 +103,11 @@ def contained(
 def _traced(
     name: str,
     args: tuple[Any, ...],
-    form: Any,
+    forms: list[Tensor],
     gradients: Sequence[Sequence[int]],
     writes: Sequence[int],
     open_sizes: Sequence[tuple[int, int]],
-) -> Any:
+) -> list[Tensor]:
     tensors: list[Tensor] = []
     sizes: list[int] = []
     owners: list[int] = []
@@ -105,7 +116,7 @@ def _traced(
         outlines.append(taken_apart(each, tensors, sizes))
         owners += [position] * (len(tensors) - len(owners))
     written = tuple([n for n, owner in enumerate(owners) if owner in writes])
-    likes = [*results_in(form), *[torch.empty_like(tensors[n]) for n in written]]
+    likes = [*forms, *[torch.empty_like(tensors[n]) for n in written]]
     # A tensor that gets no gradient from the lines must not get zeros from the operator.
     trained = [
         [n for n, owner in enumerate(owners) if owner in each and tensors[n].requires_grad]
@@ -120,7 +131,7 @@ def _traced(
     found = [found[n] if each else found[n].detach() for n, each in enumerate(trained)]
     for n in reversed(written):
         tensors[n].copy_(found.pop())
-    return _filled(form, found)
+    return found
 
 
 def results_in(value: Any) -> list[Any]:
@@ -129,7 +140,7 @@ def results_in(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def _filled(form: Any, results: list[Tensor]) -> Any:
+def _filled(form: Any, results: list[Any]) -> Any:
     if isinstance(form, (tuple, list)):
         return type(form)([_filled(each, results) for each in form])
     return None if form is None else results.pop(0)

@@ -123,3 +123,28 @@ def test_lines_that_set_an_object_up_in_its_first_call_are_not_contained(shell):
     tried = [each for each in repair.attempts if "one operator" in each.change]
     assert [each.outcome for each in tried] == ["declined"], repr(repair)
     assert "change a Python object" in tried[0].reason
+
+
+def test_an_operator_gives_a_python_int(shell):
+    body = """
+        def f(x):
+            x = x.sin().exp().cos()
+            count = len(set(x.argmin(1).tolist()))
+            return x.tanh().sigmoid() / count, count
+        out = f(torch.eye(3))
+    """
+    cell, later = repaired(shell, body).cell, "out = f(torch.ones(3, 3))\n"
+    assert_repairs(shell, dedented(body) + later, cell + later)
+    assert type(shell["out"][1]) is int
+
+
+def test_the_result_of_a_layer_that_contained_lines_make_requires_grad(shell):
+    body = """
+        def f(x):
+            x = x.sin().exp().cos().tanh().sigmoid()
+            y = nn.Linear(x.shape[1], 1)(x)
+            return y.relu().exp()
+        out = f(torch.ones(8, 2))
+    """
+    assert_repairs(shell, body, repaired(shell, body).cell)
+    assert shell["out"].requires_grad

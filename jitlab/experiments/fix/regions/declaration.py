@@ -30,6 +30,10 @@ def decorator(parameters: Sequence[str], samples: Sequence[Sample]) -> str:
     arguments += [f"writes={writes}"] if writes else []
     arguments += [f"open_sizes={found}"] if (found := open_sizes(parameters, samples)) else []
     arguments += [f"frozen={frozen}"] if (frozen := sorted(_frozen(samples))) else []
+    if any(each.ints != samples[0].ints for each in samples):
+        raise Unfit("The lines do not always give the same kind of result.")
+    arguments += [f"ints={ints}"] if (ints := sorted(samples[0].ints)) else []
+    arguments += [f"tracked={tracked}"] if (tracked := sorted(samples[0].tracked)) else []
     listed = indented("".join(f"{each},\n" for each in arguments))
     return f"jitlab.repairs.contained({listed and chr(10) + listed})"
 
@@ -48,7 +52,7 @@ def _ends(samples: Sequence[Sample]) -> list[int | tuple[int]]:
 
 def unsteadiness(parameters: Sequence[str], samples: Sequence[Sample]) -> str:
     """Why the operator is not exact, if only some calls write a tensor or use it."""
-    if any(each.has_own_leaf for each in samples):
+    if any(each.has_lasting_leaf or each.tracked != samples[0].tracked for each in samples):
         return "A tensor that the lines make require grad does not require it after them."
     writes = [each.writes for each in samples]
     if sometimes := set.union(*writes) - set.intersection(*writes):

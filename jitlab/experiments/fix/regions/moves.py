@@ -38,7 +38,7 @@ from jitlab.experiments.fix.rewrites.conditions import reversed_tests, tests_at
 from jitlab.repairs.operands import has_rnn
 
 _MOST_FRAMES, _MOST_CANDIDATES, _MOST_SAMPLED = 3, 2, 24
-_OPEN_SIZES = {"capture_dynamic_output_shape_ops": True}
+_OPEN_SIZES, _INTS = "capture_dynamic_output_shape_ops", "capture_scalar_outputs"
 _PURE = ("math", "cmath", "numpy", "scipy", "torch", "itertools", "functools", "operator", "re",
          "fractions", "statistics", "bisect", "copy", "collections", "builtins")  # fmt: skip
 """The packages whose functions read nothing but their arguments and a random generator."""
@@ -99,16 +99,21 @@ def _leaves_an_object(visits: Visits, region: Region) -> bool:
     later = [line for line, found in visits.items() if found and line > end]
     variables = visits[min(later)][0].variables if later else {}
     given = leaves([variables.get(name) for name in region.outputs or ()])
-    return not all(each is None or isinstance(each, torch.Tensor | float) for each in given)
+    return not all(each is None or isinstance(each, torch.Tensor | float | int) for each in given)
 
 
 def _best(made: Iterator[Candidate]) -> list[Candidate]:
-    """Those whose results have known sizes come first, since any later code can take them."""
-    known, open_sized = list[Candidate](), list[Candidate]()
+    """Any later code can take results of known sizes, so those come first.
+
+    Then comes the first with open sizes, with ints, and with both.
+    """
+    known, others = list[Candidate](), dict[frozenset[str], Candidate]()
     while len(known) < _MOST_CANDIDATES and (candidate := next(made, None)):
-        is_open = _OPEN_SIZES.items() <= candidate.change.options.get("settings", {}).items()
-        (open_sized if is_open else known).append(candidate)
-    return known + open_sized[:1]
+        if needs := {_OPEN_SIZES, _INTS} & {*candidate.change.options.get("settings", {})}:
+            others.setdefault(frozenset(needs), candidate)
+        else:
+            known.append(candidate)
+    return [*known, *others.values()]
 
 
 def _callers(problem: Problem) -> list[Location | None]:
@@ -174,7 +179,8 @@ def _operator(region: Region, visits: Visits, problem: Problem) -> Candidate:
     for more in (sampler.real, sampler.made_up, sampler.of_other_forms):
         samples += more()
         decorator = declaration.decorator(parameters, samples)  # It raises before more is sampled.
-    settings = dict(_OPEN_SIZES) if declaration.open_sizes(parameters, samples) else {}
+    settings = {_OPEN_SIZES: True} if declaration.open_sizes(parameters, samples) else {}
+    settings |= {_INTS: True} if samples[0].ints else {}
     given = (each for visit in helper.visits for each in leaves(helper.given(visit)))
     if has_rnn([*given]):
         settings["allow_rnn"] = True  # Dynamo would not even hand it on.

@@ -39,13 +39,17 @@ class Sample(NamedTuple):
     kinds: str
     """What `described` says of `args`."""
     result: Any
-    """Each tensor or float in it is a tensor."""
+    """Each tensor, float or int in it is a tensor."""
+    ints: set[int]
+    """The numbers of those that were ints."""
     writes: set[int]
     sources: dict[int | tuple[int], set[tuple[int, int]]]
     """For each tensor of the result by its number, and for each argument by `(position,)`: the
     tensors that it is differentiable in, each as an argument's position and a number within it."""
-    has_own_leaf: bool
-    """The result requires grad for the sake of a tensor that is not among the arguments."""
+    tracked: set[int]
+    """The results that require grad for the sake of a tensor which is gone after the lines."""
+    has_lasting_leaf: bool
+    """One does so for a tensor that is no trained argument, and that later code can see."""
     trained: set[int]
     """The arguments that would get a gradient, as they were given."""
 
@@ -167,7 +171,7 @@ class Sampler:
             tensors = [[t for t in leaves(each) if isinstance(t, torch.Tensor)] for each in own]
             before, members = [[*map(version, each)] for each in tensors], [*map(id, leaves(own))]
             with self._trial.effects_stopped(), self._watch.over_run():
-                result = _as_tensors(lines(*own))
+                result = _as_tensors(raw := lines(*own))
             self._draws |= any(each.changed() for each in self._state.streams)
             if _changed_objects(self._state.pieces) or members != [*map(id, leaves(own))]:
                 raise Unfit("They change a Python object, which a graph would not see.")
@@ -177,8 +181,14 @@ class Sampler:
             ends |= {(n,): each for n, each in enumerate(tensors) if each}
             sources = {key: _sources(each, origins) for key, each in ends.items()}
             forms = tree_map_only(torch.Tensor, torch.Tensor.detach, result)
-            has_own_leaf = any(id(t) not in origins for t in _trained_leaves(results_in(result)))
-            return Sample(args, described(own), forms, writes, sources, has_own_leaf, trained)
+            ints = {n for n, each in enumerate(results_in(raw)) if type(each) is int}
+            made = [{*map(id, _trained_leaves([t]))} - origins.keys() for t in results_in(result)]
+            seen = [*results_in(result), *leaves(own), *(t for _, t in self._state.tensors)]
+            tracked = {n for n, each in enumerate(made) if each}
+            lasts = any(id(each) in ids for ids in made for each in seen)
+            return Sample(
+                args, described(own), forms, ints, writes, sources, tracked, lasts, trained
+            )
 
 
 def _changed_objects(pieces: Iterable[Restorable]) -> list[Restorable]:
@@ -231,13 +241,17 @@ def _trained_leaves(ends: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _as_tensors(result: Any) -> Any:
+    if type(result) is int and -(2**63) <= result < 2**63:
+        return torch.tensor(result)
+    if type(result) is list and int in map(type, result):
+        raise Unfit("An operator gives no list of ints.")
     if type(result) in (tuple, list):
         return type(result)(map(_as_tensors, result))
     if isinstance(result, float | np.floating):
         return torch.as_tensor(result, dtype=torch.float64 if isinstance(result, float) else None)
     if result is None or has_plain_storage(result):
         return result
-    raise Unfit(f"An operator gives only tensors, and no `{type(result).__name__}`.")
+    raise Unfit(f"An operator gives only tensors and numbers, and no `{type(result).__name__}`.")
 
 
 def _modules(args: Arguments) -> list[torch.nn.Module]:
