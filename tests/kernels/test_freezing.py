@@ -59,6 +59,23 @@ def test_what_depends_on_the_weights_alone_runs_once(x, programs):
     torch.testing.assert_close(run(x + 1), model(x + 1))
 
 
+def test_a_costly_function_of_the_weights_is_not_fused_into_each_call(x, compilations):
+    class Biased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.rate = nn.Embedding(17, 3), nn.Parameter(torch.randn(4, 3, 9, 9))
+
+        def forward(self, x):
+            places = torch.arange(9)
+            return x * self.rate.exp() + self.table(places[:, None] - places + 8).permute(2, 0, 1)
+
+    model = Biased()
+    torch.testing.assert_close(compiled(model, freezing=True)(x), model(x))
+    program = compilations[0].stages["frozen"]
+    (each_call,) = program.steps[program.folded :]
+    assert {expr.op for expr in each_call.exprs} == {"load", "mul", "add"}
+
+
 def test_a_frozen_program_follows_the_changes_that_torch_sees(x):
     model = Net()
     run = compiled(model, freezing=True)

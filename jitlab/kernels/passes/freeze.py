@@ -1,6 +1,5 @@
 """The pass that sets apart the steps that depend on frozen weights alone, so that they run once."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from jitlab.kernels import internals
@@ -10,26 +9,27 @@ from jitlab.kernels.ir.values import Buffer, Value, View, leaves, memory_of, val
 
 
 def freeze(program: LoopProgram) -> LoopProgram:
-    if not program.weights:
+    if not (once := folded_steps(program)):
         return program
-    writers: dict[Value, list[Step]] = defaultdict(list)
-    for step in program.steps:
-        for value in step.writes:
-            writers[value].append(step)
-    changing, weights = _changing(program), frozen_values(program)
+    steps = sorted(program.steps, key=lambda step: step not in once)
+    return replace(program, steps=steps, folded=len(once))
 
-    once = [
-        step for step in program.steps if _is_foldable(step) and changing.isdisjoint(step.writes)
-    ]
+
+def folded_steps(program: LoopProgram) -> set[Step]:
+    """The steps that will run once. The passes before this one keep them apart from the rest."""
+    if not program.weights:
+        return set()
+    varying = _changing(program) | ({*program.inputs, *program.constants} - frozen_values(program))
+    once = set(filter(_is_foldable, program.steps))
+    # A buffer varies if any of its writers does, so a second look may find more.
     while True:
-        chosen = set(once)
-        known = weights | {value for value, steps in writers.items() if chosen.issuperset(steps)}
-        kept = [step for step in once if known.issuperset([*step.reads, *step.writes])]
-        if kept == once:
-            break
-        once = kept
-    rest = [step for step in program.steps if step not in chosen]
-    return replace(program, steps=once + rest, folded=len(once)) if once else program
+        before = len(varying)
+        for step in program.steps:
+            if step not in once or not varying.isdisjoint([*step.reads, *step.writes]):
+                once.discard(step)
+                varying.update(step.writes)
+        if len(varying) == before:
+            return once
 
 
 def frozen_values(program: LoopProgram) -> set[Value]:

@@ -10,6 +10,7 @@ from jitlab.kernels.ir.forms import once_per_form
 from jitlab.kernels.ir.program import EagerCall, LoopProgram, Nest, Step
 from jitlab.kernels.ir.sizes import example
 from jitlab.kernels.ir.values import Buffer, Value, memory_of, values_in
+from jitlab.kernels.passes.freeze import folded_steps
 from jitlab.kernels.passes.inline import prune
 from jitlab.kernels.passes.merge_nests import Refusal, merge
 
@@ -24,6 +25,7 @@ class _Group:
     step: Step
     members: int
     ancestors: int
+    runs_once: bool
 
 
 def fuse(program: LoopProgram) -> LoopProgram:
@@ -38,8 +40,9 @@ def fuse(program: LoopProgram) -> LoopProgram:
 
     groups: list[_Group] = []
     refusals: dict[Value, str] = {}
+    folded = folded_steps(program)
     for place, (step, needs) in enumerate(zip(program.steps, _needs(program), strict=True)):
-        group = _Group(step, 1 << place, 0)
+        group = _Group(step, 1 << place, 0, step in folded)
         for earlier in groups:
             if earlier.members & needs:
                 group.ancestors |= earlier.members | earlier.ancestors
@@ -91,6 +94,8 @@ def _grow(
     for _, other, partner in sorted(partners, key=lambda entry: -entry[0]):
         if between := _between(other, group, groups) or _between(group, other, groups):
             outcome: Nest | str = f"{between.step.nodes[-1].name} has to run in between"
+        elif other.runs_once != group.runs_once:
+            outcome = "what depends on frozen weights alone is worked out once"
         else:
             outcome = partner.apart or nest.apart or merged(partner, nest)
         if isinstance(outcome, str):

@@ -29,6 +29,7 @@ from jitlab.kernels.ir.index import Atom, Index, NeedsSplit, Unsolvable, solve, 
 from jitlab.kernels.ir.program import EagerCall, LoopProgram, Nest, Step
 from jitlab.kernels.ir.sizes import example
 from jitlab.kernels.ir.values import Buffer, Value, counters, values_in
+from jitlab.kernels.passes.freeze import folded_steps
 
 _CHEAP = 8
 """The cost up to which computing a value again beats a trip through memory."""
@@ -46,7 +47,9 @@ def inline(program: LoopProgram) -> LoopProgram:
     products = {nest.stores[0].buffer for nest in program.nests if nest.dots}
     definitions: dict[Value, list[Nest]] = defaultdict(list)
     steps: list[Step] = []
+    folded = folded_steps(program)
     for step in program.steps:
+        runs_once = step in folded
         if isinstance(step, EagerCall):
             if internals.mutates(step.node.target):
                 definitions.clear()
@@ -57,7 +60,8 @@ def inline(program: LoopProgram) -> LoopProgram:
             result = step.stores[0].buffer
             # Its readers would have the product stored as well.
             follows_product = not (step.piece or products.isdisjoint(step.reads))
-            if not (step.inner or step.apart or (follows_product and result in stored)):
+            is_kept = (follows_product and result in stored) or (runs_once and _is_costly(step))
+            if not (step.inner or step.apart or is_kept):
                 definitions[result].append(step)
         steps.append(step)
     return prune(replace(program, steps=steps))
@@ -120,6 +124,12 @@ def _worthwhile(read: Expr, pieces: list[Nest], reader: Nest, once: bool) -> boo
         return True
     streams = sum(example(volume(read.axes)) >= numel for read in pieces[0].loads)
     return cost(exprs) <= _CHEAP and streams <= 1
+
+
+def _is_costly(nest: Nest) -> bool:
+    """Whether its result is cheaper to read than to work out. Pieces are inlined all or none."""
+    looks_up = any(read.index.lookups for read in nest.loads)
+    return not nest.piece and (looks_up or cost(nest.exprs) > _CHEAP)
 
 
 def _is_sparse(read: Expr, reader: Nest) -> bool:
