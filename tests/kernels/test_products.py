@@ -300,6 +300,46 @@ def test_frozen_convolutions_of_sequences_agree_with_float64(settings, compilati
     assert_generated(compilations, [])
 
 
+def frozen_windows(pick):
+    """A dense or grouped convolution of any rank, between two that lay its images out."""
+    rank = pick.choice([1, 2, 2, 2, 3])
+    groups, each = pick.choice([(1, 16), (1, 21), (2, 17), (1, 130)])
+    taps, stride, dilation = (
+        [pick.choice(n) for _ in range(rank)] for n in ([1, 2, 3, 5], *[[1, 2]] * 2)
+    )
+    layer, wide = [torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d][rank - 1], groups * each
+    padding = [pick.randrange(size + 1) for size in taps]
+    middle = layer(wide, wide, taps, stride, padding, dilation, groups)
+    image = [2 * size - 1 + pick.choice([0, 1, 4, 11][: 5 - rank]) for size in taps]
+    model = torch.nn.Sequential(layer(16, wide, 1), middle, layer(wide, 9, 1))
+    return model, torch.randn(pick.choice([1, 3]), 16, *image)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 80))]
+)
+@torch.no_grad()
+def test_windows_of_any_form_agree_with_float64(seed, threads):
+    threads(1 + seed % 2)
+    torch.manual_seed(seed)
+    model, x = frozen_windows(random.Random(seed))
+    dtype = [torch.float32, torch.float32, torch.bfloat16, torch.float32, torch.float16][seed % 5]
+    model, x, options = model.to(dtype), x.to(dtype), {"freezing": True}
+    got = torch.compile(model, backend="jitlab", options=options, dynamic=seed % 4 == 3)(x)
+    want = model.double()(x.double())
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=8 * torch.finfo(dtype).eps)
+
+
+@torch.no_grad()
+def test_windows_are_never_written_out_whole(compilations):
+    sizes = (16, 32, 1), (32, 32, 5, 2, 2), (32, 16, 1)
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(*each) for each in sizes))
+    torch.compile(model, backend="jitlab", options={"freezing": True})(torch.randn(1, 16, 40, 40))
+    program = compilations[0].stages["packed"]
+    assert [tiling.has_windows for tiling in program.tilings.values()].count(True) == 1
+    assert max(buffer.numel for nest in program.nests for buffer in nest.writes) == 32 * 40 * 40
+
+
 @torch.no_grad()
 def test_winograd_spreads_a_nan_no_further_than_its_windows(compilations):
     model = torch.nn.Sequential(*(torch.nn.Conv2d(48, 48, 3, padding=1) for _ in range(2)))

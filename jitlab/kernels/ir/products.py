@@ -11,6 +11,8 @@ from jitlab.kernels.ir.sizes import example
 
 _LONG_ENOUGH = 48
 """A matrix with so many columns is preferred to a wider operand that has to be gathered."""
+_SHORTEST_STRETCH = 8
+"""A window whose memory comes in shorter pieces is not worth copying piece by piece."""
 
 
 def register_blocks(vector_bytes: int) -> dict[tuple[int, int], float]:
@@ -32,8 +34,11 @@ def operands(nest: Nest) -> list[Expr]:
     return [read for dot in nest.dots for read in dot.args[0].args]
 
 
-def depth_of(nest: Nest, broadcast: Side) -> tuple[Axis, ...]:
-    return _outermost_first(nest.inner, broadcast.loads[0].index)
+def depth_of(nest: Nest, broadcast: Side, packed: Side) -> tuple[Axis, ...]:
+    """The axes that are summed, in the order in which a side that is a matrix has them."""
+    depth = _outermost_first(nest.inner, broadcast.loads[0].index)
+    is_plain = is_matrix(broadcast.loads[0], broadcast.axes, depth)
+    return depth if is_plain else _outermost_first(nest.inner, packed.loads[0].index)
 
 
 def is_matrix(read: Expr, axes: Sequence[Axis], depth: Sequence[Axis]) -> bool:
@@ -41,6 +46,15 @@ def is_matrix(read: Expr, axes: Sequence[Axis], depth: Sequence[Axis]) -> bool:
     index = read.index
     even = runs_as_one(axes, [index]) and runs_as_one(depth, [index])
     return even and not read.operands and 1 in (index.stride(axes[-1]), index.stride(depth[-1]))
+
+
+def stretch_of(read: Expr, depth: Sequence[Axis]) -> Sequence[Axis]:
+    """The last axes of the depth, along which `read` follows memory and no mask cuts in."""
+    masked = {axis for mask in read.args for axis in mask.axes}
+    ends = (depth[start:] for start in range(len(depth)) if read.index.stride(depth[-1]) == 1)
+    return next(
+        (end for end in ends if masked.isdisjoint(end) and runs_as_one(end, [read.index])), ()
+    )
 
 
 def arrangements(nest: Nest) -> list[tuple[Side, Side]]:
@@ -62,11 +76,16 @@ def arrangements(nest: Nest) -> list[tuple[Side, Side]]:
 
 
 def _can_run(nest: Nest, broadcast: Side, packed: Side) -> bool:
-    depth = depth_of(nest, broadcast)
-    if not all(is_matrix(read, broadcast.axes, depth) for read in broadcast.loads):
-        return False
-    matrices = all(is_matrix(read, packed.axes, depth) for read in packed.loads)
-    return matrices or (len(packed.loads) == 1 and _can_gather(packed, depth))
+    """One side must be matrices. The other may be windows, which are copied or gathered."""
+    depth = depth_of(nest, broadcast, packed)
+    ours, theirs = (
+        all(is_matrix(read, side.axes, depth) for read in side.loads)
+        for side in (broadcast, packed)
+    )
+    if ours:
+        return theirs or (len(packed.loads) == 1 and _can_gather(packed, depth))
+    stretches = (example(volume(stretch_of(read, depth))) for read in broadcast.loads)
+    return theirs and min(stretches) >= _SHORTEST_STRETCH
 
 
 def _can_gather(side: Side, depth: Sequence[Axis]) -> bool:

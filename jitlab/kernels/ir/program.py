@@ -305,6 +305,8 @@ class Tiling:
     """Whether the packed operands are frozen, and are put into panels once and for all."""
     paired: bool
     """Whether the operands are bfloat16, and are multiplied two terms at a time."""
+    has_windows: bool
+    """Whether the rows are no matrix, so that each block of them is copied together first."""
 
     def lies_in_pairs(self, read: Expr, across: Sequence[Axis]) -> bool:
         """Whether the rows of a matrix can be read as floats, each of which holds a pair."""
@@ -315,7 +317,8 @@ class Tiling:
     def reads_in_place(self, broadcast: Expr) -> bool:
         is_along = broadcast.index.stride(self.depth[-1]) == 1
         is_float = broadcast.detail.dtype == torch.float32
-        return (is_along and is_float) or self.lies_in_pairs(broadcast, self.rows)
+        is_ready = (is_along and is_float) or self.lies_in_pairs(broadcast, self.rows)
+        return is_ready and not self.has_windows
 
     @property
     def turned(self) -> bool:

@@ -48,7 +48,7 @@ def _tiling(nest: Nest, options: CodegenOptions, frozen: set[Value]) -> Tiling:
 
 def _can_prepack(nest: Nest, broadcast: Side, packed: Side, frozen: set[Value]) -> bool:
     """Whether a side is frozen matrices of a known size. Panels of half precision would be wide."""
-    depth = depth_of(nest, broadcast)
+    depth = depth_of(nest, broadcast, packed)
     return all(
         read.detail in frozen
         and read.detail.dtype == torch.float32
@@ -86,7 +86,8 @@ def _arranged(
     prepacked: bool,
 ) -> Tiling:
     lanes = lanes_for(volume(packed.axes), options.vector_bytes // 4)
-    depth = depth_of(nest, broadcast)
+    depth = depth_of(nest, broadcast, packed)
+    windows = not all(is_matrix(read, broadcast.axes, depth) for read in broadcast.loads)
     row, column = (Axis(side.axes[-1].number, volume(side.axes)) for side in (broadcast, packed))
     joined: dict[Atom, Index] = dict.fromkeys((*broadcast.axes, *packed.axes), Index())
     joined |= {broadcast.axes[-1]: Index.of(row), packed.axes[-1]: Index.of(column)}
@@ -126,7 +127,8 @@ def _arranged(
     products = list(map(TiledProduct, tiles, broadcast.loads, packed.loads))
     runs = broadcast.axes, packed.axes, depth
     shape = height, width, step
-    return Tiling(nest, products, *runs, lanes, registers, *shape, plan, high, prepacked, paired)
+    forms = prepacked, paired, windows
+    return Tiling(nest, products, *runs, lanes, registers, *shape, plan, high, *forms)
 
 
 def _channels_first(depth: tuple[Axis, ...], packed: Side, nest: Nest) -> tuple[Axis, ...]:

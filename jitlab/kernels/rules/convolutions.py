@@ -4,7 +4,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,20 +26,15 @@ from jitlab.kernels.rules.windows import Window, each_tap, stencil, window_over
 
 FEWEST_CHANNELS = 16
 """A group with fewer channels is too narrow for a product, as is an image for channels last."""
-_MOST_OVERLAP = 4
-"""The most windows that a pixel may lie in, if the windows are to be copied out."""
 
 
 def reads_channels_last(weight: Sequence[Size], settings: Sequence[Any], frozen: bool) -> bool:
     """Whether a convolution that is not depthwise has a kernel for images with channels last."""
     stride, _, dilation, *_ = settings
     steps = list(stride) * ((len(weight) - 2) // len(stride))
-    overlap = example(product(weight[2:])) / example(product(steps))
-    if len(weight) == 3 and list(dilation) == [1]:
-        return True
-    if frozen:
-        return overlap <= _MOST_OVERLAP or winograd.suits(weight, stride, dilation)
-    return overlap <= 1
+    overlaps = example(product(weight[2:])) > example(product(steps))
+    is_sequence = len(weight) == 3 and list(dilation) == [1]
+    return is_sequence or not overlaps or (frozen and example(weight[1]) >= FEWEST_CHANNELS)
 
 
 @lowers("convolution")
@@ -102,7 +96,7 @@ def _dense(build: Builder, window: Window, weight: View, settings: Sequence[Any]
     elif frozen and is_known and winograd.suits(weight.shape[1:], window.stride, window.dilation):
         return winograd.convolve(build, window, weight)
     else:
-        total = _unfolded(build, window, weight, shape)
+        total = _by_rows(build, window, weight, shape)
     return View(total.buffer, build.shape, total.strides[:1] + total.strides[2:])
 
 
@@ -120,47 +114,19 @@ def _gathered(build: Builder, window: Window, weight: View, shape: Sequence[Size
     )
 
 
-def _unfolded(build: Builder, window: Window, weight: View, shape: Sequence[Size]) -> View:
-    """A product of the weights with a matrix that has a row for each window, channels innermost."""
+def _by_rows(build: Builder, window: Window, weight: View, shape: Sequence[Size]) -> View:
+    """A product with the weights, in which each window is a row with its channels innermost."""
     batch, groups, each, *pixels = shape
     rank, (channels, *taps) = len(pixels), weight.shape[2:]
-    depth = (*taps, channels)
-
-    def in_image(at: Coordinates) -> Expr:
-        place = [at[0], at[1] * channels + at[-1], *at[2 : 2 + rank]]
-        return window.element(place, at[2 + rank : -1])
-
-    element: Element = in_image
-    if rank == 1 and window.dilation[0] == 1:
-        element = _along_a_sequence(build, window, groups, channels)
-    elif product(taps) != 1 or any(window.padding) or product(window.stride) != 1:
-        rows = build.intermediate((batch, groups, *pixels, *depth), element, window.x.buffer.dtype)
-        overlaps = example(product(taps)) > example(product(window.stride))
-        build.nests[-1] = replace(build.nests[-1], rereads=overlaps)
-        element = rows.at
     by_tap = _dense_copy(build, weight.permuted([0, 1, *range(3, 3 + rank), 2]))
     total = contract(
         build,
         (batch, *pixels, groups, each),
-        depth,
+        (*taps, channels),
         lambda at, k: by_tap.at([*at[-2:], *k]),
-        lambda at, k: element([at[0], at[-2], *at[1:-2], *k]),
+        lambda at, k: window.element([at[0], at[-2] * channels + k[-1], *at[1:-2]], k[:-1]),
     )
     return total.permuted([0, rank + 1, rank + 2, *range(1, rank + 1)])
-
-
-def _along_a_sequence(build: Builder, window: Window, groups: Size, channels: Size) -> Element:
-    """In one dimension a window is a stretch of its group's memory, so rows may simply overlap."""
-    (batch, _, length), (stride,), (padding,) = window.x.shape, window.stride, window.padding
-    x = _split(window.x, 1, groups, channels).permuted([0, 1, 3, 2])
-    whole = window._replace(stride=[1])
-    if padding != 0 or x.strides[2] != channels:
-        x = build.intermediate(
-            (batch, groups, length + 2 * padding, channels),
-            lambda at: whole.element([at[0], at[1] * channels + at[3], at[2]], [Index()]),
-            x.buffer.dtype,
-        )
-    return lambda at: x.at([*at[:2], at[2] * stride + at[3], at[4]])
 
 
 def _dense_copy(build: Builder, weight: View) -> View:

@@ -17,6 +17,15 @@ OUTLINE void widen_$V(f32 *to, i64 pitch, const $T *from, i64 stride, i64 rows, 
     }
 }
 
+//: copy_stretch f32 bf16 f16
+/* to[k] = from[k], or 0 if the stretch is not `inside` its image. `to` has room for whole vectors. */
+INLINE void copy_stretch_$V(f32 *to, const $T *from, i64 count, int inside) {
+    i64 k = 0;
+    for (; inside && k <= count - $N; k += $N) store_f32x$N(to + k, unpack_$V(load_$V(from + k)));
+    for (const i32 end = inside ? count : 0; k < count; k += $N)
+        store_f32x$N(to + k, unpack_$V(load_masked_$V(from + k, ramp_i32x$N(k, 1) < end)));
+}
+
 //: turn f32
 /* to[row][column] = from[column][row] */
 INLINE void turn_$V(f32 *to, i64 pitch, const f32 *from, i64 stride, i64 rows, i64 columns) {

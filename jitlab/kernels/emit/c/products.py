@@ -11,14 +11,14 @@ from jitlab.kernels.emit.c.loops import Loops, Scratch, ceiling, task_coordinate
 from jitlab.kernels.emit.c.values import TYPES, CFunction
 from jitlab.kernels.ir.expr import Expr, walk
 from jitlab.kernels.ir.index import Atom, Axis, Index, flatten, volume
-from jitlab.kernels.ir.products import is_matrix
+from jitlab.kernels.ir.products import is_matrix, stretch_of
 from jitlab.kernels.ir.program import TiledProduct, Tiling
 from jitlab.kernels.ir.sizes import contiguous_strides, exact_quotient
 
 _FAR = 1 << 14
 """A result with fewer elements is probably in the cache already."""
 _COPIED_ROWS = 48
-"""How many rows are transposed or widened at a time."""
+"""How many rows are transposed, widened or copied together at a time."""
 
 
 class ProductWriter:
@@ -143,8 +143,7 @@ class ProductWriter:
             varying = Index((axis, index.stride(axis)) for axis in columns)
             return f"{varying.text(names)} + splat_{integers}({(index - varying).text({})})"
 
-        tests = [in_lanes(expr.index) for expr in walk(read.args) if expr.op == "nonnegative"]
-        inside = ["(column < (i32)end)", *(f"({test} >= 0)" for test in tests)]
+        inside = ["(column < (i32)end)", *(f"({in_lanes(test)} >= 0)" for test in _tests_of(read))]
         image = read.index.substitute(dict.fromkeys((*columns, *taps), Index()))
         source = f"&{body.parameters[read.detail]}[{image.text({channel: f'(k / {each})'})}]"
         count = f"(end - start + {panel - 1}) / {panel} * {vectors}"
@@ -171,17 +170,46 @@ class ProductWriter:
             source = self._floats_of(read, tiling.rows, "top")
             self._call(multiply, f"{tile}, {pitch}", source, panels, "bottom - top", rest)
             return
-        down, across = (read.index.stride(axes[-1]) for axes in (tiling.rows, tiling.depth))
-        lines = f"{self._floats('lines', _COPIED_ROWS * (tiling.step + 16))}, {tiling.step + 16}"
-        copy, stride = ("widen", down) if across == 1 else ("turn", across)
+        apart = tiling.step + 16
+        first_line = self._floats("lines", _COPIED_ROWS * apart)
+        lines = f"{first_line}, {apart}"
         with self.body.block(f"for (i64 row = top; row < bottom; row += {_COPIED_ROWS})"):
             self.body.line(f"const i64 rows = min({_COPIED_ROWS}, bottom - row);")
-            source = f"{self._corner(read, tiling.rows, 'row')}, {stride}"
-            self._call(copy, lines, source, "rows, depth", like=read)
+            if tiling.has_windows:
+                self._copy_windows(read, f"{first_line} + line*{apart}")
+            else:
+                self._copy_rows(read, lines)
             if tiling.paired:
                 self._call("pair_lines", lines, "rows, depth")
             target = f"{tile} + (row - top)*{pitch}, {pitch}"
             self._call(multiply, target, lines, panels, "rows", rest)
+
+    def _copy_rows(self, read: Expr, lines: str) -> None:
+        tiling = self.tiling
+        down, across = (read.index.stride(axes[-1]) for axes in (tiling.rows, tiling.depth))
+        copy, stride = ("widen", down) if across == 1 else ("turn", across)
+        source = f"{self._corner(read, tiling.rows, 'row')}, {stride}"
+        self._call(copy, lines, source, "rows, depth", like=read)
+
+    def _copy_windows(self, read: Expr, line: str) -> None:
+        """Copy this step's part of each window into its line, a stretch of memory at a time."""
+        tiling, body = self.tiling, self.body
+        stretch = stretch_of(read, tiling.depth)
+        taps, length = tiling.depth[: -len(stretch)], volume(stretch)
+        start = read.index.substitute(dict.fromkeys(stretch, Index())).text({})
+        inside = " && ".join(f"{test.text({})} >= 0" for test in _tests_of(read)) or "1"
+        with body.block("for (i64 line = 0; line < rows; line++)"):
+            self._unflatten("(u64)(row + line)", tiling.rows)
+            with body.block("for (i64 at = k, count; at < k + depth; at += count)"):
+                self._unflatten(f"(u64)at / {length}", taps)
+                body.line(f"const i64 within = (u64)at % {length};")
+                body.line(f"count = min({length} - within, k + depth - at);")
+                source = f"&{body.parameters[read.detail]}[{start} + within]"
+                self._call("copy_stretch", f"{line} + at - k", source, "count", inside, like=read)
+
+    def _unflatten(self, place: str, axes: Sequence[Axis]) -> None:
+        for axis, step in zip(axes, contiguous_strides(a.extent for a in axes), strict=True):
+            self.body.line(f"const i64 {axis} = {place} / {step} % {axis.extent};")
 
     def _use_tiles(self) -> None:
         body, epilogue = self.body, self.tiling.epilogue
@@ -216,3 +244,8 @@ class ProductWriter:
         """Call a helper for float32, or for the dtype that the load `like` reads."""
         kind = f"{TYPES[like.detail.dtype]}x{self.tiling.lanes}" if like else self.kind
         self.body.line(f"{helper}_{kind}({', '.join(arguments)});")
+
+
+def _tests_of(read: Expr) -> list[Index]:
+    """The indices that are all at least 0 where a window is within its image."""
+    return [expr.index for expr in walk(read.args) if expr.op == "nonnegative"]
