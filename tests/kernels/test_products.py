@@ -316,7 +316,7 @@ def frozen_windows(pick):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 80))]
+    "seed", [0, 2, 3, 4, *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 80))]
 )
 @torch.no_grad()
 def test_windows_of_any_form_agree_with_float64(seed, threads):

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import torch
+
 from jitlab.kernels.ir.expr import Expr, fits_int32, walk
 from jitlab.kernels.ir.index import Axis, Index, runs_as_one, volume
 from jitlab.kernels.ir.program import Nest
@@ -89,8 +91,10 @@ def _can_run(nest: Nest, broadcast: Side, packed: Side) -> bool:
 
 
 def _can_gather(side: Side, depth: Sequence[Axis]) -> bool:
-    """Whether a lane can find its element by a 32-bit offset that is known when compiling."""
+    """Whether a lane can find its float32 by a 32-bit offset that is known when compiling."""
     (read,) = side.loads
+    if read.detail.dtype != torch.float32:
+        return False
     offsets = Index((axis, read.index.stride(axis)) for axis in (*side.axes, *depth))
     sizes = [*offsets.strides.values(), *(axis.extent for axis in (*side.axes, *depth))]
     return all(isinstance(size, int) for size in sizes) and fits_int32(offsets)
