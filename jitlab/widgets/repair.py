@@ -21,7 +21,8 @@ def _headline(repair: Repair) -> str:
         else ""
     )
     cells = [f"`In[{each.cell}]`" for each in repair.edited if each.cell is not None]
-    where = f" in {' and '.join(cells)}" if cells and cells != [name] else ""
+    others = [cell for cell in cells if cell != name]
+    where = f", by editing {' and '.join(others)}" if others else ""
     return f"Repaired {name} with {kept}{where}{left}. On the calls tried, it equals eager."
 
 
