@@ -4,7 +4,6 @@ import ast
 import collections
 import contextlib
 import functools
-import gc
 import hashlib
 import linecache
 import types
@@ -12,9 +11,11 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from jitlab.core.garbage import all_functions
 from jitlab.core.report.base import TRIAL_MARK, original_file
 from jitlab.core.source import cells
 from jitlab.core.source.edits import Text, lines_of
+from jitlab.core.source.locations import is_library
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 Functions = list[types.FunctionType]
@@ -90,7 +91,7 @@ def _register(text: Text, undo: contextlib.ExitStack) -> str:
 def live_functions(file: str) -> Functions:
     """It walks the whole heap."""
     is_of_file = functools.cache(lambda name: original_file(name) == file)
-    functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
+    functions = all_functions(lambda name: is_of_file(name) or not is_library(name))
     return [each for each in functions if is_of_file(each.__code__.co_filename)]
 
 

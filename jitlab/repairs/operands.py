@@ -3,7 +3,7 @@
 The taking apart is traced by Dynamo, and so is written in the plainest Python.
 """
 
-import gc
+import ctypes
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -54,10 +54,13 @@ def taken_apart(value: Any, tensors: list[torch.Tensor], sizes: list[int]) -> Ou
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _key_of(address: int) -> str:
-    """torch 2.11 hands such a function only constants, so the object comes as its `id`."""
+    """torch 2.11 hands such a function only constants, so the object comes as its `id`.
+
+    The frame that is being traced keeps the object alive.
+    """
     key = next((key for key, each in _objects.items() if id(each) == address), None)
     if key is None:
-        value = next(each for each in gc.get_objects() if id(each) == address)
+        value = ctypes.cast(address, ctypes.py_object).value
         _objects[key := f"{type(value).__name__} {next(_numbers)}"] = value
     return key
 

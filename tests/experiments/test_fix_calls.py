@@ -1,5 +1,7 @@
 """`jitlab.fix`, `%jit_fix` and `jitlab run --fix`, and that none of them leaves a trace."""
 
+import gc
+import re
 import subprocess
 import sys
 
@@ -47,6 +49,16 @@ def test_a_setting_is_written_into_the_call_of_jit():
     repair = jitlab.fix(f, (torch.ones(2),))
     added = 'backend="eager", settings={"capture_scalar_outputs": True})'
     assert f"+    f = jitlab.jit(scaled, {added}" in repair.patch and repair.cell is None
+
+
+def test_code_that_the_collector_has_frozen_is_repaired_too(shell):
+    shell.run(CLIP)
+    gc.collect()
+    gc.freeze()
+    shell.run("%%jit net --backend eager --fix\nnet(x)", may_fail=False)
+    repair = jitlab.report(shell["net"]).repair
+    assert "torch.where" in repair.patch
+    assert re.match(r"Repaired `In\[\d+\]` with 1 change, by editing `In\[\d+\]`\.", repr(repair))
 
 
 def test_a_healthy_call_has_nothing_to_fix():

@@ -1,12 +1,11 @@
 """A diff that the user has written, as a candidate."""
 
 import ast
-import gc
 import re
-import types
 from pathlib import Path
 
 from jitlab.core.errors import UsageError
+from jitlab.core.garbage import all_functions
 from jitlab.core.report.base import original_file
 from jitlab.core.source import cells
 from jitlab.core.source.edits import Text
@@ -41,7 +40,7 @@ def candidate_of(patch: str, program: Program) -> Candidate:
 
 def _loaded_file(name: str) -> str:
     """The file or cell that a diff calls `name`, among those that live functions are from."""
-    functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
+    functions = all_functions(lambda file: not (is_torch(file) or is_plumbing(file)))
     files = set(map(original_file, {each.__code__.co_filename for each in functions}))
     files = {each for each in files if not (is_torch(each) or is_plumbing(each))}
     if number := re.fullmatch(r"(?:[ab]/)?In\[(\d+)\]", name):
