@@ -110,6 +110,30 @@ def predicting_tokens(model, length):
     return Training(model.train(), tokens(1, length), loss)
 
 
+def efficientnet():
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    return with_statistics(library("efficientnet", **sizes, initializer_range=0.2), image(4))
+
+
+def deberta():
+    relative = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+    relative |= {"share_att_key": True, "position_biased_input": False, "vocab_size": 1000}
+    model = library("deberta-v2", **layers(3, 768, 12, 3072), **relative)
+    return Inference(model, tokens(1, 256), hidden)
+
+
+def pythia():
+    return causal("gpt_neox", torch.bfloat16, **layers(4, 768, 12, 3072), vocab_size=1000)
+
+
+def distilbert():
+    def loss(model, x):
+        return hidden(model, x)[:, 0].logsumexp(-1).mean()
+
+    model = library("distilbert", n_layers=3, dropout=0.0, attention_dropout=0.0)
+    return Training(model.train(), tokens(4, 128), loss)
+
+
 def resnet18():
     return library("resnet", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic")
 
@@ -129,8 +153,6 @@ TUNED = {
     "smollm2_bfloat16_generate": lambda: Generation(smollm2(8, torch.bfloat16), 24, 8),
     "smollm2_training": lambda: predicting_tokens(smollm2(4), 384),
     "resnet18_training": lambda: classifying_images(resnet18(), 2),
-}
-HELD_OUT = {
     "t5_small": t5_small,
     "wav2vec2_base": lambda: Inference(
         library("wav2vec2", num_hidden_layers=4), [torch.randn(1, 48_000)], hidden
@@ -138,5 +160,14 @@ HELD_OUT = {
     "regnet_y": regnet,
     "qwen2_float16_128_tokens": qwen2,
     "vit_small_training": lambda: classifying_images(library("vit", **layers(4, 384, 6, 1536)), 4),
+}
+HELD_OUT = {
+    "swin_tiny": lambda: Inference(library("swin", depths=[2] * 4), [image()], hidden),
+    "efficientnet_b0": efficientnet,
+    "segformer_b0": lambda: Inference(library("segformer"), [torch.randn(1, 3, 512, 512)], hidden),
+    "deberta_v3_small": deberta,
+    "pythia_bfloat16_128_tokens": lambda: Inference(pythia().gpt_neox, tokens(1, 128), uncached),
+    "gpt2_generate": lambda: Generation(causal("gpt2", n_layer=6), 24, 8),
+    "distilbert_training": distilbert,
 }
 """Nothing was tuned on these."""
