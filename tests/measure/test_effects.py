@@ -195,6 +195,7 @@ def test_older_garbage_still_saves_itself_when_a_trial_collects_it(world):
 
 LIBRARIES = """\
 import cv2, h5py, soundfile, tqdm, pyarrow as pa, pyarrow.csv, pyarrow.feather, pyarrow.parquet
+import duckdb, polars, tokenizers
 image, arrow = np.ones((16, 16, 3), "uint8"), pa.table({"a": [1], "b": [2]})
 with h5py.File("read.h5", "w") as file:
     file["n"] = [0]
@@ -216,6 +217,11 @@ NATIVE_EFFECTS = [
     "cv2.VideoWriter('new.avi', cv2.VideoWriter.fourcc(*'MJPG'), 5, (16, 16)).write(image)",
     "h5py.File('new.h5', 'w').close()",
     "soundfile.write('new.wav', np.zeros(9), 8000)",
+    "polars.DataFrame({'a': [1]}).write_parquet(file='old')",
+    "polars.DataFrame({'a': [1]}).write_json('old')",
+    "polars.LazyFrame({'a': [1]}).sink_csv('old')",
+    "tokenizers.Tokenizer(tokenizers.models.BPE()).save('old')",
+    "duckdb.connect('new.duckdb').close()",
     "counts[0] += 1; counts.flush()",
     "group.attrs['step'] = 1; group.file.flush()",
     "sound.write(np.zeros(9))",
@@ -235,6 +241,7 @@ def test_native_libraries_may_read_and_may_not_write(world):
         step(*X)
         assert world.look() != before, line
     reads = "read_only['n'][0], pandas.read_parquet('read.parquet'), table.to_parquet()"
+    reads += "\npolars.read_parquet('read.parquet').write_csv(), duckdb.connect().close()"
     assert jitlab.check(
         world.step(f"{reads}\nassert isinstance(pa.OSFile('old'), pa.OSFile)"), X
     ).ok

@@ -80,8 +80,8 @@ def _temporary(guard: Guard, path: Any) -> None:
         guard.scratch_paths.append(path)
 
 
-def _database(guard: Guard, name: Any) -> str | None:
-    return None if name in ("", ":memory:") else f"connect to the database {_shown(name)}"
+def _database(guard: Guard, name: Any, *_: Any) -> str | None:
+    return None if name in (None, "", ":memory:") else f"connect to the database {_shown(name)}"
 
 
 def _signal(guard: Guard, process: int, _: int) -> str | None:
@@ -121,6 +121,7 @@ _EVENTS: dict[str, Judge] = {
     **dict.fromkeys(["socket.sendto", "socket.sendmsg"], _always("send data over a socket")),
     "sqlite3.connect": _database,
 }
+_WRITTEN_BY_POLARS = ("avro", "csv", "ipc", "ipc_stream", "json", "ndjson", "parquet")
 _UNANNOUNCED: dict[str, Judge] = {
     **dict.fromkeys(["os:write", "os:pwrite", "os:writev"], _on_path("write", 0)),
     **dict.fromkeys(["os:mkfifo", "os:mknod"], _on_path("create", 0)),
@@ -145,6 +146,9 @@ _UNANNOUNCED: dict[str, Judge] = {
             "pyarrow.csv:write_csv(data, output_file)",
             "pyarrow._dataset:_filesystemdataset_write(data, base_dir)",
             "pyarrow.dataset:_filesystemdataset_write(data, base_dir)",
+            *(f"polars:DataFrame.write_{form}(self, file)" for form in _WRITTEN_BY_POLARS),
+            *(f"polars:LazyFrame.sink_{form}(self, path)" for form in _WRITTEN_BY_POLARS),
+            "tokenizers:Tokenizer.save(self, path)",
         ],
         _on_path("write", 1),
     ),
@@ -160,6 +164,7 @@ _UNANNOUNCED: dict[str, Judge] = {
         _on_path("write", 0),
     ),
     **dict.fromkeys(["pyarrow:OSFile(path, mode)", "pyarrow:memory_map(path, mode)"], _open_native),
+    "duckdb:connect(database)": _database,
     "torch:from_file(filename, shared)": _map_shared,
     "h5py._hl.files:make_fid": _open_native,
     "soundfile:SoundFile._open": _open_sound,
