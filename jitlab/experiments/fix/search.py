@@ -80,7 +80,9 @@ def fix_recorded(
             result = _repair(program, allow_effects, progress, patch, BUDGET_S)
     except JitlabError as refusal:
         notes.append(str(refusal))
-    errors = [each for each in report.findings if each.severity == "error"]
+    errors = [each for each in report.findings if each.severity == "error"] or [
+        each for each in report.findings if (each.code, each.severity) == ("recompile", "warning")
+    ]
     if result.before and not result.before.problems and errors:
         result.before.problems = [each.code for each in errors]
         notes += [f"The recorded calls do not show this again: {each.message}" for each in errors]
