@@ -12,6 +12,10 @@ SIZES = "def f(x):\n    return x.sum()\n[f(torch.ones(n)) for n in range(2, 6)]"
 RECOMPILES = {
     "new-size": f"\n{SIZES}",
     "static-option": f"--no-dynamic\n{SIZES}",
+    "value": """
+def f(x, n):
+    return x * n
+[f(torch.ones(1), n) for n in range(2, 6)]""",
     "tied-sizes": """--dynamic
 def f(x):
     return x.sum(0)

@@ -93,7 +93,7 @@ def _fields(cause: Cause, name: str) -> dict[str, str]:
         "expression": quoted(cause.expression, f"`{name}`"),
         "callee": cause.callee or "An operator",
         "detail": cause.detail,
-        "said": cause.detail and f"{cause.detail.rstrip('. ')}.",
+        "said": cause.detail and f"{cause.detail.rstrip('.! ')}.",
         "at_related": f" ({cause.related})" if cause.related else "",
         "on_line": f" (line {cause.related.line})" if cause.related else "",
         "operands": _indices(cause) + _operands(cause) * (cause.callee != EMBEDDING),

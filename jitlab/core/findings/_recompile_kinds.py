@@ -35,8 +35,11 @@ class Seen(NamedTuple):
 
     @property
     def is_int_on_module(self) -> bool:
-        is_int = re.fullmatch(r"-?\d+", self.failure.actual)
-        return self.failure.group == "module" and bool(is_int)
+        return self.failure.group == "module" and self.failure.actual.lstrip("-").isdigit()
+
+    @property
+    def is_int_argument(self) -> bool:
+        return self.failure.group == "argument" and self.failure.actual.lstrip("-").isdigit()
 
     @property
     def was_open(self) -> bool:
@@ -78,6 +81,13 @@ def _follows_a_parameter(seen: Seen) -> bool:
     varying = (each for each in shapes.values() if len({*each.values()}) > 1)
     sizes = (size for each in varying for size in each.get(seen.failure.graph, "").split(", "))
     return seen.failure.pinned and seen.failure.expected in sizes
+
+
+def _is_own_cache(seen: Seen) -> bool:
+    """Of a dictionary that is handed in, the length alone shows no more than that it is written."""
+    failure = seen.failure
+    is_only_written = failure.group == "argument" and failure.code.startswith("len(")
+    return bool(failure.state and failure.state.base in MAPPINGS) and not is_only_written
 
 
 def _is_cache_length(seen: Seen) -> bool:
@@ -145,7 +155,7 @@ RECORDS = [
             "compiled in, and gets up to two graphs.",
             "Look the value up outside the compiled function, and pass it in.",
         ),
-        lambda seen: seen.failure.state and seen.failure.state.base in MAPPINGS,
+        _is_own_cache,
     ),
     Record(
         "growing-container",
@@ -214,15 +224,17 @@ RECORDS = [
     ),
     Record(
         "static-option",
-        ("size",),
+        ("size", "value"),
         [
             Remedy(
-                "Dynamic sizes are turned off, so each size gets a graph. Drop `--no-dynamic`.",
+                "Dynamic sizes are turned off, so each size or int gets a graph. Drop "
+                "`--no-dynamic`.",
                 options=_DYNAMIC,
             )
         ],
         lambda seen: (
             seen.report.environment.config.get(f"{DYNAMO}.automatic_dynamic_shapes") == "False"
+            and (seen.failure.cause == "size" or seen.is_int_argument)
         ),
     ),
     Record(
@@ -347,6 +359,12 @@ RECORDS = [
             "Use the value outside the compiled function.",
         ),
         lambda seen: seen.failure.pinned and seen.repeated,
+    ),
+    Record(
+        "value",
+        ("value",),
+        [Remedy("`--dynamic` leaves an int open from the first call on.", options=_DYNAMIC)],
+        lambda seen: seen.is_int_argument and not (seen.repeated or seen.was_open),
     ),
     Record(
         "value",

@@ -23,8 +23,13 @@ from jitlab.core.report.guards import MAPPINGS
 
 # Each of these has only a few values, so it can cause only a few recompiles.
 _BOUNDED = ("dtype", "device", "requires-grad", "state", "aliasing")
+_BACKEND = "BACKEND_MATCH"
 _MOST_VALUES = 10
 _RAISE_IT = Remedy("Raise `torch._dynamo.config.recompile_limit` only if the values are few.")
+_UNBACKED = Remedy(
+    "Sizes 0 and 1 get graphs of their own, in every combination. Before each call, mark those "
+    "sizes with `torch._dynamo.decorators.mark_unbacked(tensor, dim)`."
+)
 
 Series = list[Recompile]
 
@@ -79,6 +84,8 @@ def _is_runaway(failures: Sequence[GuardFailure]) -> bool:
         return len(failures) >= 2
     if first.from_break or (first.cause, first.group) == ("requires-grad", "module"):
         return len(failures) >= 3
+    if first.source == _BACKEND:
+        return len(failures) >= 3
     if first.cause in _BOUNDED or first.actual in ("True", "False"):
         return False
     if first.cause == "size":
@@ -112,6 +119,8 @@ class _Explainer:
             return finding
         nearest = miss.failures[0]
         kind, finding.remedies = diagnose(Seen(nearest, self._report, repeated))
+        if kind == "backend":  # No line of the function has a part in it.
+            finding.location = miss.call or miss.location
         if kind == "new-size" and miss.target is None:
             finding.remedies = open_sizes()
         modules = [each.name for each in self._report.targets if each.kind == "module"]
@@ -177,11 +186,11 @@ class _Explainer:
 
     def _combinations(self, latest: Recompile) -> list[Remedy]:
         frame = self.frame_of(latest.graph)
-        own = (
+        own = [
             each.failures[0]
             for each in self._report.recompiles
             if self.frame_of(each.graph) == frame
-        )
+        ]
         subjects = list(dict.fromkeys(_subject(failure) for failure in own if failure.source))
         if len(subjects) < 2:
             return []
@@ -189,7 +198,7 @@ class _Explainer:
             f"Each combination of {listed(subjects, 5)} gets a graph. Keep some of them fixed, or "
             "apply them outside the compiled function."
         )
-        return [Remedy(text)]
+        return [*[_UNBACKED] * all(map(is_special_size, own)), Remedy(text)]
 
     def runaway(self, series: Series) -> Finding:
         failures, last = [each.failures[0] for each in series], series[-1]
@@ -204,6 +213,8 @@ class _Explainer:
         reason = f"{subject} keeps changing{seen}"
         if cache := _cache_of(failures[0]):
             reason = f"it adds to the dictionary `{cache}`, and each set of keys gets a graph"
+        elif failures[0].source == _BACKEND:
+            reason = "each call has another backend object, or other arguments of `torch.compile`"
         elif state := failures[0].state:
             reason += f". The function itself changes `{state.name}`"
         message = (

@@ -213,10 +213,18 @@ def _bisect(
     values = seen.including(list(seen.changes), comparer.trial.state)
     results = [values[key] for key in wrong if isinstance(values.get(key), torch.Tensor)]
     culprit = _kernels(variant, bisector, results)
-    if edited or (culprit := _narrowed(culprit, experiments)).cause or len(culprit.locations) == 1:
+    if edited:
         return culprit
-    line = first_bad_line(experiments, options) if backend == "inductor" else None
-    return _from_line(culprit, line, options) if line else culprit
+    narrowed = _narrowed(culprit, experiments)
+    # One of Inductor's own passes works on the whole graph, and so names no line.
+    cause = narrowed.cause
+    is_of_a_pass = bool(cause and cause.kind == "compiler-pass" and not cause.related)
+    is_unplaced = len(culprit.locations) != 1 and (is_of_a_pass or cause is None)
+    line = first_bad_line(experiments, options) if is_unplaced and backend == "inductor" else None
+    if line is None:
+        return narrowed
+    placed = _from_line(narrowed, line, options)
+    return replace(placed, fix=narrowed.fix, cause=cause) if cause else placed
 
 
 def _stale(cached: list[Graph], fresh: list[Graph]) -> Culprit:
