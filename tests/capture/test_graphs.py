@@ -167,6 +167,51 @@ def test_nodes_know_their_module(base):
     assert "tower.blocks[1].weight" in guarded
 
 
+LIBRARY = """
+import functools, torch
+double = torch.nn.Hardtanh()
+def passing(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+    return wrapper
+def rotate(x):
+    return double(x)
+"""
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_decorated_forward_has_the_users_names(is_plain, tmp_path, monkeypatch):
+    (packages := tmp_path / "site-packages").mkdir()
+    for name in "decorating", "rotating":
+        (packages / f"{name}.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(packages)
+    import decorating
+    import rotating
+
+    class Net(nn.Linear):
+        @decorating.passing
+        def forward(self, x, scale):
+            return self.inner(x) * scale * self.factor
+
+    class Inner(nn.Module):
+        def forward(self, x):
+            return rotating.rotate(x)
+
+    net = Net(2, 2)
+    net.inner, net.factor = Inner(), 3
+    monkeypatch.setitem(globals(), "net", net)
+    compiled = (torch.compile if is_plain else jitlab.jit)(net, backend="eager")
+    with jitlab.record() as report:
+        compiled(torch.ones(2), scale=2)
+    (graph,) = report.graphs
+    calls = [node.module for node in graph.stages["dynamo"].nodes if node.op == "call_function"]
+    name = "net" if is_plain else "Net"
+    assert calls == [f"{name}.inner", name, name]
+    groups = {guard.source: guard.group for guard in graph.guards}
+    assert (groups["x"], groups["scale"], groups[f"{name}.factor"]) == (*["argument"] * 2, "module")
+
+
 def test_links_inferred_from_text_keep_repeated_layers_apart():
     class Block(nn.Module):
         def __init__(self):

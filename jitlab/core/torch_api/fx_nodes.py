@@ -1,11 +1,13 @@
 """The notes that torch leaves on the nodes of a live FX graph."""
 
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
 
+from jitlab.core.source.locations import is_library
 from jitlab.core.torch_api import versions
 from jitlab.core.torch_api.facts import NodeFacts
 
@@ -25,7 +27,8 @@ def read_nodes(module: fx.GraphModule) -> dict[str, NodeFacts]:
 
 def facts_of(node: fx.Node, path: str = "") -> NodeFacts:
     meta = node.meta
-    modules = list(meta.get("nn_module_stack", {}).values())
+    paths = [path for path, _ in meta.get("nn_module_stack", {}).values()]
+    modules = [path for path in paths if not _is_librarys_global(path)] or paths
     source = getattr(meta.get("grapharg"), "source", None)
     trace = meta.get("stack_trace") or ""
     return NodeFacts(
@@ -33,7 +36,7 @@ def facts_of(node: fx.Node, path: str = "") -> NodeFacts:
         operation=node._pretty_print_target(node.target) if node.op[:4] == "call" else node.op,
         inputs=tuple(path + each.name for each in node.all_input_nodes),
         stack_trace=trace,
-        module=modules[-1][0] if modules else "",
+        module=modules[-1] if modules else "",
         source=versions.source_name(source) if source else "",
         ancestors=tuple(_ancestors(meta.get("from_node", ()))),
         autograd_node=meta.get("seq_nr"),
@@ -42,6 +45,13 @@ def facts_of(node: fx.Node, path: str = "") -> NodeFacts:
         in_place=_is_in_place(node),
         checkpoint=meta.get("ac_graph_id"),
     )
+
+
+def _is_librarys_global(path: str) -> bool:
+    """transformers keeps some functions as modules, which are no part of the model."""
+    found = re.match(r"G\['__import_(\w+)'\]", path)
+    module = found and sys.modules.get(found[1].replace("_dot_", "."))
+    return bool(module) and is_library(vars(module).get("__file__") or "")
 
 
 def _is_in_place(node: fx.Node) -> bool:

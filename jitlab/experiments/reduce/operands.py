@@ -86,10 +86,6 @@ def sharing(operands: Mapping[str, Operand]) -> list[list[str]]:
     return list(groups.values())
 
 
-def is_compact(tensor: torch.Tensor) -> bool:
-    return _order(tensor) == sorted(range(tensor.dim())) and not tensor.storage_offset()
-
-
 def seeded(tensor: torch.Tensor) -> str:
     """The code for a contiguous tensor of the same shape and dtype, with made-up values."""
     return _drawn(tensor, "normal" if _is_inexact(tensor) else "range", [tensor])

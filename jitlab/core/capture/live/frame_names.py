@@ -39,8 +39,13 @@ def names_in(
         elif variable == "self":
             bound = (name for name, each in list(known.items()) if each is value and name[0] != "_")
             names.aliases[variable] = next(bound, variable)
-    if entered is not None and code.co_flags & inspect.CO_VARARGS and "args" in variables:
-        names.aliases |= _argument_names(entered, variables)
+    if code.co_flags & inspect.CO_VARARGS and type(args := variables.get("args")) is tuple:
+        names.aliases |= _argument_names(code, variables, entered)
+        # A decorator of `forward` gets the module among its `args`.
+        owner = args[0] if args and names.aliases.get("args[0]") == "self" else None
+        if owner is not None and issubclass(type(owner), torch.nn.Module):
+            names.modules.add("args[0]")
+            names.aliases["args[0]"] = module_name(owner, known) or "self"
     return names
 
 
@@ -52,10 +57,8 @@ def describe_frame(frame: FrameLog, code: CodeType, variables: Mapping[str, Any]
     for name, value in variables.items():
         if type(value) is dict and len(value) <= _MOST_KEYS:
             frame.keys[name] = [key for key in value if type(key) is str]
-    captured = (variables.get(name) for name in code.co_freevars)
-    wrapped = next(filter(inspect.isfunction, captured), None)
     outer, _, inner = code.co_qualname.rpartition(".<locals>.")
-    if wrapped and is_library(code.co_filename) and code.co_flags & inspect.CO_VARARGS:
+    if wrapped := _wrapped_by_library(code, variables):
         frame.is_wrapper, frame.function = True, wrapped.__name__
         frame.class_name = wrapped.__qualname__.rpartition(".")[0]
     elif inner.startswith("<") and inner != "<lambda>":  # A comprehension.
@@ -123,13 +126,29 @@ def module_name(module: torch.nn.Module, known: Mapping[str, Any]) -> str | None
     return None
 
 
-def _argument_names(entered: Callable[..., Any], variables: Mapping[str, Any]) -> dict[str, str]:
+def _wrapped_by_library(code: CodeType, variables: Mapping[str, Any]) -> Callable[..., Any] | None:
+    """The function to which a library's decorator hands its `*args`."""
+    if not (is_library(code.co_filename) and code.co_flags & inspect.CO_VARARGS):
+        return None
+    return next(filter(inspect.isfunction, map(variables.get, code.co_freevars)), None)
+
+
+def _argument_names(
+    code: CodeType, variables: Mapping[str, Any], entered: Callable[..., Any] | None
+) -> dict[str, str]:
     """A wrapper's `args[0]` and `kwargs['k']`, under the names of the function that it wraps."""
+    function = _wrapped_by_library(code, variables) if entered is None else entered
+    if function is None:
+        return {}
     try:
-        parameters = inspect.signature(entered).parameters.values()
+        parameters = inspect.signature(function).parameters.values()
     except ValueError:  # A built-in function.
         return {}
     positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if entered is None:
+        positional = positional[code.co_argcount :]
+    elif inspect.ismethod(entered) and next(iter(variables["args"]), None) is entered.__self__:
+        positional.insert(0, "self")
     aliases = {f"args[{index}]": name for index, name in enumerate(positional)}
     return aliases | {f"kwargs[{name!r}]": name for name in variables.get("kwargs", ())}
 

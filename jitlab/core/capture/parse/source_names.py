@@ -61,7 +61,7 @@ class Names:
     aliases: dict[str, str] = field(default_factory=dict)
     """Such as {"self": "net", "args[0]": "x"}."""
     modules: set[str] = field(default_factory=set)
-    """The variables that hold an `nn.Module`."""
+    """The variables that hold an `nn.Module`. A decorator's `args[0]` may be one."""
     captured: set[str] = field(default_factory=set)
     """The variables of an enclosing function, which Dynamo counts as locals."""
     computed: set[str] = field(default_factory=set)
@@ -78,6 +78,7 @@ class Names:
         root = re.search(r"\b([LG])\['([^']+)'\]", source) or re.match(r"()(\w+)", source)
         if root is None or _TORCH.search(source):
             return "torch"
-        if root[2] in self.modules or _MODULE_PARTS.search(source):
+        variable = root[2] + ("[0]" if source.startswith("[0]", root.end()) else "")
+        if not self.modules.isdisjoint([root[2], variable]) or _MODULE_PARTS.search(source):
             return "module"
         return "global" if root[1] == "G" or root[2] in self.captured else "argument"
