@@ -106,15 +106,16 @@ def test_lines_with_a_write_that_no_call_completes_are_only_offered(shell):
 def test_lines_that_set_an_object_up_in_its_first_call_are_not_contained(shell):
     body = """
         class Late(nn.Module):
-            def build(self):
-                if not self._modules:
+            def build(self, is_new):
+                if is_new:
                     self.layer = nn.Linear(2, 2)
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.late = Late()
+                self.late, self.is_new = Late(), True
             def forward(self, x):
-                self.late.build()
+                self.late.build(self.is_new)
+                self.is_new = False
                 return getattr(self.late, "layer", torch.cos)(x.sin())
         net = torch.compile(Net(), backend="aot_eager")
     """

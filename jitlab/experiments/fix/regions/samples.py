@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from jitlab.core.errors import first_line
 from jitlab.core.torch_api.tensor_internals import has_plain_storage, tree_map_only, version
 from jitlab.core.trials.modes import Modes
-from jitlab.core.trials.state.pieces import Restorable, TensorData
+from jitlab.core.trials.state.pieces import Holder, TensorData
 from jitlab.core.trials.state.reach import Reach, autograd_nodes
 from jitlab.core.trials.state.snapshot import Snapshot
 from jitlab.core.trials.trial import Trial
@@ -61,10 +61,7 @@ class Sampler:
         self._real = [(helper.given(each), each.modes) for each in helper.visits]
         self._of_each_kind = {described(each[0]): each for each in reversed(self._real)}.values()
         self._starts: list[tuple[Lines, Arguments, Modes, list[Growth]]] = []
-        given = (each for args, _ in self._real for each in leaves(args))
-        objects = [("an argument", each) for each in given if not torch.is_tensor(each)]
-        self._roots = [(helper.name, self._lines), *objects]
-        self._state = Snapshot(Reach(self._roots))
+        self._state = self._snapshot([args for args, _ in self._real])
 
     def real(self) -> list[Sample]:
         try:
@@ -80,17 +77,22 @@ class Sampler:
     def _run_on_earlier_objects(self) -> None:
         """Lines that set an object up once do nothing now that the call has run. An operator also
         finds objects as they were before its graph, since Dynamo changes them only afterwards."""
-        owners, now = {id(each.owner) for each in self._state.pieces}, self._state
-        reached = (each for each in self._trial.state.pieces if id(each.owner) in owners)
-        if changed := _changed_objects(reached):
-            try:
-                for each in changed:
-                    each.restore()
-                self._state = Snapshot(Reach(self._roots))
-                self._sample(self._lines, *self._real[0])
-            finally:
-                self._state = now
-                now.restore()
+        pieces = (each for each in self._trial.state.pieces if isinstance(each, Holder))
+        if not (changed := [each for each in pieces if each.changed()]):
+            return
+        with contextlib.ExitStack() as undo:
+            undo.callback(setattr, self, "_state", self._state)
+            for each in changed:
+                undo.callback(each.hold, each.members_now())
+                each.restore()
+            (args, modes), earlier = self._real[0], self._helper.given(self._helper.visits[0])
+            self._state = self._snapshot([args, earlier])
+            self._sample(self._lines, args, modes)
+            self._tried(self._lines, earlier, modes)
+
+    def _snapshot(self, calls: list[Arguments]) -> Snapshot:
+        objects = [("an argument", each) for each in leaves(calls) if not torch.is_tensor(each)]
+        return Snapshot(Reach([(self._helper.name, self._lines), *objects]))
 
     def made_up(self) -> Iterator[Sample]:
         """Each side of each test, and other values, numbers, flags and draws."""
@@ -173,7 +175,8 @@ class Sampler:
             with self._trial.effects_stopped(), self._watch.over_run():
                 result = _as_tensors(raw := lines(*own))
             self._draws |= any(each.changed() for each in self._state.streams)
-            if _changed_objects(self._state.pieces) or members != [*map(id, leaves(own))]:
+            pieces = (each for each in self._state.pieces if not isinstance(each, TensorData))
+            if any(each.changed() for each in pieces) or members != [*map(id, leaves(own))]:
                 raise Unfit("They change a Python object, which a graph would not see.")
             writes = {n for n, each in enumerate(tensors) if [*map(version, each)] != before[n]}
             ends: dict[int | tuple[int], list[torch.Tensor]]
@@ -189,10 +192,6 @@ class Sampler:
             return Sample(
                 args, described(own), forms, ints, writes, sources, tracked, lasts, trained
             )
-
-
-def _changed_objects(pieces: Iterable[Restorable]) -> list[Restorable]:
-    return [each for each in pieces if not isinstance(each, TensorData) and each.changed()]
 
 
 def _seeded(seed: int, lines: Lines, *args: Any) -> Any:
