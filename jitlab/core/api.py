@@ -80,13 +80,16 @@ def make_target(subject: Any, name: str, options: dict[str, Any], location: Loca
     return target.install()
 
 
-def explain_uncaught(error: BaseException) -> None:
-    """Explain an error that ends a recording, if plain `torch.compile` or a backward raised it."""
+def explain_uncaught(error: BaseException) -> bool:
+    """Explain an error from plain `torch.compile` or from a backward. True if that is news."""
+    if hasattr(error, "jitlab_failure"):
+        return False
     if isinstance(error, Exception) and (adopted := raiser_of(error)):
         investigate = functools.partial(_investigate, adopted)
         explain_exceptions.explain_call(error, adopted.name, adopted.journal, investigate)
     else:
         explain_exceptions.explain_late(error)
+    return hasattr(error, "jitlab_failure")
 
 
 def _investigate(target: Compiled, *graph_and_failure: Any) -> None:

@@ -26,7 +26,7 @@ from jitlab.core.feed import Feed
 from jitlab.core.observers import OBSERVERS
 from jitlab.core.report import LeftAlone, Location, Report
 from jitlab.core.source import cells, locations
-from jitlab.core.targets import explain_exceptions, inner_calls
+from jitlab.core.targets import inner_calls
 from jitlab.core.targets.adopted import Adopted
 from jitlab.core.torch_api.entrances import Entrance
 from jitlab.core.torch_api.options import backend_names, check_options
@@ -201,7 +201,7 @@ class CellRun:
             if remark := self._remark():
                 print(remark, file=sys.stderr)
         except Exception as error:
-            explain_exceptions.explain_late(error)
+            api.explain_uncaught(error)
             repair.after_own_cell()
             raise
         else:

@@ -116,14 +116,14 @@ def after_cell(result: ExecutionResult | None) -> None:
         cells.cell_ids[result.execution_count] = running.id
     if not _has_targets():
         return
+    from jitlab.core import api
     from jitlab.core.capture import journal
-    from jitlab.core.targets import explain_exceptions
     from jitlab.core.targets.eviction import evict_abandoned
 
     evict_abandoned()
     error = result.error_in_exec
     # Its traceback is already on screen, and does not name the compiled function.
-    late_error = error is not None and explain_exceptions.explain_late(error)
+    late_error = error is not None and api.explain_uncaught(error)
     findings: list[Finding] = []
     for changed in list(journal.changed):
         changed.publish()

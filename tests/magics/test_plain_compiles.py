@@ -240,3 +240,11 @@ def test_a_later_cell_is_told_too_and_nothing_stays_on_the_modules(shell):
     assert not any("_compiled_call_impl" in vars(each) for each in shell["model"].base.modules())
     shell.run("model(x)")
     assert jitlab.report().findings == []
+
+
+def test_an_error_in_a_plain_graph_is_explained_at_its_call(shell):
+    shell.run("table = torch.compile(nn.Embedding(3, 2), backend='aot_eager')")
+    ran = shell.run("%%jit\ntable(torch.tensor([1]))\ntable(torch.tensor([7]))")
+    (failure,) = jitlab.report().failures
+    assert (failure.fault, failure.location.line) == ("code", 3)
+    assert "has 3 rows" in ran.shown

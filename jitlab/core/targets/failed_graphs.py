@@ -1,13 +1,16 @@
 """The graph behind an error, with its real inputs. Running it runs none of the user's Python."""
 
+import itertools
 import sys
+import traceback
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitlab.core.capture.compile_log import CompileLog
 from jitlab.core.capture.listener import listener
 from jitlab.core.replay import graph_spec
 from jitlab.core.replay.graph_spec import BodySpec, GraphSpec
-from jitlab.core.source.locations import is_library
+from jitlab.core.source.locations import Frame, current_stack, frames_of, is_library
 from jitlab.core.targets.call_wrappers import running_target
 from jitlab.core.torch_api import frames
 from jitlab.core.torch_api.entrances import users_entrance_in
@@ -22,6 +25,8 @@ class FailedGraph(NamedTuple):
     """Of each node, by its name."""
     is_whole: bool = True
     """Otherwise it ends at an operation that could not be traced."""
+    callers: Sequence[Frame] = ()
+    """The stack of the call that failed, which may have been unwound since."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An exception that the user catches keeps it, and may be sent to another process."""
@@ -51,7 +56,9 @@ def take_from(error: Exception) -> FailedGraph | None:
         graph = FailedGraph(compiled.graphs.spec, run[1], traces)
     if graph is None or graph.spec.obstacle or _calls_users_function(graph.spec.body):
         return None
-    return graph
+    left = traceback.walk_tb(error.__traceback__)
+    outside = itertools.takewhile(lambda step: not frames.is_compile_wrapper(step[0]), left)
+    return graph._replace(callers=[*current_stack(), *frames_of(outside)])
 
 
 def _calls_users_function(body: BodySpec) -> bool:

@@ -301,7 +301,7 @@ class Subject:
                 sizes = {"assume_static_by_default": not dynamic}
                 sizes["automatic_dynamic_shapes"] = dynamic is not False
                 changed = changed | {"settings": sizes | (changed.get("settings") or {})}
-            made.append(own := self._new_target(self.eager.fn, changed, history))
+            made.append(own := self._new_target(self.eager.fn, changed, history, part.name))
             compilers[part] = entrances.entrance_of(own.wrapper)
             own.run, fn = fn, own.call
 

@@ -27,7 +27,6 @@ from jitlab.core.report import Experiment, Failure, Location
 from jitlab.core.report.causes import BreakKind
 from jitlab.core.source.locations import (
     Frame,
-    current_stack,
     frames_in,
     frames_of,
     is_library,
@@ -136,7 +135,7 @@ def investigate(target: Compiled, graph: FailedGraph, failure: Failure) -> None:
             if error := _error_of(trial, Variant("eager", subject.fn)):
                 if _is_of_an_imitation(error):
                     return
-                _blame_code(failure, error, subject.interpreter, target)
+                _blame_code(failure, error, graph, subject.interpreter, target)
             else:
                 failure.cause.experiments = [Experiment("eager", "eager", cured=True)]
                 if failure.cause.kind in _UNEXPLAINED:
@@ -180,7 +179,11 @@ def _is_of_an_imitation(error: Exception) -> bool:
 
 
 def _blame_code(
-    failure: Failure, error: Exception, interpreter: _Interpreter, target: Compiled
+    failure: Failure,
+    error: Exception,
+    graph: FailedGraph,
+    interpreter: _Interpreter,
+    target: Compiled,
 ) -> None:
     cause, node = failure.cause, interpreter.node
     cause.kind, cause.detail = "eager-error", first_line(error)
@@ -191,7 +194,7 @@ def _blame_code(
         within = frames_of(traceback.walk_tb(error.__traceback__))
         own = [frame for frame in within if not is_library(frame.file)]
         cause.expression = ""
-        place_failure(failure, [*current_stack(), *frames_in(node.stack_trace or ""), *own])
+        place_failure(failure, [*graph.callers, *frames_in(node.stack_trace or ""), *own])
 
 
 def _find_cause(trial: Trial, subject: _GraphSubject, graph: FailedGraph, failure: Failure) -> None:
@@ -223,7 +226,7 @@ def _find_cause(trial: Trial, subject: _GraphSubject, graph: FailedGraph, failur
         is_placed = bool(suspect and locate(suspect.stack)) or _is_in(graph, failure.location)
         if graph.is_whole and not is_placed and (stack := _first_to_fail(experiments, subject)):
             cause.expression = ""
-            place_failure(failure, [*current_stack(), *stack])
+            place_failure(failure, [*graph.callers, *stack])
     cause.experiments += experiments.log
     if suspect:
         found = suspect.cause
