@@ -114,12 +114,16 @@ def _notes(target: Compiled, function: Any, has_entries: bool) -> Iterator[str]:
     compiles = target.journal.compiles
     parts = [compile_report(compiled) for compiled in compiles if compiled.outcome]
     if not has_entries:
-        skipped = any(part.eager for part in parts)
-        yield (
-            f"Dynamo gave up on `{target.name}`, so the call would run eagerly."
-            if skipped
-            else f"Nothing has been compiled for `{target.name}` yet."
-        )
+        if not any(part.eager for part in parts):
+            yield f"Nothing has been compiled for `{target.name}` yet."
+        elif any(part.graphs for part in parts):
+            yield (
+                f"The first function of `{target.name}` runs eagerly. What it calls has graphs of "
+                "its own, which depend on values computed during the call, so they cannot be "
+                "predicted."
+            )
+        else:
+            yield f"Dynamo gave up on `{target.name}`, so the call would run eagerly."
         return
     for hook in target.report().hooks:
         if hook.placement == "skipped" and not hook.removed:

@@ -153,3 +153,19 @@ def test_a_faulty_rule_becomes_a_finding(monkeypatch):
     f(torch.ones(2)), f(torch.ones(3))
     (finding,) = jitlab.report(f).findings
     assert finding.code == "capture-incomplete" and "ZeroDivisionError" in finding.message
+
+
+def test_a_function_that_runs_eagerly_around_compiled_ones_is_not_called_all_eager():
+    def inner(x):
+        return x.sin()
+
+    def outer(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = inner(x)
+        return x
+
+    f = jitlab.jit(outer, backend="eager")
+    f(torch.ones(2))
+    (note,) = jitlab.why(f, (torch.ones(2),)).notes
+    assert "What it calls has graphs of its own" in note
