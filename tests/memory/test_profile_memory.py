@@ -1,11 +1,13 @@
 """A profile's memory, against the allocator's own count and against sizes worked out by hand."""
 
+import dataclasses
 import gc
 import re
 import weakref
 
 import pytest
 import torch
+from torch import nn
 
 import jitlab
 from jitlab.core.measure.memory import tracer
@@ -262,3 +264,24 @@ def test_a_gpus_two_records_are_joined_by_order():
     assert allocator.with_addresses(bare, history) == whole
     with pytest.raises(allocator.NoAddresses):
         allocator.with_addresses(bare, history[1:])
+
+
+def test_a_wrapper_that_keeps_a_method_of_its_model_does_not_rename_the_model():
+    @dataclasses.dataclass
+    class Output:
+        value: torch.Tensor
+
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base = nn.ModuleList([nn.Sequential(nn.Linear(256, 256), nn.Tanh())])
+            self.shortcut = self.base[0].forward
+
+        def forward(self, x):
+            return Output(self.base[0](x)).value
+
+    result = jitlab.profile(
+        jitlab.jit(Wrapper(), backend="eager"), (torch.ones(64, 256),), budget_s=0.02
+    )
+    modules = {held.module for held in result.memory.eager.held}
+    assert "Wrapper.base[0][0]" in modules and "<string>" not in repr(result)

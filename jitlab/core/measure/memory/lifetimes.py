@@ -142,8 +142,7 @@ class Lifetimes:
             if _COMPILED in name and operator and operator.entered.name == "aten::zeros":
                 return maker._replace(label="zeros, as the gradient of an unused result")
             return maker._replace(label=name.rpartition("::")[2])
-        fallback = operator.entered.name if operator else "a buffer"
-        return maker if maker.label else maker._replace(label=fallback)
+        return maker._replace(label=maker.label or (operator.entered.name if operator else ""))
 
     def _change(self, nbytes: int, address: int) -> None:
         maker = self._maker()
@@ -151,7 +150,7 @@ class Lifetimes:
             self._phase = "backward" if self._backward() else "forward"
         self.moments[self._time] = Moment(self._phase, maker.label)
         if nbytes > 0:
-            self._begin(address, nbytes, maker)
+            self._begin(address, nbytes, maker._replace(label=maker.label or "a buffer"))
         elif content := self.alive.pop(address, None):
             content.end, content.is_freed_by_backward = self._time, self._backward() is not None
             if not content.holds and self._is_within_its_maker(content):

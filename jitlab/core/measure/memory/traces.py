@@ -72,7 +72,8 @@ def _unseen_hold(content: Content, lifetimes: Lifetimes) -> Hold:
     kind: HeldAs = "gradient" if content.is_gradient else "temporary"
     if content.phase == "forward" and content.is_freed_by_backward:
         kind = "saved"  # As a checkpoint keeps its inputs, where autograd's graph does not show it.
-    return Hold(kind, f"in use until `{freed.doing}`", content.start, content.end)
+    why = f"in use until `{freed.doing}`" if freed.doing else f"freed in {freed.phase}"
+    return Hold(kind, why, content.start, content.end)
 
 
 def place_points(traces: Sequence[MemoryTrace]) -> None:

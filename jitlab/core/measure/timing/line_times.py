@@ -114,7 +114,8 @@ class _Tracer:
             self._marks.append((_TRACER, self._mark()))
             self._hook(tree_leaves(first_argument(frame)))
             self._marks.append((self._stack[-1], self._mark()))
-        if locations.is_library(code.co_filename):
+        # A dataclass makes its methods from a string, whose lines nobody can read.
+        if locations.is_library(code.co_filename) or "__create_fn__" in code.co_qualname:
             return None
         self._stack.append(None)
         return self._stepped

@@ -149,9 +149,7 @@ class Reach:
             if not is_library(value.f_code.co_filename):
                 self._code(value.f_code, value.f_globals)
         elif kind in _METHODS:
-            self._methods.append((name, value))
-            owner = name.rpartition(".")[0] or "self"
-            self._follow([(owner, value.__self__), (name, getattr(value, "__func__", None))])
+            self._method(name, value)
         elif kind in _DECORATORS:
             self._follow((name, getattr(value, part, None)) for part in _UNDERNEATH)
         elif kind is _CACHED:
@@ -165,6 +163,15 @@ class Reach:
         else:
             self.objects[id(value)] = (name := self._unique(name, value), value)
             self._object(name, value)
+
+    def _method(self, name: str, method: Any) -> None:
+        self._methods.append((name, method))
+        owner = name.rpartition(".")[0] or "self"
+        if self._owners.get(owner) in (None, id(method.__self__)):
+            self._follow([(owner, method.__self__)])
+        else:  # A wrapper keeps the methods of what it wraps, which has a better name of its own.
+            self._last.append((f"{name}.__self__", method.__self__))
+        self._follow([(name, getattr(method, "__func__", None))])
 
     def _object(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
