@@ -1,6 +1,7 @@
 import gzip
 import os
 import random
+import re
 
 import pytest
 from msgspec.structs import replace
@@ -91,6 +92,14 @@ def test_a_log_cut_anywhere_gives_what_came_before(job, logged, load):
             assert "job.log is cut off" in message
 
 
+def test_a_log_cut_within_any_lookup_in_a_cache_does_not_blame_torch(job, load):
+    data = job.log.read_bytes()
+    lookups = [found.end() for found in re.finditer(rb'"name": "\w+_cache_(hit|miss)"', data)]
+    assert lookups
+    for end in lookups[:12]:
+        assert not load(data[:end]).gaps
+
+
 def test_a_job_killed_while_compiling_names_the_compile(job, load):
     data = job.log.read_bytes()
     report = load(data[: data.rindex(b"\n", 0, data.index(b'{"inductor_output_code"')) + 1])
@@ -147,7 +156,9 @@ def test_a_folder_of_two_runs_gives_the_newest_and_says_so(job, logged, tmp_path
         os.utime(tmp_path / name, (100 - age, 100 - age))
     (tmp_path / "stdout.log").write_text("epoch 1\n")
     report = jitlab.load(tmp_path)
-    assert report.graphs == logged.graphs
+    # If the job missed a cache, the older log now tells why.
+    graphs = ([replace(graph, cache=None) for graph in each.graphs] for each in (report, logged))
+    assert next(graphs) == next(graphs)
     assert "and not old.log" in messages(report, "capture-incomplete")[0]
 
 

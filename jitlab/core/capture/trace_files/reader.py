@@ -89,6 +89,8 @@ class _Reader:
         self._last_metrics: dict[str, Any] = {}
         self._precompiles = Precompiles(self._fill_in, self.compiles.append, itertools.count(1))
         self._record: Record
+        self._latest: CompileLog | None = None
+        """The compile of the latest record. A backward's records come after later compiles."""
         self._held: list[Record] = []
         for entry in read_entries(lines, self.log):
             self._read(entry)
@@ -138,6 +140,7 @@ class _Reader:
         if self._exports.takes(record) or not record.compile_id:
             return
         if (compiled := self._compile_for(record)) is not None:
+            self._latest = compiled
             compiled.add(record)
             self._fill_in(compiled, record.kind)
 
@@ -192,17 +195,16 @@ class _Reader:
 
     def _finish_interrupted(self) -> None:
         for compiled in self.compiles:
-            if compiled.outcome is None or (
-                compiled is self.compiles[-1] and compiled.times.phases.busy
-            ):
-                name = (
-                    f" of `{locations.place(compiled.frame.stack[-1]).function}`"
-                    if compiled.frame.stack
-                    else ""
-                )
-                self.log.cut = f"during compile {compiled.id}{name}"
+            is_latest = compiled is self._latest or compiled is self.compiles[-1]
+            if compiled.outcome and not (is_latest and compiled.times.phases.busy):
+                continue
+            stack = compiled.frame.stack
+            name = f" of `{locations.place(stack[-1]).function}`" if stack else ""
+            self.log.cut = f"during compile {compiled.id}{name}"
             if compiled.outcome is None:
                 compiled.outcome = Outcome()
+            else:  # What it lacks was cut off, and is no sign that torch has changed.
+                compile_report(compiled).gaps.clear()
 
     def _read_environment(self, metrics: dict[str, Any]) -> None:
         for name, field in (
