@@ -74,7 +74,7 @@ def contained(problem: Problem) -> Iterator[Candidate]:
     is_wanted = problem.finding.code in ("graph-break", "compile-error") or problem.cause.fullgraph
     if is_moved or not is_wanted:
         return
-    reasons: list[str] = []
+    reasons, with_ints = list[str](), list[Candidate]()
     places = [problem.finding.culprit, *_callers(problem)]
     for text, statement in itertools.islice(_statements(problem, places), _MOST_FRAMES):
         inner = [each for each in expressions_in(text, statement) if _holds(each, _part(problem))]
@@ -84,7 +84,10 @@ def contained(problem: Problem) -> Iterator[Candidate]:
         with _visited(problem, text, statement) as visits:
             regions.sort(key=functools.partial(_leaves_an_object, visits))
             found = _best(_each(_operator, regions, visits, problem, reasons))
-        yield from found
+        # The next line mostly branches on such an int, so a caller's lines are the better bet.
+        with_ints += [each for each in found if _INTS in _needs(each)]
+        yield from (each for each in found if _INTS not in _needs(each))
+    yield from with_ints
     if reasons:
         raise Declined("Run the lines as one operator", reasons[0])
 
@@ -109,11 +112,15 @@ def _best(made: Iterator[Candidate]) -> list[Candidate]:
     """
     known, others = list[Candidate](), dict[frozenset[str], Candidate]()
     while len(known) < _MOST_CANDIDATES and (candidate := next(made, None)):
-        if needs := {_OPEN_SIZES, _INTS} & {*candidate.change.options.get("settings", {})}:
-            others.setdefault(frozenset(needs), candidate)
+        if needs := _needs(candidate):
+            others.setdefault(needs, candidate)
         else:
             known.append(candidate)
     return [*known, *others.values()]
+
+
+def _needs(candidate: Candidate) -> frozenset[str]:
+    return frozenset(candidate.change.options.get("settings", ())) & {_OPEN_SIZES, _INTS}
 
 
 def _callers(problem: Problem) -> list[Location | None]:
