@@ -45,6 +45,7 @@ def test_the_operator_takes_other_sizes(shell, kind):
     torch.testing.assert_close(shell["out"], plain(dedented(body) + later)[0]["out"])
 
 
+@pytest.mark.slow
 def test_a_value_that_one_side_uses_is_contained_only_while_it_needs_no_gradient(shell):
     body = """
         def f(x, count):
