@@ -263,3 +263,18 @@ def test_check_reports_an_error_that_compiling_hides(shell):
         "--check",
     )
     assert codes(report) == ["mismatch"] and "IndexError" in report.findings[0].message
+
+
+def test_check_of_an_optimizers_first_step_adds_no_graph(shell):
+    cell = """
+        net = nn.Linear(2, 2)
+        opt = torch.optim.Adam(net.parameters())
+        def step(x):
+            net(x).sum().backward()
+            opt.step()
+        for _ in range(2):
+            step(torch.ones(2))
+    """
+    report = shell.jit(cell, "step --backend eager --check")
+    assert [(each.outcome, each.calls) for each in report.checks] == [("match", 2)]
+    assert not report.recompiles

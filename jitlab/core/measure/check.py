@@ -99,7 +99,7 @@ def check_in_trial(
     if backward and not comparer.eager.differentiable:
         raise trial.nothing_to_differentiate()
     progress("Running compiled", None)
-    examination = Examination(comparer, subject.compiled())
+    examination = Examination(comparer, comparer.compiled())
     if examination.differs:
         progress("Looking into a difference", None)
     with silence():

@@ -133,7 +133,7 @@ class _TargetWatch:
             if comparer.eager.error:
                 self._eager_error = first_line(comparer.eager.error)
                 return []
-            examination = Examination(comparer, subject.compiled())
+            examination = Examination(comparer, comparer.compiled())
             if examination.seen.error:
                 return []
             result, self._sources = examination.conclude(), comparer.eager.parameters

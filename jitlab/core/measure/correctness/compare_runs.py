@@ -108,6 +108,18 @@ class RunComparer:
         self._scales: dict[str, float] = {}
         self._decided_by_rounding: set[Key] = set()
 
+    def compiled(self) -> Variant:
+        """The variant to judge: the user's own, unless that would leave them useless graphs.
+
+        Dynamo makes an optimizer's state as it traces the first step, and guards on that state. No
+        call fits such a graph once the state has been put back.
+        """
+        subject = self.trial.subject
+        own = subject.compiled()
+        sets_up = subject.is_compiled and self.optimizers.are_set_up_by(self.eager.changes)
+        is_first = sets_up and not (own.foreign or own.graphs())
+        return subject.variant(subject.options) if is_first else own
+
     def observe(self, variant: Variant) -> Observation:
         return observe(self.trial, variant, self.backward)
 

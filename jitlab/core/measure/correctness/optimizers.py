@@ -1,7 +1,7 @@
 """What a check must know of optimizers, which turn the smallest rounding errors into steps."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from jitlab.core.measure.correctness.run_once import Key
 from jitlab.core.measure.correctness.tolerance import largest, magnitude
 from jitlab.core.torch_api import tensor_internals
 from jitlab.core.trials.state import object_members
-from jitlab.core.trials.state.pieces import is_dense
+from jitlab.core.trials.state.pieces import Holder, is_dense
 from jitlab.core.trials.state.snapshot import Snapshot
 
 _FLOAT32_GAP = 4e-8
@@ -48,6 +48,11 @@ class Optimizers:
     def holds(self, name: str) -> bool:
         """Whether `name` is a parameter that is stepped, or a tensor of an optimizer's state."""
         return name in self._parameter_of
+
+    def are_set_up_by(self, changes: Iterable[object]) -> bool:
+        """Whether the `changes` of a run give an optimizer its first state."""
+        empty = {id(each.state) for each in self._found.values() if not each.state}
+        return any(isinstance(each, Holder) and id(each.owner) in empty for each in changes)
 
     def gradient_of(self, name: str) -> Key:
         """The key of the gradient from which `name` is stepped."""
