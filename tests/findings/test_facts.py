@@ -288,3 +288,27 @@ def test_a_dual_argument_is_warned_of_and_checked_with_its_tangent():
 def test_chance_does_not_excuse_another_dtype():
     f, given = jitlab.jit(lambda a, b: torch.normal(a, b)), (torch.zeros(8).half(), torch.ones(8))
     assert jitlab.check(f, given).ok == (f(*given).dtype == torch.normal(*given).dtype)
+
+
+def test_a_dictionary_that_is_only_written_is_no_cache(shell):
+    cell = """
+        kept = {}
+        def f(x):
+            kept["h"] = x * 2
+            return x + 1
+        for _ in range(3):
+            f(torch.ones(2))
+    """
+    [finding] = shell.jit(cell, "--backend eager").findings
+    assert "Give it its keys before the first call" in finding.remedies[0].text
+    assert not shell.jit(cell.replace("{}", "{'h': None}"), "--backend eager").findings
+
+
+@pytest.mark.parametrize(
+    ("draw", "can_be_hoisted"),
+    [("torch.multinomial(x.softmax(0), 1)", False), ("torch.rand_like(x).sum()", True)],
+)
+def test_only_a_draw_that_reads_no_data_can_be_made_outside(shell, draw, can_be_hoisted):
+    cell = f"def f(x):\n    n = {draw}.item()\n    return x * n\nf(torch.ones(2))"
+    [finding] = warned(shell.jit(cell, "--backend eager"))
+    assert ("Draw it outside" in finding.fix) == can_be_hoisted

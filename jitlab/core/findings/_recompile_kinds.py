@@ -83,11 +83,19 @@ def _follows_a_parameter(seen: Seen) -> bool:
     return seen.failure.pinned and seen.failure.expected in sizes
 
 
+def _fills_a_dictionary(seen: Seen) -> bool:
+    return bool(seen.failure.state and seen.failure.state.base in MAPPINGS)
+
+
 def _is_own_cache(seen: Seen) -> bool:
-    """Of a dictionary that is handed in, the length alone shows no more than that it is written."""
-    failure = seen.failure
-    is_only_written = failure.group == "argument" and failure.code.startswith("len(")
-    return bool(failure.state and failure.state.base in MAPPINGS) and not is_only_written
+    """Whether the code also reads the dictionary that it fills, which one of its guards shows."""
+    name = seen.failure.state.name if seen.failure.state else ""
+    guards = (guard for graph in seen.report.graphs for guard in graph.guards)
+    reads = (
+        each.source.startswith(f"{name}[") or (each.source == name and "_contains(" in each.code)
+        for each in guards
+    )
+    return _fills_a_dictionary(seen) and any(reads)
 
 
 def _is_cache_length(seen: Seen) -> bool:
@@ -156,6 +164,15 @@ RECORDS = [
             "Look the value up outside the compiled function, and pass it in.",
         ),
         _is_own_cache,
+    ),
+    Record(
+        "growing-container",
+        ("length", "keys"),
+        _says(
+            "The code only writes to `{operand}`, but its length is compiled in. Give it its keys "
+            "before the first call, with any values."
+        ),
+        lambda seen: _fills_a_dictionary(seen) and not seen.repeated,
     ),
     Record(
         "growing-container",

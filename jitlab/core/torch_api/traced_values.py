@@ -25,7 +25,8 @@ def origin_of(variable: Any) -> Origin:
     for node in nodes:
         if origin := _own_origin(node):
             found.add(origin)
-        else:
+        # A draw such as `multinomial` reads its operands, but `rand_like` and `normal_` do not.
+        if not origin or (origin == "random" and not _name(node).endswith(("_like", "_"))):
             nodes += [each for each in node.all_input_nodes if each not in nodes]
         nodes += [each for each in node.users if _writes_to(each, node) and each not in nodes]
         if "data" in found or len(nodes) > _MOST_NODES:
