@@ -33,5 +33,7 @@ def showing_compiles(progress: Callable[[], Progress]) -> Iterator[None]:
 
 
 def _is_news(logged: logging.LogRecord) -> bool:
-    """Whether to print a warning. For a target, a finding is about to say the same."""
-    return not (str(logged.msg).startswith(REDUNDANT_WARNINGS[logged.name]) and running_target())
+    """Whether to print a warning. Where the cell shows a report, a finding says the same."""
+    journals = compiled.journals if (compiled := listener.current()) else ()
+    is_shown = running_target() or any(journal.feeds for journal in journals)
+    return not (is_shown and str(logged.msg).startswith(REDUNDANT_WARNINGS[logged.name]))

@@ -166,7 +166,8 @@ class Reach:
 
     def _method(self, name: str, method: Any) -> None:
         self._methods.append((name, method))
-        owner = name.rpartition(".")[0] or "self"
+        is_own = issubclass(kind := type(method.__self__), torch.nn.Module) or is_users(kind)
+        owner = name.rpartition(".")[0] or ("self" if is_own else f"{name}.__self__")
         if self._owners.get(owner) in (None, id(method.__self__)):
             self._follow([(owner, method.__self__)])
         else:  # A wrapper keeps the methods of what it wraps, which has a better name of its own.
