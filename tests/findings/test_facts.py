@@ -312,3 +312,19 @@ def test_only_a_draw_that_reads_no_data_can_be_made_outside(shell, draw, can_be_
     cell = f"def f(x):\n    n = {draw}.item()\n    return x * n\nf(torch.ones(2))"
     [finding] = warned(shell.jit(cell, "--backend eager"))
     assert ("Draw it outside" in finding.fix) == can_be_hoisted
+
+
+def test_stock_modules_that_share_torchs_wrapper_are_not_told_to_keep_one_type():
+    def first_fix(*modules):
+        with jitlab.record() as report:
+            for module in modules:
+                torch.compile(module, backend="eager")(torch.ones(2))
+        return "".join(finding.remedies[0].text for finding in report.findings)
+
+    class Own(torch.nn.Tanh):
+        def forward(self, x):
+            return super().forward(x)
+
+    assert "of another module" in first_fix(torch.nn.Linear(2, 2), torch.nn.Tanh())
+    torch.compiler.reset()
+    assert not first_fix(torch.nn.Linear(2, 2), Own())

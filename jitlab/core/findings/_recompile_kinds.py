@@ -421,6 +421,18 @@ RECORDS = [
         _says("Define the class once, and not anew for each call."),
         lambda seen: seen.failure.expected == seen.failure.actual != "",
     ),
+    Record(
+        "type",
+        ("type",),
+        [
+            Remedy(
+                "That graph is of another module. All that are compiled through the same function, "
+                "as stock `torch.nn` modules are, share its limit. For more than a few, compile "
+                "them together, or give each class a `forward` of your own."
+            )
+        ],
+        _is_of_a_layer,
+    ),
     Record("type", ("type",), _says("Pass a value of the same type in every call.")),
     Record(
         "inference-mode",

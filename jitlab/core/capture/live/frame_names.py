@@ -13,7 +13,7 @@ import torch
 from jitlab.core.capture.compile_log import CompileLog, FrameLog
 from jitlab.core.capture.parse.guard_failures import Probe
 from jitlab.core.capture.parse.source_names import UNNAMED, Names
-from jitlab.core.source.locations import is_library, is_resume
+from jitlab.core.source.locations import is_library, is_resume, is_torch
 from jitlab.core.torch_api import dynamo
 
 _ATOMS = (bool, int, float, str, bytes, type(None))
@@ -53,6 +53,8 @@ def describe_frame(frame: FrameLog, code: CodeType, variables: Mapping[str, Any]
     """Note what a frame is given, and whether it only wraps another function."""
     frame.has_tensors = not all(type(value) in _ATOMS for value in variables.values())
     first = variables.get(next(iter(code.co_varnames), ""))
+    if is_torch(code.co_filename) and "fn" in code.co_freevars:  # It wraps a stock module.
+        first = variables["fn"].__self__ if inspect.ismethod(variables["fn"]) else variables["fn"]
     frame.owner = weakref.ref(first) if issubclass(type(first), torch.nn.Module) else None
     for name, value in variables.items():
         if type(value) is dict and len(value) <= _MOST_KEYS:
