@@ -134,3 +134,10 @@ def test_a_change_that_only_moves_a_break_is_no_repair():
     repair = jitlab.fix(jitlab.jit(f, backend="eager"), (torch.ones(2, 3),))
     assert repair.patch is None and "Repaired" not in repr(repair)
     assert any("capture_scalar_outputs" in each.change for each in repair.of("failed"))
+
+
+def test_what_a_trial_runs_into_is_not_told_as_the_cells_own(shell):
+    cell = "seen = []\ndef f(x):\n    seen.append(1)\n    return x + len(seen)"
+    header = "%%jit --fix --backend eager --set recompile_limit=2"
+    ran = shell.run(f"{header}\n{cell}\nfor _ in range(3):\n    f(torch.ones(2))", may_fail=False)
+    assert ran.shown.count("[recompile-limit]") == 1

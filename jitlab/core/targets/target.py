@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from jitlab.core.capture.assemble.compile_report import compile_report
 from jitlab.core.capture.compile_log import CompileLog
-from jitlab.core.capture.journal import Journal, Observers
+from jitlab.core.capture.journal import Journal, Observers, changed
 from jitlab.core.capture.listener import listener
 from jitlab.core.capture.live.frame_names import names_in, show
 from jitlab.core.capture.live.observers import known_names
@@ -360,6 +360,7 @@ def scratch(
         yield target
     finally:
         target.release()
+        changed.discard(target.journal)  # What a trial has run into is no news of the user's cell.
         del entry
 
 

@@ -23,7 +23,7 @@ _LEAST_GRADIENT = 0.05
 def of_a_given_call(comparer: RunComparer, seen: Observation, is_edited: bool) -> str:
     """One sentence on what rules a change out, so that it is not even offered."""
     if error := seen.error or seen.backward_error:
-        return f"It raises {first_line(error)}"
+        return f"It raises {first_line(error).rstrip('.')}."
     verdicts = comparer.verdicts(seen)
     keys = _differing(verdicts)
     if is_edited and keys:
