@@ -328,3 +328,18 @@ def test_stock_modules_that_share_torchs_wrapper_are_not_told_to_keep_one_type()
     assert "of another module" in first_fix(torch.nn.Linear(2, 2), torch.nn.Tanh())
     torch.compiler.reset()
     assert not first_fix(torch.nn.Linear(2, 2), Own())
+
+
+def test_a_table_of_numpys_is_to_become_a_tensor(shell):
+    cell = """
+        import math, numpy as np
+        def f(x, t):
+            return x * {}.sqrt(1 - table[t])
+        table = {}
+        for t in 3, 2, 1:
+            f(torch.ones(2), t)
+    """
+    found = warned(shell.jit(cell.format("math", "np.linspace(0, 1, 5)"), "--backend eager"))
+    assert found and all("`torch.from_numpy`" in each.remedies[0].text for each in found)
+    cured = cell.format("torch", "torch.from_numpy(np.linspace(0, 1, 5))")
+    assert not warned(shell.jit(cured, "--backend eager"))

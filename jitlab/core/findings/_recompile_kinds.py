@@ -89,13 +89,16 @@ def _fills_a_dictionary(seen: Seen) -> bool:
 
 def _is_own_cache(seen: Seen) -> bool:
     """Whether the code also reads the dictionary that it fills, which one of its guards shows."""
-    name = seen.failure.state.name if seen.failure.state else ""
+    if (state := seen.failure.state) is None:
+        return False
+    name = state.name
     guards = (guard for graph in seen.report.graphs for guard in graph.guards)
     reads = (
         each.source.startswith(f"{name}[") or (each.source == name and "_contains(" in each.code)
         for each in guards
     )
-    return _fills_a_dictionary(seen) and any(reads)
+    # A `defaultdict` is read to be appended to.
+    return _fills_a_dictionary(seen) and state.type != "defaultdict" and any(reads)
 
 
 def _is_cache_length(seen: Seen) -> bool:

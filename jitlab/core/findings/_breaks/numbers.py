@@ -5,7 +5,15 @@ from collections.abc import Iterator
 
 from jitlab.core.findings._breaks.branches import NEED_A_VALUE
 from jitlab.core.findings._breaks.effects import draws_a_fraction
-from jitlab.core.findings._breaks.record import NEEDS_A_SYMBOL, Record, Seen, calls, says
+from jitlab.core.findings._breaks.record import (
+    NEEDS_A_SYMBOL,
+    NUMPY,
+    Record,
+    Seen,
+    as_a_tensor,
+    calls,
+    says,
+)
 from jitlab.core.findings._remedies import DYNAMO, OUTSIDE, Code, setting, written
 from jitlab.core.report import Operand, Remedy
 from jitlab.core.report.causes import Replacement
@@ -182,7 +190,7 @@ def _with_torch(seen: Seen) -> Iterator[Remedy]:
 
 def _keep_the_tensor(seen: Seen) -> Iterator[Remedy]:
     if seen.callee.startswith("math.") and not {"steers", "range"} & seen.syntax:
-        yield from _with_torch(seen)
+        yield from as_a_tensor(seen) if seen.has(*NUMPY) else _with_torch(seen)
     if seen.origins == {"random"}:
         yield Remedy("It is random. Draw it outside the compiled function, and pass it in.")
     elif seen.origins == {"constants"}:

@@ -14,6 +14,7 @@ _UNNUMBERED = ("Could not guard on data-dependent", "Could not extract specializ
 UNTRACED_CALLS = (7, 8, 9, 59, 147, 148, 156, 177)
 """The ids with which Dynamo refuses a call, whatever the function is."""
 RAISED = (88, 89)
+NUMPY = ("numpy-scalar", "numpy-array")
 
 
 class Seen:
@@ -90,3 +91,12 @@ def says(*texts: str) -> Remedies:
         return map(Remedy, texts)
 
     return remedies
+
+
+def as_a_tensor(seen: Seen) -> Iterator[Remedy]:
+    """Dynamo traces NumPy's values as tensors, but torch's functions refuse them in eager."""
+    if seen.has(*NUMPY):
+        yield Remedy(
+            "This is a value of NumPy's. Make its array a tensor before the call, with "
+            "`torch.from_numpy`, and compute with torch's functions."
+        )

@@ -4,7 +4,15 @@ import ast
 import math
 from collections.abc import Iterator, Sequence
 
-from jitlab.core.findings._breaks.record import RAISED, UNTRACED_CALLS, Record, Seen, calls, says
+from jitlab.core.findings._breaks.record import (
+    RAISED,
+    UNTRACED_CALLS,
+    Record,
+    Seen,
+    as_a_tensor,
+    calls,
+    says,
+)
 from jitlab.core.findings._remedies import DYNAMO, OUTSIDE, Code, setting, written
 from jitlab.core.findings._words import sentence
 from jitlab.core.report import Operand, Remedy
@@ -357,7 +365,10 @@ RECORDS = [
         "wrong-argument",
         "passes an argument that the traced form of the function does not take{detail}",
         (55, 111, 112, 7312, 7489),
-        remedies=says("Pass only tensors and plain Python values.", OUTSIDE),
+        remedies=lambda seen: [
+            *as_a_tensor(seen),
+            *map(Remedy, ["Pass only tensors and plain Python values.", OUTSIDE]),
+        ],
     ),
     Record(
         "backend-refusal",
