@@ -343,3 +343,15 @@ def test_a_table_of_numpys_is_to_become_a_tensor(shell):
     assert found and all("`torch.from_numpy`" in each.remedies[0].text for each in found)
     cured = cell.format("torch", "torch.from_numpy(np.linspace(0, 1, 5))")
     assert not warned(shell.jit(cured, "--backend eager"))
+
+
+def test_a_flag_in_a_dictionary_is_no_cache(shell):
+    cell = """
+        done = {0: False}
+        def f(x):
+            x, done[0] = x if done[0] else x * 2, True
+            return x + 1
+        f(f(torch.ones(2)))
+    """
+    [finding] = shell.jit(cell, "--backend eager").findings
+    assert finding.code == "recompile" and finding.cause.kind != "own-cache"

@@ -92,6 +92,8 @@ def _is_own_cache(seen: Seen) -> bool:
     if (state := seen.failure.state) is None:
         return False
     name = state.name
+    if seen.failure.cause == "value" and seen.failure.source.startswith(f"{name}["):
+        return False  # An entry has changed, and a cache only adds them.
     guards = (guard for graph in seen.report.graphs for guard in graph.guards)
     reads = (
         each.source.startswith(f"{name}[") or (each.source == name and "_contains(" in each.code)
