@@ -110,6 +110,12 @@ def predicting_tokens(model, length):
     return Training(model.train(), tokens(1, length), loss)
 
 
+def swin():
+    # The ONNX exporter fails on its call of `scaled_dot_product_attention`, as on T5's.
+    model = library("swin", depths=[2] * 4, attn_implementation="eager")
+    return Inference(model, [image()], hidden)
+
+
 def efficientnet():
     sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
     return with_statistics(library("efficientnet", **sizes, initializer_range=0.2), image(4))
@@ -119,7 +125,7 @@ def deberta():
     relative = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
     relative |= {"share_att_key": True, "position_biased_input": False, "vocab_size": 1000}
     model = library("deberta-v2", **layers(3, 768, 12, 3072), **relative)
-    return Inference(model, tokens(1, 256), hidden)
+    return Inference(model.requires_grad_(False), tokens(1, 256), hidden)
 
 
 def pythia():
@@ -162,7 +168,7 @@ TUNED = {
     "vit_small_training": lambda: classifying_images(library("vit", **layers(4, 384, 6, 1536)), 4),
 }
 HELD_OUT = {
-    "swin_tiny": lambda: Inference(library("swin", depths=[2] * 4), [image()], hidden),
+    "swin_tiny": swin,
     "efficientnet_b0": efficientnet,
     "segformer_b0": lambda: Inference(library("segformer"), [torch.randn(1, 3, 512, 512)], hidden),
     "deberta_v3_small": deberta,
