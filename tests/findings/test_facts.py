@@ -232,7 +232,7 @@ def test_a_break_is_not_charged_with_work_that_is_compiled_either_way(shell):
 @pytest.mark.slow
 def test_a_slower_backward_names_its_operator():
     f = jitlab.jit(lambda x: torch.cumprod(x * 0.01 + 0.99, 1).sum())
-    x = torch.rand(4096, 256, requires_grad=True)
+    x = torch.rand(512, 128, requires_grad=True)
     [timing] = jitlab.bench(f, (x,), backward=True).timings.values()
     assert timing.verdict == "slower"
     assert any("backward of `cumprod`" in reason.text for reason in timing.reasons)

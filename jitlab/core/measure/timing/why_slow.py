@@ -169,18 +169,16 @@ def _no_gain(
 def _slow_backward(
     timer: VariantTimer, lines: list[LineTime], parts: Breakdown, gap_s: float
 ) -> Reason | None:
-    """A reason, if one line's backward alone takes much longer than all of that line in eager."""
+    """A reason, if one line's backward alone takes longer than all of that line in eager."""
     rows = [row for row in parts.rows if row.phase == "backward"]
 
     def own_s(line: LineTime) -> float:
         return sum(row.time_s / len(row.locations) for row in rows if lines_of(row, [line]))
 
     line = max(lines, key=lambda each: own_s(each) - each.eager_s, default=None)
-    if (
-        line is None
-        or not line.eager_s
-        or own_s(line) - line.eager_s < max(gap_s / 4, line.eager_s / 4)
-    ):
+    if line is None or not 0 < line.eager_s < own_s(line):
+        return None
+    if line.compiled_s - line.eager_s < max(gap_s, line.eager_s) / 4:
         return None
     operator = _longest_backward(timer.variant.graphs(), line.location)
     fix = _CHEAPER_BACKWARDS.get(operator, "")
