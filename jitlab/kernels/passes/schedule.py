@@ -17,6 +17,8 @@ _MOST_KEPT = 1 << 20
 _WORTH_STREAMING = 1 << 16
 _STRIP = 2048
 _TILE = 64
+_STENCIL, _CACHED = 16, 6144
+"""With so many loads, a strip is narrowed until a row of all of them fits the nearest cache."""
 
 
 def schedule(program: LoopProgram) -> LoopProgram:
@@ -79,7 +81,8 @@ def _divide_work(plan: Schedule, vector: Axis, threads: int) -> None:
     tasks, long = example(volume(nest.outer)), example(volume(nest.inner)) >= 32 * threads
     if plan.in_strips:
         width = example(vector.extent)
-        strips = math.ceil(width / _STRIP)
+        taps = sum(vector in read.axes for read in nest.loads)
+        strips = math.ceil(width / (_STRIP if taps < _STENCIL else max(_CACHED // taps, 64)))
         if tasks // width * strips < 4 * threads and not long:
             strips = threads * math.ceil(strips / threads)
         known = isinstance(vector.extent, int)

@@ -10,7 +10,7 @@ from torch import fx
 from jitlab.kernels.ir.expr import COMPUTED_AS, Expr, cast, const, position
 from jitlab.kernels.ir.index import Index
 from jitlab.kernels.ir.program import CatPiece, LoopProgram, Nest, Store
-from jitlab.kernels.ir.sizes import Polynomial, Size, contiguous_strides, example, strides_in_order
+from jitlab.kernels.ir.sizes import Polynomial, Size, example, strides_in_order
 from jitlab.kernels.ir.symbols import Unsupported
 from jitlab.kernels.ir.values import Buffer, Scalar, View, counters
 
@@ -43,8 +43,7 @@ class Builder:
 
     def copy(self, x: View, order: Sequence[int], dtype: torch.dtype | None = None) -> View:
         """`x` in memory of its own, whose dimensions lie in `order`, outermost first."""
-        buffer = self.temporary(x.shape, dtype or x.buffer.dtype)
-        buffer.strides = strides_in_order(x.shape, order)
+        buffer = self.temporary(x.shape, dtype or x.buffer.dtype, order)
         self._fill(buffer.whole, x.at)
         return buffer.whole
 
@@ -87,9 +86,13 @@ class Builder:
         self.nests.append(Nest(outer, inner, (store,), (self.node,), tuple(counters(kept))))
         return buffer.whole
 
-    def temporary(self, shape: Sequence[Size], dtype: torch.dtype) -> Buffer:
+    def temporary(
+        self, shape: Sequence[Size], dtype: torch.dtype, order: Sequence[int] = ()
+    ) -> Buffer:
+        """It is contiguous, unless its dimensions are to lie in another `order`."""
         name = f"{self.results[0].name}_t{next(self._numbers)}"
-        return Buffer(name, dtype, self.results[0].device, tuple(shape), contiguous_strides(shape))
+        strides = strides_in_order(shape, order or range(len(shape)))
+        return Buffer(name, dtype, self.results[0].device, tuple(shape), strides)
 
     def _fill(self, window: View, element: Element, piece: CatPiece | None = None) -> None:
         at = counters(window.shape)

@@ -129,6 +129,7 @@ def _pad(build: Builder, x: View, padding: Sequence[Size], value: Any) -> View:
     def filler(at: Coordinates) -> Expr:
         return read(value, at, build.dtype)
 
+    order = sorted(range(len(x.shape)), key=lambda dim: -example(build.results[0].strides[dim]))
     edges = zip(range(len(x.shape) - 1, -1, -1), padding[::2], padding[1::2], strict=False)
     for dim, before, after in edges:
         (before, cut_before), (after, cut_after) = _signed(before), _signed(after)
@@ -139,7 +140,7 @@ def _pad(build: Builder, x: View, padding: Sequence[Size], value: Any) -> View:
         pieces = [(before, filler), (kept, _shifted(x, dim, cut_before)), (after, filler)]
         if shape == build.shape and all(edge == 0 for edge in padding[2 * (len(shape) - dim) :]):
             return build.concatenate(dim, pieces)
-        x = build.concatenate(dim, pieces, build.temporary(shape, build.dtype))
+        x = build.concatenate(dim, pieces, build.temporary(shape, build.dtype, order))
     return build.result(x.at)
 
 
