@@ -113,7 +113,8 @@ def described(args: tuple[Any, ...]) -> str:
 def has_rnn(value: Any) -> bool:
     found: list[Any] = []
     _gather(value, found)
-    return any(isinstance(each, torch.nn.RNNBase) for each in found)
+    modules = [each for each in found if isinstance(each, torch.nn.Module)]
+    return any(isinstance(part, torch.nn.RNNBase) for each in modules for part in each.modules())
 
 
 def is_trained(value: Any) -> bool:
