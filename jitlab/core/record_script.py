@@ -65,7 +65,7 @@ class Recorder(logging.Handler):
         for result in results:
             heading.add(result)
         if self._journal is None:
-            return of_this_rank(_unheard(heading))
+            return of_this_rank(_unheard(heading, has_workers=any(self._workers.glob("process_*"))))
         from jitlab.core.capture.journal import report_of
 
         return of_this_rank(report_of([self._journal], heading))
@@ -145,12 +145,16 @@ def record_worker() -> None:
     Recorder(f"process {os.getpid()}", Path(os.environ[WORKERS_VARIABLE]))
 
 
-def _unheard(report: Report) -> Report:
+def _unheard(report: Report, has_workers: bool) -> Report:
     """The report of a script whose trace was silent, though it may have compiled all the same."""
     if "torch._dynamo" in sys.modules:
+        from jitlab.core.capture.record_block import unused_wrappers
         from jitlab.core.torch_api.dynamo import ended_compiles
 
         with noting_gaps(report, "the check that every compile was heard"):
             report.gaps += unheard_gaps(ended_compiles().values())
-    report.findings = explain(report) if report.gaps or report.results() else []
+            # A worker may have called a wrapper that this process made.
+            report.unused_wrappers = [] if has_workers else unused_wrappers({}, {})
+    has_news = report.gaps or report.results() or report.unused_wrappers
+    report.findings = explain(report) if has_news else []
     return report

@@ -209,3 +209,9 @@ def test_check_sees_a_change_that_no_guard_noticed_between_two_calls(python, tmp
         ("match", 6),
         ("mismatch", 8),
     ]
+
+
+def test_a_script_that_drops_what_torch_compile_returned_is_told_so(python, tmp_path):
+    lines = "net = torch.nn.Tanh()", "torch.compile(net, backend='eager')", "net(torch.ones(2))"
+    (tmp_path / "s.py").write_text("\n".join(["import torch", *lines]))
+    assert "never called" in python("-m", "jitlab", "run", "s.py", cwd=tmp_path).stderr

@@ -42,14 +42,14 @@ def recording(observers: Observers) -> Iterator[Report]:
     finally:
         if not (journal.compiles or journal.notes.skipped):
             with noting_gaps(journal.notes, "the wrappers that were never called"):
-                journal.notes.unused_wrappers = _unused_wrappers(earlier, made_at)
+                journal.notes.unused_wrappers = unused_wrappers(earlier, made_at)
         _refill(journal)
         if any(graph.backward_pending for graph in report.graphs):
             # Go on listening while the report lives, for a backward that comes after the block.
             listener.hold(report, journal)
 
 
-def _unused_wrappers(
+def unused_wrappers(
     earlier: dict[int, object], made_at: dict[int, Location | None]
 ) -> list[UnusedWrapper]:
     """The new wrappers, unless an older one with an equal backend may have left them graphs."""

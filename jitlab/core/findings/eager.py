@@ -94,8 +94,11 @@ def _nothing_compiled(report: Report) -> Finding:
         finding.cause = Cause("skipped-frame", detail=skipped.reason)
         finding.remedies = [Remedy("Compile a function of your own that calls it with tensors.")]
     elif report.unused_wrappers:
-        message = "Nothing was compiled: `torch.compile` made a wrapper that was never called."
-        finding = Finding("not-compiled", "warning", message, report.unused_wrappers[0].location)
+        # Under `jitlab run`, neither the wrapper's line nor a skipped frame is seen.
+        location = report.unused_wrappers[0].location
+        doubt = "" if location else ", or whose code Dynamo passed over"
+        message = "Nothing was compiled: `torch.compile` made a wrapper that was never called"
+        finding = Finding("not-compiled", "warning", f"{message}{doubt}.", location)
         finding.cause = Cause("unused-wrapper")
         call = Remedy("Call what `torch.compile` returns: it leaves its argument as it was.")
         finding.remedies = [call, covers]
