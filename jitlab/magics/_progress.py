@@ -34,6 +34,8 @@ def showing_compiles(progress: Callable[[], Progress]) -> Iterator[None]:
 
 def _is_news(logged: logging.LogRecord) -> bool:
     """Whether to print a warning. Where the cell shows a report, a finding says the same."""
-    journals = compiled.journals if (compiled := listener.current()) else ()
-    is_shown = running_target() or any(journal.feeds for journal in journals)
-    return not (is_shown and str(logged.msg).startswith(REDUNDANT_WARNINGS[logged.name]))
+    if not str(logged.msg).startswith(REDUNDANT_WARNINGS[logged.name]):
+        return True
+    compiled = listener.latest(lambda each: each.is_under_way)
+    is_in_a_cell = compiled and any(journal.feeds[1:] for journal in compiled.journals)
+    return not (running_target() or is_in_a_cell)

@@ -91,6 +91,8 @@ def _is_own_cache(seen: Seen) -> bool:
     """Whether the code also reads the dictionary that it fills, which one of its guards shows."""
     if (state := seen.failure.state) is None:
         return False
+    if seen.failure.group == "argument" and seen.failure.code.startswith("len("):
+        return False  # Of one that is handed in, the length shows only that it is written.
     name = state.name
     if seen.failure.cause == "value" and seen.failure.source.startswith(f"{name}["):
         return False  # An entry has changed, and a cache only adds them.
