@@ -9,6 +9,7 @@ from msgspec.structs import replace
 import jitlab
 from jitlab.core.errors import UsageError
 from jitlab.core.report.experiments import EditedFile
+from jitlab.experiments.fix.probes import GIVEN
 from jitlab.widgets.apply.load import load
 from jitlab.widgets.apply.merge import merge
 
@@ -38,6 +39,12 @@ class Net(nn.Module):
         return self.gate(x.sin()).cos()"""
 MAKE = "net, x = Net(), torch.ones(2)"
 UPDATED = "no cell needs to run again"
+
+
+@pytest.fixture(autouse=True)
+def no_made_up_calls(monkeypatch):
+    """Compiling them takes most of a search, and these tests are of what follows it."""
+    monkeypatch.setattr("jitlab.experiments.fix.attack.all_probes", lambda *_: [GIVEN])
 
 
 @pytest.fixture(autouse=True)
