@@ -3,8 +3,13 @@
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
+import weakref
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+_frozen: list[Any] = [None]
+"""The set of frozen functions. It is out of date once it has been frozen itself."""
 
 
 @contextlib.contextmanager
@@ -19,21 +24,22 @@ def no_collections() -> Iterator[None]:
             gc.enable()
 
 
-def all_functions(is_searched: Callable[[str], bool]) -> list[FunctionType]:
-    """Every live function, but perhaps not those of a file that fails `is_searched`.
+def all_functions() -> list[FunctionType]:
+    """Every live function. The collector no longer lists those that `gc.freeze()` has frozen, as
+    servers and trainers do, so they are sought once after each freeze."""
+    listed = gc.get_objects()
+    functions = [each for each in listed if type(each) is FunctionType]
+    if any(each is sys.modules for each in listed):
+        return functions
+    if not any(each is _frozen[0] for each in listed):
+        _frozen[0] = weakref.WeakSet(f for f in _held_by(listed) if type(f) is FunctionType)
+    return [*functions, *_frozen[0]]
 
-    Servers and trainers call `gc.freeze()`, after which the collector no longer lists what was
-    there. That is then reached from the rest, and by way of the modules that are searched.
-    """
-    found = gc.get_objects()
-    if not any(each is sys.modules for each in found):
-        scopes = [vars(each) for each in [*sys.modules.values()] if type(each) is ModuleType]
-        seen = {id(each) for each in scopes if not is_searched(each.get("__file__") or "")}
-        seen.update(map(id, found))
-        latest = [*found, sys.modules]
-        while latest:
-            held = {id(each): each for each in filter(gc.is_tracked, gc.get_referents(*latest))}
-            latest = [held[key] for key in held.keys() - seen]
-            seen.update(held)
-            found += latest
-    return [each for each in found if type(each) is FunctionType]
+
+def _held_by(roots: list[object]) -> Iterator[object]:
+    seen, latest = set(map(id, roots)), [*roots, sys.modules]
+    while latest:
+        held = {id(each): each for each in filter(gc.is_tracked, gc.get_referents(*latest))}
+        latest = [held[key] for key in held.keys() - seen]
+        seen.update(held)
+        yield from latest

@@ -15,7 +15,6 @@ from jitlab.core.garbage import all_functions
 from jitlab.core.report.base import TRIAL_MARK, original_file
 from jitlab.core.source import cells
 from jitlab.core.source.edits import Text, lines_of
-from jitlab.core.source.locations import is_library
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 Functions = list[types.FunctionType]
@@ -91,8 +90,7 @@ def _register(text: Text, undo: contextlib.ExitStack) -> str:
 def live_functions(file: str) -> Functions:
     """It walks the whole heap."""
     is_of_file = functools.cache(lambda name: original_file(name) == file)
-    functions = all_functions(lambda name: is_of_file(name) or not is_library(name))
-    return [each for each in functions if is_of_file(each.__code__.co_filename)]
+    return [each for each in all_functions() if is_of_file(each.__code__.co_filename)]
 
 
 def _new_codes(

@@ -40,8 +40,7 @@ def candidate_of(patch: str, program: Program) -> Candidate:
 
 def _loaded_file(name: str) -> str:
     """The file or cell that a diff calls `name`, among those that live functions are from."""
-    functions = all_functions(lambda file: not (is_torch(file) or is_plumbing(file)))
-    files = set(map(original_file, {each.__code__.co_filename for each in functions}))
+    files = set(map(original_file, {each.__code__.co_filename for each in all_functions()}))
     files = {each for each in files if not (is_torch(each) or is_plumbing(each))}
     if number := re.fullmatch(r"(?:[ab]/)?In\[(\d+)\]", name):
         found = [f for f in files if (cell := cells.cell_of(f)) and cell.number == int(number[1])]
