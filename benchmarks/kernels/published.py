@@ -176,4 +176,4 @@ HELD_OUT = {
     "gpt2_generate": lambda: Generation(causal("gpt2", n_layer=6), 24, 8),
     "distilbert_training": distilbert,
 }
-"""Nothing was tuned on these."""
+"""Of these, only EfficientNet has led to changes, after its first try."""
