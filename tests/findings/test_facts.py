@@ -1,6 +1,7 @@
 """Where there is no evidence for the usual cause, the finding tells the real one."""
 
 import contextlib
+import functools
 import logging
 import random
 from logging.handlers import BufferingHandler
@@ -230,7 +231,10 @@ def test_a_break_is_not_charged_with_work_that_is_compiled_either_way(shell):
 
 
 @pytest.mark.slow
-def test_a_slower_backward_names_its_operator():
+def test_a_slower_backward_names_its_operator(request):
+    # The tests' threads sleep between operators, and waking them would swamp these times.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     f = jitlab.jit(lambda x: torch.cumprod(x * 0.01 + 0.99, 1).sum())
     x = torch.rand(512, 128, requires_grad=True)
     [timing] = jitlab.bench(f, (x,), backward=True).timings.values()
