@@ -166,7 +166,7 @@ class CellRun:
         cell.quiet = bool(arguments.quiet)
         cell.follow_compiles()
         measures = bool(arguments.check or arguments.bench)
-        calls = CallRecorder(keeps_alive=measures or bool(arguments.fix))
+        calls = CallRecorder(measures or bool(arguments.fix), trusts_guards=not arguments.check)
         repair = CellRepair(feed, self.file, self.shell.user_ns, arguments, calls)
         if not arguments.compiled_autograd:
             self.selection.on_target.append(repair.follow)

@@ -248,3 +248,15 @@ def test_an_error_in_a_plain_graph_is_explained_at_its_call(shell):
     (failure,) = jitlab.report().failures
     assert (failure.fault, failure.location.line) == ("code", 3)
     assert "has 3 rows" in ran.shown
+
+
+def test_a_check_in_a_cell_replays_each_call_with_its_own_state(shell):
+    shell.run("""
+        steps = [0]
+        @torch.compiler.assume_constant_result
+        def now():
+            return steps[0]
+        f = torch.compile(lambda x: x + now(), backend="eager")
+    """)
+    report = shell.jit("for steps[0] in 0, 1, 0:\n    f(torch.ones(2))", "--check")
+    assert "mismatch" in [each.outcome for each in report.checks]
