@@ -35,13 +35,7 @@ from jitlab.core.targets.target import (
     find,
     scratch,
 )
-from jitlab.core.torch_api import (
-    compiled_calls,
-    dynamo_cache,
-    entrances,
-    frames,
-    graph_runs,
-)
+from jitlab.core.torch_api import compiled_calls, dynamo_cache, entrances, frames, graph_runs
 from jitlab.core.torch_api.entrances import Entrance
 from jitlab.core.torch_api.options import backend_name
 

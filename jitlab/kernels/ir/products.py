@@ -31,6 +31,9 @@ class Side(NamedTuple):
     axes: tuple[Axis, ...]
     """A run of axes that the results have, and the other operands lack."""
 
+    def has_only_matrices(self, depth: Sequence[Axis]) -> bool:
+        return all(is_matrix(read, self.axes, depth) for read in self.loads)
+
 
 def operands(nest: Nest) -> list[Expr]:
     return [read for dot in nest.dots for read in dot.args[0].args]
@@ -80,14 +83,12 @@ def arrangements(nest: Nest) -> list[tuple[Side, Side]]:
 def _can_run(nest: Nest, broadcast: Side, packed: Side) -> bool:
     """One side must be matrices. The other may be windows, which are copied or gathered."""
     depth = depth_of(nest, broadcast, packed)
-    ours, theirs = (
-        all(is_matrix(read, side.axes, depth) for read in side.loads)
-        for side in (broadcast, packed)
-    )
-    if ours:
-        return theirs or (len(packed.loads) == 1 and _can_gather(packed, depth))
+    if broadcast.has_only_matrices(depth):
+        return packed.has_only_matrices(depth) or (
+            len(packed.loads) == 1 and _can_gather(packed, depth)
+        )
     stretches = (example(volume(stretch_of(read, depth))) for read in broadcast.loads)
-    return theirs and min(stretches) >= _SHORTEST_STRETCH
+    return packed.has_only_matrices(depth) and min(stretches) >= _SHORTEST_STRETCH
 
 
 def _can_gather(side: Side, depth: Sequence[Axis]) -> bool:

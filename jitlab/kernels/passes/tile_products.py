@@ -87,7 +87,7 @@ def _arranged(
 ) -> Tiling:
     lanes = lanes_for(volume(packed.axes), options.vector_bytes // 4)
     depth = depth_of(nest, broadcast, packed)
-    windows = not all(is_matrix(read, broadcast.axes, depth) for read in broadcast.loads)
+    windows = not broadcast.has_only_matrices(depth)
     row, column = (Axis(side.axes[-1].number, volume(side.axes)) for side in (broadcast, packed))
     joined: dict[Atom, Index] = dict.fromkeys((*broadcast.axes, *packed.axes), Index())
     joined |= {broadcast.axes[-1]: Index.of(row), packed.axes[-1]: Index.of(column)}
